@@ -1,0 +1,1 @@
+"""The suite, the corpus, the tokenizer and users' files."""

@@ -1,0 +1,1 @@
+"""The synthetic compositional suite: a file per family, and the splits built from them."""

@@ -1,0 +1,11 @@
+"""The one exception that means: the input is wrong, and the message says how."""
+
+from collections.abc import Iterable
+
+
+class PrismeError(ValueError):
+    """Bad input or a refused request. The command line prints it as one line."""
+
+
+def unknown(what: str, name: object, choices: Iterable[object]) -> PrismeError:
+    return PrismeError(f"unknown {what} {name!r}; choose from: {', '.join(map(str, choices))}")

@@ -1,0 +1,1 @@
+"""Exact match, cross-entropy, oracles, statistics, latency and operation counts."""

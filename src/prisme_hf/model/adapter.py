@@ -1,0 +1,157 @@
+"""The editor as a PEFT adapter, injected between a model's decoder and its head."""
+
+from dataclasses import dataclass
+from enum import Enum
+from types import MethodType
+from typing import Any
+
+import torch
+from peft import PeftConfig, mapping
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .backbone import decoder_of, require_supported, signature, signature_mismatch
+from .editor import Editor
+from .private import EDITORS, GENERATION_OVERRIDES, LayerHooks, TunerHooks, with_submodule
+from .settings import EditorSettings
+from .thinking import Parts, decode, forward, prepare_inputs_for_generation
+
+
+class PrismePeftType(str, Enum):  # noqa: UP042 - PEFT's own enum has this form
+    """`register_peft_method` accepts only members of PEFT's enum, so we bring our own."""
+
+    PRISME = "PRISME"
+
+
+@dataclass
+class PrismeAdapterConfig(EditorSettings, PeftConfig):
+    """The editor's settings. `backbone_signature` is filled in when the adapter is attached."""
+
+    task_type: str | None = "CAUSAL_LM"
+    backbone_signature: dict[str, Any] | None = None
+    target_modules = None  # always the whole decoder
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.peft_type = PrismePeftType.PRISME
+        self.check()
+
+
+class PrismeLayer(LayerHooks, nn.Module, BaseTunerLayer):
+    """Stands in for the whole decoder, the only module that sees mask, positions and cache."""
+
+    adapter_layer_names = (EDITORS,)
+
+    def __init__(self, lm: PreTrainedModel) -> None:
+        super().__init__()
+        self.base_layer = decoder_of(lm)
+        self.prisme_editors = nn.ModuleDict()
+        self.owner = (lm,)  # in a tuple, so that the parent does not become a child
+        self.unverified: set[str] = set()  # adapters whose saved weights are still to arrive
+
+    def parts(self) -> Parts:
+        active = [name for name in self.active_adapters if name in self.prisme_editors]
+        if self.disable_adapters or not active:
+            return Parts(self.owner[0], self.base_layer, None)
+        if len(active) > 1:
+            raise ValueError(f"one PRISME adapter can be active at a time, not {', '.join(active)}")
+        editor = self.prisme_editors[active[0]]
+        assert isinstance(editor, Editor)
+        if active[0] in self.unverified:
+            _refuse_missing([k for k, v in editor.state_dict().items() if v.isnan().any()])
+            self.unverified.remove(active[0])
+        return Parts(self.owner[0], self.base_layer, editor)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Trainers that apply the head themselves call this, so it returns edited states."""
+        return decode(self.parts(), *args, **kwargs)[0]
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "base_layer" or name.startswith("__"):
+                raise
+            return getattr(self.base_layer, name)
+
+
+def _parts(lm: PreTrainedModel) -> Parts:
+    layer = decoder_of(lm)
+    assert isinstance(layer, PrismeLayer)
+    return layer.parts()
+
+
+# Bound onto the base model, which then has the same forward as `PrismeForCausalLM`.
+BOUND_METHODS = GENERATION_OVERRIDES | {
+    "forward": forward,
+    "prepare_inputs_for_generation": prepare_inputs_for_generation,
+    "prisme_parts": _parts,
+}
+
+
+class PrismeTuner(TunerHooks, BaseTuner):
+    prefix = "prisme_"
+    tuner_layer_cls = PrismeLayer
+
+    def attach(self, config: PrismeAdapterConfig, adapter_name: str) -> None:
+        lm: Any = self.model
+        layer = getattr(lm, getattr(lm, "base_model_prefix", ""), None)
+        bare = without_adapter(lm) if isinstance(layer, PrismeLayer) else lm
+        require_supported(bare)
+        found, saved = signature(bare), config.backbone_signature if config.inference_mode else None
+        expected = config.backbone_signature
+        if expected and (mismatch := signature_mismatch(expected, found)):
+            raise ValueError(
+                f"this adapter belongs to another backbone: {mismatch}. Load the one it was "
+                "trained on, or set backbone_signature to None in its config to use it anyway"
+            )
+        config.backbone_signature = found
+        config.resolve(lm.config.hidden_size)
+        if not isinstance(layer, PrismeLayer):
+            layer = PrismeLayer(lm)
+            setattr(lm, lm.base_model_prefix, layer)
+            for name, function in BOUND_METHODS.items():
+                setattr(lm, name, MethodType(function, lm))
+        editor = Editor(config, lm.get_output_embeddings().weight)
+        layer.prisme_editors[adapter_name] = editor
+        if saved:
+            # transformers' own loader only logs missing weights. Marked, they fail at first use.
+            layer.unverified.add(adapter_name)
+            for tensor in editor.state_dict().values():
+                tensor.fill_(torch.nan)
+
+    def detach(self) -> nn.Module:
+        _strip(self.model)
+        return self.model
+
+    @staticmethod
+    def check_weights(model: nn.Module, adapter_name: str, weights: dict[str, Tensor]) -> None:
+        marker = f"{EDITORS}.{adapter_name}."
+        given = {key.partition(marker)[2] for key in weights}
+        needed = [key.partition(marker)[2] for key in model.state_dict() if marker in key]
+        _refuse_missing([key for key in needed if key not in given])
+
+
+def _refuse_missing(missing: list[str]) -> None:
+    if missing:
+        raise ValueError(f"the saved adapter is missing {len(missing)} weights, such as {missing[0]}")
+
+
+def _strip(lm: Any) -> None:
+    setattr(lm, lm.base_model_prefix, decoder_of(lm).base_layer)
+    for name in (*BOUND_METHODS, "peft_config"):
+        vars(lm).pop(name, None)
+
+
+def without_adapter(lm: PreTrainedModel) -> PreTrainedModel:
+    """The bare backbone, sharing its weights with `lm`, which keeps its adapter."""
+    bare = with_submodule(lm, lm.base_model_prefix, decoder_of(lm))
+    _strip(bare)
+    return bare
+
+
+def register_adapter() -> None:
+    mapping.PEFT_TYPE_TO_CONFIG_MAPPING[PrismePeftType.PRISME] = PrismeAdapterConfig
+    mapping.PEFT_TYPE_TO_TUNER_MAPPING[PrismePeftType.PRISME] = PrismeTuner
+    mapping.PEFT_TYPE_TO_PREFIX_MAPPING[PrismePeftType.PRISME] = PrismeTuner.prefix

@@ -1,0 +1,115 @@
+"""Any causal LM, taken apart into decoder and head, with no code for any architecture."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from .private import with_submodule
+
+_VOCABULARY_CHUNK = 8192
+_SIGNATURE_SAMPLES = 32
+# Above the rounding of bfloat16, and below what fine-tuning does.
+_SIGNATURE_TOLERANCE = 0.01
+
+
+def decoder_of(lm: PreTrainedModel) -> nn.Module:
+    return getattr(lm, lm.base_model_prefix)
+
+
+def context_length(lm: PreTrainedModel) -> int | None:
+    return getattr(lm.config.get_text_config(), "max_position_embeddings", None)
+
+
+class _Decoded(BaseModelOutputWithPast):
+    """A decoder's output, with None for the extras that some architectures pass along."""
+
+    cross_attentions = router_logits = None
+
+
+def finish(lm: PreTrainedModel, decoded: Any, **kwargs: Any) -> Any:
+    """Run the LM's own forward on a ready decoder output: its head, soft-cap, scale and loss."""
+    shell = with_submodule(lm, lm.base_model_prefix, lambda *_, **__: decoded)
+    return type(lm).forward(shell, return_dict=True, **kwargs)
+
+
+def logits_of(lm: PreTrainedModel, hidden: Tensor) -> Tensor:
+    """[tokens, d] to [tokens, vocabulary]."""
+    hidden = hidden.to(lm.get_output_embeddings().weight.dtype)
+    return finish(lm, _Decoded(last_hidden_state=hidden[None])).logits[0]
+
+
+@torch.no_grad()
+def nearest_tokens(lm: PreTrainedModel, inputs_embeds: Tensor) -> Tensor:
+    """The token whose input embedding is closest to each vector: exact for real embeddings."""
+    embed, vectors = lm.get_input_embeddings(), inputs_embeds.float()
+    best = []
+    for ids in torch.arange(embed.num_embeddings, device=vectors.device).split(_VOCABULARY_CHUNK):
+        rows = embed(ids).float()  # through the module, since some scale their output
+        best.append((2 * vectors @ rows.T - rows.square().sum(-1)).max(-1))
+    chunk = torch.stack([closeness for closeness, _ in best]).argmax(0)
+    within = torch.stack([index for _, index in best]).gather(0, chunk[None])[0]
+    return chunk * _VOCABULARY_CHUNK + within
+
+
+def require_supported(lm: PreTrainedModel) -> None:
+    """Refuse, by name, a model that cannot be taken apart and put together to the same logits."""
+    if reason := _obstacle(lm):
+        raise ValueError(f"PRISME does not support {type(lm).__name__}: {reason}")
+
+
+@torch.no_grad()
+def _obstacle(lm: PreTrainedModel) -> str | None:
+    is_lm = isinstance(lm, PreTrainedModel) and lm.can_generate()
+    if not is_lm or lm.config.is_encoder_decoder or lm.get_output_embeddings() is None:
+        return "it is not a decoder-only transformers model with an LM head"
+    if not hasattr(lm, lm.base_model_prefix) or lm.config.get_text_config() is not lm.config:
+        return "it wraps another model; attach PRISME to the plain language model"
+    if not all(isinstance(layer, DynamicLayer) for layer in DynamicCache(config=lm.config).layers):
+        return "its cache holds recurrent state, which the editor's memory cannot join"
+    if lm.get_output_embeddings().weight.shape[1] != lm.config.hidden_size:
+        return "its LM head does not read the final hidden state directly"
+    if lm.device.type == "meta":
+        return None
+    ids, was_training = torch.arange(1, 4, device=lm.device)[None], lm.training
+    try:
+        lm.eval()
+        expected = type(lm).forward(lm, input_ids=ids).logits[0]
+        decoded = decoder_of(lm)(input_ids=ids, use_cache=True)
+        logits = logits_of(lm, decoded.last_hidden_state[0])
+    except (AttributeError, IndexError, TypeError) as error:
+        return f"its head cannot be run apart from its decoder ({error})"
+    finally:
+        lm.train(was_training)
+    if getattr(decoded, "cache", None) is None:
+        return "it keeps no transformers cache"
+    return None if torch.allclose(logits, expected, atol=1e-2) else "its head needs more than h"
+
+
+@torch.no_grad()
+def signature(lm: PreTrainedModel) -> dict[str, Any]:
+    """A few weights that tell this backbone from any other, in whichever dtype it is loaded."""
+    matrices = {"head": lm.get_output_embeddings().weight}
+    inner = [weight for weight in decoder_of(lm).parameters() if weight.ndim == 2]
+    matrices |= {"middle": inner[len(inner) // 2], "last": inner[-1]}
+    samples = {}
+    for name, weight in matrices.items():
+        if weight.is_floating_point() and not weight.is_meta:  # not quantised or offloaded
+            at = torch.arange(_SIGNATURE_SAMPLES) * (weight.numel() - 1) // (_SIGNATURE_SAMPLES - 1)
+            samples[name] = [float(f"{value:.4g}") for value in weight.flatten()[at].tolist()]
+    shape = list(matrices["head"].shape)
+    return {"model_type": lm.config.model_type, "head_shape": shape, "samples": samples}
+
+
+def signature_mismatch(expected: dict[str, Any], found: dict[str, Any]) -> str | None:
+    for key in ("model_type", "head_shape"):
+        if expected[key] != found[key]:
+            return f"{key} is {found[key]}, not {expected[key]}"
+    for name in sorted(expected["samples"].keys() & found["samples"].keys()):
+        before, now = (torch.tensor(side["samples"][name]) for side in (expected, found))
+        if (before - now).norm() > _SIGNATURE_TOLERANCE * before.norm():
+            return "the architecture is the same, but the weights differ"
+    return None

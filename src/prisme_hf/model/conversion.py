@@ -1,0 +1,30 @@
+"""From one form to the other. The backbone's weights are shared, and the source stays usable."""
+
+from typing import Any
+
+from peft import PeftModel, get_peft_model
+
+from .adapter import PrismeAdapterConfig, without_adapter
+from .backbone import decoder_of
+from .modeling import PrismeForCausalLM
+from .private import with_submodule
+
+
+def to_adapter(model: PrismeForCausalLM) -> PeftModel:
+    """The same editor as a PEFT adapter, which saves without the backbone."""
+    lm = with_submodule(model.backbone, model.backbone.base_model_prefix, decoder_of(model.backbone))
+    adapted = get_peft_model(lm, PrismeAdapterConfig(**model.config.editor_settings()))
+    lm.prisme_parts().editor.load_state_dict(model.editor.state_dict())
+    adapted.generation_config = model.generation_config
+    return adapted.eval()
+
+
+def from_adapter(adapted: Any) -> PrismeForCausalLM:
+    """The active adapter and its backbone as one model, which saves as one checkpoint."""
+    parts = adapted.prisme_parts() if hasattr(adapted, "prisme_parts") else None
+    if parts is None or parts.editor is None:
+        raise ValueError(f"this {type(adapted).__name__} has no active PRISME adapter")
+    settings = parts.editor.settings.editor_settings()
+    model = PrismeForCausalLM.from_backbone(without_adapter(parts.lm), **settings)
+    model.editor.load_state_dict(parts.editor.state_dict())
+    return model

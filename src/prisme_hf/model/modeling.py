@@ -1,0 +1,103 @@
+"""`PrismeForCausalLM`: a stock causal LM and the editor, as one transformers model."""
+
+import copy
+import os
+from typing import Any
+
+from torch import nn
+from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedModel
+
+from .backbone import decoder_of, require_supported
+from .configuration import PrismeConfig
+from .editor import Editor
+from .fast import FastPath
+from .private import ModelHooks
+from .settings import SETTING_NAMES
+from .thinking import Parts, decode, forward, prepare_inputs_for_generation
+
+
+class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
+    """A frozen causal LM with a dial for thinking: pass `budget` and `router` to any call."""
+
+    config_class = PrismeConfig
+    supports_gradient_checkpointing = True
+
+    forward = forward
+    prepare_inputs_for_generation = prepare_inputs_for_generation
+
+    def __init__(self, config: PrismeConfig, backbone: PreTrainedModel | None = None) -> None:
+        super().__init__(config)
+        if backbone is None:
+            backbone = AutoModelForCausalLM.from_config(config.text_config)
+        self.backbone = backbone.requires_grad_(False)
+        self.editor = Editor(config, backbone.get_output_embeddings().weight)
+        self.fast_path: FastPath | None = None
+        self.post_init()
+
+    @classmethod
+    def from_backbone(
+        cls, backbone: str | os.PathLike[str] | PreTrainedModel, **settings: Any
+    ) -> "PrismeForCausalLM":
+        """A new editor on a model, which is frozen and shared, or on one loaded by name."""
+        if unknown := settings.keys() - SETTING_NAMES:
+            raise ValueError(
+                f"unknown setting {min(unknown)!r}; choose from: {', '.join(SETTING_NAMES)}"
+            )
+        lm: Any = backbone
+        if isinstance(backbone, str | os.PathLike):
+            lm = AutoModelForCausalLM.from_pretrained(backbone)
+        require_supported(lm)
+        model = cls(PrismeConfig(text_config=copy.deepcopy(lm.config), **settings), lm)
+        model.config.text_config = lm.config
+        model.generation_config = copy.deepcopy(lm.generation_config)
+        return model.eval()
+
+    @classmethod
+    def from_pretrained(cls, name: Any, *args: Any, **kwargs: Any) -> Any:
+        wants_report = kwargs.pop("output_loading_info", False)
+        model, report = super().from_pretrained(name, *args, output_loading_info=True, **kwargs)
+        if missing := sorted({*report["missing_keys"], *(k[0] for k in report["mismatched_keys"])}):
+            raise ValueError(
+                f"{name} lacks {len(missing)} weights, such as {missing[0]}. "
+                "To put a new editor on a plain model, use from_backbone"
+            )
+        model.backbone.requires_grad_(False)  # loading unfreezes it
+        return (model, report) if wants_report else model
+
+    def prisme_parts(self) -> Parts:
+        return Parts(self.backbone, decoder_of(self.backbone), self.editor)
+
+    @property
+    def base_model(self) -> nn.Module:
+        """Trainers that apply the head themselves call this, so it returns edited states."""
+        return _EditedDecoder(self.prisme_parts())
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.backbone.get_input_embeddings()
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.backbone.get_output_embeddings()
+
+    def train(self, mode: bool = True) -> "PrismeForCausalLM":
+        super().train(mode)
+        self.backbone.eval()  # frozen means no dropout either
+        return self
+
+    def set_fast_path(self, enabled: bool = True) -> "PrismeForCausalLM":
+        """Decode single prompts through a compiled step and a static cache. See `FastPath`."""
+        self.fast_path = FastPath(self.backbone, self.editor) if enabled else None
+        return self
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        if self.fast_path is not None:
+            kwargs = self.fast_path.generate_options(self, kwargs)
+        return super().generate(*args, **kwargs)
+
+
+class _EditedDecoder(nn.Module):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self.parts, self.decoder = parts, parts.decoder
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return decode(self.parts, *args, **kwargs)[0]

@@ -1,0 +1,90 @@
+"""Every use of a private name of torch, transformers or PEFT. A test checks that each exists."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from transformers import GenerationMixin
+
+Module = TypeVar("Module", bound=nn.Module)
+
+EDITORS = "prisme_editors"  # the adapters' ModuleDict
+
+
+def with_submodule(module: Module, name: str, replacement: Any) -> Module:
+    """A shallow copy with one child swapped. The original is untouched, so threads can share it."""
+    shell = copy.copy(module)
+    shell._modules = {**module._modules, name: replacement}
+    return shell
+
+
+def _get_candidate_generator(self: Any, *, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
+    """An assistant model is handed generate's keywords, and a plain one would reject ours."""
+    theirs = {key: value for key, value in model_kwargs.items() if key not in ("budget", "router")}
+    return GenerationMixin._get_candidate_generator(self, model_kwargs=theirs, **kwargs)
+
+
+GENERATION_OVERRIDES: dict[str, Callable[..., Any]] = {
+    "_get_candidate_generator": _get_candidate_generator
+}
+
+
+class ModelHooks:
+    """Ties transformers' private hooks to the public methods of `PrismeForCausalLM`."""
+
+    _keep_in_fp32_modules_strict = ("editor",)
+    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True  # the backbone decides
+    _supports_attention_backend = True
+    _get_candidate_generator = _get_candidate_generator
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """The editor starts its own weights, and loading refuses a checkpoint that lacks any."""
+
+
+class TunerHooks:
+    """Ties PEFT's private hooks to the public methods of `PrismeTuner`."""
+
+    attach: Callable[..., None]
+    detach: Callable[[], nn.Module]
+    check_weights: Callable[..., None]
+    model: nn.Module
+
+    def _prepare_adapter_config(self, peft_config: Any, model_config: dict[str, Any]) -> Any:
+        return peft_config
+
+    def _check_target_module_exists(self, peft_config: Any, key: str) -> bool:
+        return key == self.model.base_model_prefix
+
+    def _create_and_replace(self, peft_config: Any, adapter_name: str, *_: Any, **__: Any) -> None:
+        self.attach(peft_config, adapter_name)
+
+    def _check_merge_allowed(self) -> None:
+        raise ValueError(
+            "a PRISME adapter cannot be merged: it is a loop that runs after the backbone, not a "
+            "change to its weights. For a single checkpoint, use prisme_hf.from_adapter(model)"
+        )
+
+    def _unload_and_optionally_merge(self, merge: bool = True, **_: Any) -> nn.Module:
+        if merge:
+            self._check_merge_allowed()
+        return self.detach()
+
+    @classmethod
+    def _remove_adapter_name_from_key(cls, key: str, adapter_name: str) -> str:
+        # PEFT's own rule misses nested modules, and would leave their weights unloaded.
+        return key.replace(f"{EDITORS}.{adapter_name}.", f"{EDITORS}.", 1)
+
+    @classmethod
+    def _remap_adapter_state_dict_for_load(
+        cls, model: nn.Module, config: Any, adapter_name: str, state_dict: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        remap = super()._remap_adapter_state_dict_for_load  # type: ignore[misc]
+        weights = remap(model=model, config=config, adapter_name=adapter_name, state_dict=state_dict)
+        cls.check_weights(model, adapter_name, weights)
+        return weights
+
+
+class LayerHooks:
+    def _move_adapter_to_device_of_base_layer(self, adapter_name: str, **_: Any) -> None:
+        """The editor is made on the LM head's device; the decoder has no one weight to follow."""

@@ -1,0 +1,32 @@
+"""The state of some tokens in the middle of thinking."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+def rms(vectors: Tensor) -> Tensor:
+    """RMS norm, without parameters."""
+    return torch.rms_norm(vectors, vectors.shape[-1:], eps=1e-6)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Every tensor's first dimension counts tokens."""
+
+    step: int  # actions taken so far
+    index: Tensor  # each token's place among those that started together
+    position: Tensor  # each token's place in its own text
+    hidden: Tensor  # h: [tokens, d]
+    context: Tensor  # c: [tokens, w]
+    slots: Tensor  # Z: [tokens, 16, w]
+    total: Tensor  # sum(Z): [tokens, w]
+    last_edit: Tensor  # [tokens, w]
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def select(self, tokens: Tensor) -> "Workspace":
+        tensors = {name: value[tokens] for name, value in vars(self).items() if name != "step"}
+        return replace(self, **tensors)

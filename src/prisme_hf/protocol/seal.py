@@ -1,0 +1,131 @@
+"""The protocol's life: draft, frozen, unsealed.
+
+This guards a procedure and keeps no secret: the generators are public. It makes a look at test
+data a deliberate act, and leaves a record of it. Callers hand in the hashes of their own inputs.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from ..errors import PrismeError
+from ..resources import bundled
+from ..storage import FORMAT, exclusive, read_json, write_json, write_text
+
+PREREGISTRATION = "preregistration.md"
+MANIFEST = "locked_test_manifest.json"
+DEVIATIONS = "deviations.md"
+ACCESS_LOG = "test_access.jsonl"
+LOCK_WAIT_SECONDS = 60
+
+
+class SealedError(PrismeError):
+    """Test data was asked for while the protocol forbids it."""
+
+
+class Protocol:
+    """A protocol folder: the one named, else $PRISME_PROTOCOL, else ./protocol."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        self.folder = Path(folder or os.environ.get("PRISME_PROTOCOL") or "protocol")
+
+    def read(self) -> dict[str, Any]:
+        """The manifest. A folder without one is a draft."""
+        if (self.folder / MANIFEST).exists():
+            return read_json(self.folder / MANIFEST)
+        return {"frozen_at": None, "unsealed_at": None, "hashes": {}, "deviations": []}
+
+    @property
+    def state(self) -> str:
+        manifest = self.read()
+        return "unsealed" if manifest["unsealed_at"] else "frozen" if manifest["frozen_at"] else "draft"
+
+    def freeze(self, hashes: Mapping[str, str]) -> None:
+        """Fix the pre-registration and `hashes`. A new folder starts from the shipped draft."""
+        with exclusive(self.folder, LOCK_WAIT_SECONDS):
+            manifest = self.read()
+            if manifest["frozen_at"]:
+                raise PrismeError(
+                    f"{self.folder} was frozen at {manifest['frozen_at']}; "
+                    "record a change with `prisme protocol deviate`"
+                )
+            for name in (PREREGISTRATION, DEVIATIONS):
+                if not (self.folder / name).exists():
+                    write_text(self.folder / name, (bundled("protocol") / name).read_text("utf-8"))
+            frozen = {"frozen_at": _now(), "hashes": self._with_preregistration(hashes)}
+            write_json(self.folder / MANIFEST, manifest | frozen)
+
+    def unseal(self) -> None:
+        self._require_frozen("unsealing")
+        with exclusive(self.folder, LOCK_WAIT_SECONDS):
+            manifest = self.read()
+            if manifest["unsealed_at"]:
+                raise PrismeError(f"{self.folder} was already unsealed, at {manifest['unsealed_at']}")
+            self._require_unchanged({})
+            write_json(self.folder / MANIFEST, manifest | {"unsealed_at": _now()})
+
+    def deviate(self, reason: str, hashes: Mapping[str, str]) -> list[str]:
+        """Accept the present pre-registration and `hashes`, and return what changed."""
+        self._require_frozen("a deviation")
+        reason = " ".join(reason.split())
+        if not reason:
+            raise PrismeError("a deviation needs a reason")
+        with exclusive(self.folder, LOCK_WAIT_SECONDS):
+            manifest, changes, time = self.read(), self.changes(hashes), _now()
+            manifest["deviations"].append({"time": time, "reason": reason, "hashes": changes})
+            # The text goes first: a crash in between leaves the lock closed, not a change unlisted.
+            with (self.folder / DEVIATIONS).open("a", encoding="utf-8") as record:
+                changed = ", ".join(changes) or "no hashed input"
+                record.write(f"\n## {time}\n\nChanged: {changed}\n\nReason:\n\n    {reason}\n")
+            write_json(self.folder / MANIFEST, manifest)
+        return list(changes)
+
+    def changes(self, hashes: Mapping[str, str]) -> dict[str, str]:
+        """Those of `hashes` and the pre-registration that no freeze or deviation covers."""
+        manifest = self.read()
+        accepted = dict(manifest["hashes"])
+        for deviation in manifest["deviations"]:
+            accepted |= deviation["hashes"]
+        present = self._with_preregistration(hashes)
+        return {name: digest for name, digest in present.items() if accepted.get(name) != digest}
+
+    def require_unsealed(self, what: str) -> None:
+        if self.state != "unsealed":
+            raise SealedError(
+                f"{what} is sealed. To unseal it, run `prisme protocol freeze CONFIG` and then "
+                f"`prisme protocol unseal`, both with --protocol {self.folder}"
+            )
+
+    def authorise(
+        self, what: str, hashes: Mapping[str, str], scored: Mapping[str, Any] | None = None
+    ) -> None:
+        """The one door to test data: refuse, or log the read along with what it will score."""
+        self.require_unsealed(what)
+        self._require_unchanged(hashes)
+        entry = {"format": FORMAT, "time": _now(), "read": what, "hashes": hashes, "scored": scored}
+        with exclusive(self.folder, LOCK_WAIT_SECONDS), (self.folder / ACCESS_LOG).open("a") as log:
+            log.write(json.dumps(entry) + "\n")
+
+    def _require_frozen(self, action: str) -> None:
+        if self.state == "draft":
+            raise PrismeError(f"{action} needs a frozen protocol; run `prisme protocol freeze` first")
+
+    def _require_unchanged(self, hashes: Mapping[str, str]) -> None:
+        if changed := self.changes(hashes):
+            raise SealedError(
+                f"not as frozen: {', '.join(changed)}. Undo the change, or record it with "
+                f"`prisme protocol deviate CONFIG --reason TEXT --protocol {self.folder}`"
+            )
+
+    def _with_preregistration(self, hashes: Mapping[str, str]) -> dict[str, str]:
+        # A checkout with other line endings holds the same text.
+        text = (self.folder / PREREGISTRATION).read_bytes().replace(b"\r\n", b"\n")
+        return {"preregistration": hashlib.sha256(text).hexdigest(), **hashes}
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -1,0 +1,110 @@
+"""Writing files so that a crash leaves the old one or the new one, and never half of either."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from .errors import PrismeError
+
+# The version of every stored format outside model/. Raising it needs a migration.
+FORMAT = 1
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path; the file or new folder written there becomes `path` in one step."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield scratch
+        for file in scratch.rglob("*") if scratch.is_dir() else [scratch]:
+            if file.is_file():
+                with file.open("r+b") as handle:
+                    os.fsync(handle.fileno())
+        scratch.replace(path)
+    except OSError as error:
+        raise PrismeError(f"could not write {path}: {error.strerror or error}") from error
+    finally:
+        _remove(scratch)
+
+
+def remove_partials(folder: Path) -> None:
+    """Clear what a killed writer left behind. The caller must hold the folder's lock."""
+    for scratch in folder.glob(".*.partial"):
+        _remove(scratch)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="\n")
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False) + "\n")
+
+
+def write_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read what `write_json` wrote."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise PrismeError(f"{path} does not exist") from None
+    except ValueError as error:
+        raise PrismeError(f"{path} is damaged: {error}") from None
+    check_format(content.pop("format", None) if isinstance(content, dict) else None, path)
+    return content
+
+
+def check_format(found: object, path: Path) -> None:
+    if found is None:
+        raise PrismeError(f"{path} was not written by prisme-hf: it has no format version")
+    if found != FORMAT:
+        raise PrismeError(f"{path} has format {found}, but this prisme-hf reads {FORMAT}; upgrade")
+
+
+def sha256_file(path: Path) -> str:
+    with path.open("rb") as handle:
+        return hashlib.file_digest(handle, "sha256").hexdigest()
+
+
+def sha256_json(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise PrismeError(f"{folder} already holds other files; choose a new or empty folder")
+
+
+@contextmanager
+def exclusive(folder: Path, wait_seconds: float = 0) -> Iterator[None]:
+    """Hold a folder's lock. The system frees it when its holder dies, on whichever node."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=wait_seconds)
+    except Timeout:
+        raise PrismeError(f"another process is working in {folder}; let it finish") from None
+    try:
+        yield
+    finally:
+        lock.release()

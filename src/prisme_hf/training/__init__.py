@@ -1,0 +1,1 @@
+"""One Accelerate loop; each stage is an objective for it."""

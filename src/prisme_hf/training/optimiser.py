@@ -1,0 +1,70 @@
+"""Muon for hidden matrices and AdamW for the rest, under one learning rate."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_NEWTON_SCHULZ_STEPS = 5
+_MOMENTUM = 0.95
+_ADAMW_UPDATE_RMS = 0.2
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Push the singular values of each of [count, rows, columns] towards one."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
+    a, b, c = _NEWTON_SCHULZ
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = x.bfloat16() if x.is_cuda else x
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Muon(torch.optim.AdamW):
+    """AdamW, except for the groups marked `muon`.
+
+    `torch.optim.Muon` always works in bfloat16, which is many times slower on most CPUs.
+    """
+
+    def __init__(
+        self,
+        matrices: Iterable[nn.Parameter],
+        others: Iterable[nn.Parameter],
+        lr: float,
+        weight_decay: float = 0,
+    ) -> None:
+        groups = [
+            {"params": list(matrices), "muon": True, "weight_decay": weight_decay},
+            {"params": list(others), "muon": False, "weight_decay": 0},
+        ]
+        super().__init__(groups, lr=lr, betas=(0.9, 0.98), fused=True)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        group = self.param_groups[0]
+        by_shape: dict[torch.Size, list[Tensor]] = {}
+        for weight in group["params"]:
+            if weight.grad is not None:
+                by_shape.setdefault(weight.shape, []).append(weight)
+        for shape, weights in by_shape.items():
+            updates = orthogonalise(torch.stack([self._look_ahead(w) for w in weights]))
+            # An orthogonal update has an RMS of 1 / sqrt(longer side).
+            rate = group["lr"] * _ADAMW_UPDATE_RMS * max(shape) ** 0.5
+            for weight, update in zip(weights, updates, strict=True):
+                weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-rate)
+                weight.grad = None  # so that AdamW passes over it
+        super().step()
+
+    def _look_ahead(self, weight: Tensor) -> Tensor:
+        """Nesterov momentum."""
+        assert weight.grad is not None
+        state = self.state[weight]
+        if not state:
+            # AdamW expects a step count in every state that it loads.
+            state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))
+        return weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)

@@ -9,3 +9,7 @@ class PrismeError(ValueError):
 
 def unknown(what: str, name: object, choices: Iterable[object]) -> PrismeError:
     return PrismeError(f"unknown {what} {name!r}; choose from: {', '.join(map(str, choices))}")
+
+
+class InterruptedRunError(PrismeError):
+    """A signal stopped training, after a checkpoint."""

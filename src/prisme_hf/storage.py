@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from .errors import PrismeError
 
@@ -30,8 +31,22 @@ def replacing(path: Path) -> Iterator[Path]:
                 with file.open("r+b") as handle:
                     os.fsync(handle.fileno())
         scratch.replace(path)
-    except OSError as error:
-        raise PrismeError(f"could not write {path}: {error.strerror or error}") from error
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise PrismeError(f"could not write {path}: {reason}") from error
+    finally:
+        _remove(scratch)
+
+
+@contextmanager
+def move_into(folder: Path, last: str) -> Iterator[Path]:
+    """Yield a scratch folder whose files then join `folder`. Once `last` is there, all are."""
+    scratch = folder / f".{uuid.uuid4().hex[:8]}.partial"
+    try:
+        with replacing(scratch) as staging:
+            yield staging
+        for file in sorted(scratch.iterdir(), key=lambda file: file.name == last):
+            file.replace(folder / file.name)
     finally:
         _remove(scratch)
 

@@ -186,7 +186,10 @@ def _encode(folder: Path, spec: CorpusSpec, source: DocumentSource, state: dict[
             texts = [text for _, (_, text) in block]
             encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
             for (read, (digest, _)), encoding in zip(block, encodings, strict=True):
-                ids, name = np.array([*encoding.ids, tokenizer.eos_token_id], dtype), part_of(digest)
+                ids, name = (
+                    np.array([*encoding.ids, tokenizer.eos_token_id], dtype),
+                    part_of(digest),
+                )
                 files[f"{name}.bin"].write(ids.tobytes())
                 files[HASHES].write(digest)
                 parts[name]["documents"] += 1

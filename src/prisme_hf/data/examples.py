@@ -1,9 +1,8 @@
 """Examples from a file, a Hub dataset or the suite, whatever their columns are called."""
 
-import hashlib
 import json
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -62,7 +61,9 @@ def read_examples(source: Source, columns: Columns | None = None) -> list[Exampl
     columns = columns or Columns()
     records = _read_source(source, columns)
     if not records:
-        raise PrismeError(f"{source if isinstance(source, str | Path) else 'the data'} has no examples")
+        raise PrismeError(
+            f"{source if isinstance(source, str | Path) else 'the data'} has no examples"
+        )
     return [_to_example(str(number), record, columns) for number, record in enumerate(records)]
 
 
@@ -156,16 +157,3 @@ def _turns(record: Record, key: str) -> Messages:
             raise PrismeError(f"{record.where}: a {role} message has no text as its content")
         messages.append({"role": role, "content": _encodable(content, record.where)})
     return messages
-
-
-def prompt_key(example: Example) -> bytes:
-    """Equal for examples that ask the same thing, which must never straddle a split."""
-    return hashlib.sha256(json.dumps(example.prompt or example.answer).encode()).digest()
-
-
-def hold_out(examples: Sequence[Example], count: int) -> tuple[list[Example], list[Example]]:
-    """(the rest, all examples of `count` prompts), chosen by content and so not by row order."""
-    keys = [prompt_key(example) for example in examples]
-    chosen = set(sorted(set(keys))[:count])
-    rest = [example for example, key in zip(examples, keys, strict=True) if key not in chosen]
-    return rest, [example for example, key in zip(examples, keys, strict=True) if key in chosen]

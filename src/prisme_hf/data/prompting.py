@@ -18,6 +18,8 @@ PATTERN_PRESETS = {
     # Braces may nest two deep, as in \boxed{\frac{1}{\sqrt{2}}}.
     "boxed": r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}",
 }
+# A model that was never taught to stop goes on after its answer; these give it a fair score.
+PATTERN_PRESETS |= {"first-line": r"\A\s*(.*)", "first-word": r"\A\W*(\w+)"}
 PATTERN_PRESETS |= {"gsm8k": PATTERN_PRESETS["####"], "\\boxed{}": PATTERN_PRESETS["boxed"]}
 _ENCODE_ROWS = 10_000
 
@@ -40,7 +42,9 @@ class Prompting:
     answer_pattern: str | None = None
 
     @classmethod
-    def for_tokenizer(cls, tokenizer: PreTrainedTokenizerBase, chat: bool | None = None) -> "Prompting":
+    def for_tokenizer(
+        cls, tokenizer: PreTrainedTokenizerBase, chat: bool | None = None
+    ) -> "Prompting":
         """By default, a chat template is used wherever there is one."""
         if chat and not tokenizer.chat_template:
             raise PrismeError(f"{tokenizer.name_or_path} has no chat template; choose a chat model")
@@ -86,6 +90,10 @@ class Prompting:
         matches = list(compile_pattern(self.answer_pattern).finditer(text))
         return matches[-1].group(matches[-1].lastindex or 0).strip() if matches else None
 
+    def reference(self, answer: str) -> str:
+        """The final answer of a worked solution. A bare answer stands for itself."""
+        return self.final_answer(answer) or answer.strip()
+
     def _render(self, tokenizer: PreTrainedTokenizerBase, prompt: str | Messages) -> str:
         if isinstance(prompt, str) and not (self.chat and prompt):
             return prompt
@@ -104,7 +112,9 @@ class Prompting:
 
 def _encode_apart(tokenizer: PreTrainedTokenizerBase, answer: str) -> list[int]:
     """The answer's own tokens, without the space that some tokenizers put before a new text."""
-    anchor, joined, alone = tokenizer(["\n", f"\n{answer}", answer], add_special_tokens=False)["input_ids"]
+    anchor, joined, alone = tokenizer(["\n", f"\n{answer}", answer], add_special_tokens=False)[
+        "input_ids"
+    ]
     return joined[len(anchor) :] if joined[: len(anchor)] == anchor else alone
 
 

@@ -32,10 +32,17 @@ class TokenRows:
         return cls(ids, lengths.cumsum() - lengths, lengths, prompt_lengths)
 
     @classmethod
-    def windows(cls, ids: NDArray[np.integer], length: int) -> "TokenRows":
-        """A token stream cut into rows that each predict `length` tokens."""
+    def windows(
+        cls, ids: NDArray[np.integer], length: int, scored: int | None = None
+    ) -> "TokenRows":
+        """A token stream cut into rows that read `length` tokens; the last `scored` ones count."""
         starts = np.arange(0, len(ids) - length, length, dtype=np.int64)
-        return cls(ids, starts, np.full_like(starts, length + 1), np.ones_like(starts))
+        unscored = length + 1 - min(length, scored or length)
+        return cls(ids, starts, np.full_like(starts, length + 1), np.full_like(starts, unscored))
+
+    @property
+    def answer_lengths(self) -> Indices:
+        return self.lengths - self.prompt_lengths
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -39,7 +39,9 @@ class Interval:
         return self.format(digits=4)
 
 
-def paired_bootstrap(a: Scores, b: Scores, *, seed: int = 0, resamples: int = RESAMPLES) -> Interval:
+def paired_bootstrap(
+    a: Scores, b: Scores, *, seed: int = 0, resamples: int = RESAMPLES
+) -> Interval:
     """The mean of a - b over items, with a percentile bootstrap interval.
 
     Mappings (and pandas Series) from item id to score are paired by id; sequences by position.
@@ -71,6 +73,16 @@ def seed_interval(differences: ArrayLike) -> Interval:
     sd = float(values.std(ddof=1))
     half = float(stats.t.ppf((1 + CONFIDENCE) / 2, count - 1)) * sd / math.sqrt(count)
     return Interval(mean, mean - half, mean + half, count, sd)
+
+
+def median_interval(values: ArrayLike) -> Interval:
+    """The median (as `mean`), between the order statistics that hold it with 95 % confidence."""
+    array = _finite(values, "values")
+    middle = float(np.median(array))
+    low, high = stats.quantile_test(array, q=middle).confidence_interval(CONFIDENCE)
+    if np.isnan(low) or np.isnan(high):
+        return Interval(middle, None, None, len(array), note="too few items for an interval")
+    return Interval(middle, float(low), float(high), len(array))
 
 
 def share_interval(correct: int, count: int) -> tuple[float, float]:

@@ -135,7 +135,9 @@ class PrismeTuner(TunerHooks, BaseTuner):
 
 def _refuse_missing(missing: list[str]) -> None:
     if missing:
-        raise ValueError(f"the saved adapter is missing {len(missing)} weights, such as {missing[0]}")
+        raise ValueError(
+            f"the saved adapter is missing {len(missing)} weights, such as {missing[0]}"
+        )
 
 
 def _strip(lm: Any) -> None:

@@ -41,11 +41,17 @@ class Controller(nn.Module):
         self.predict = nn.Linear(size, 2 * MAX_BUDGET + 2 * SLOTS)
         self.slot_advantage = nn.Linear(width, 2, bias=False)
 
-    def forward(self, workspace: Workspace) -> Forecast:
-        parts = torch.stack([workspace.context, workspace.total, workspace.last_edit], 1)
+    def forecast(self, workspace: Workspace) -> Forecast:
+        state = (workspace.context, workspace.slots, workspace.total, workspace.last_edit)
+        return self(workspace.step, *state)
+
+    def forward(
+        self, step: int | Tensor, context: Tensor, slots: Tensor, total: Tensor, last_edit: Tensor
+    ) -> Forecast:
+        parts = torch.stack([context, total, last_edit], 1)
         features = torch.cat([rms(parts).flatten(1), parts.norm(dim=-1).log1p()], -1)
-        hidden = F.silu(self.read(features) + self.step[workspace.step])
+        hidden = F.silu(self.read(features) + self.step[step])
         hidden = hidden + F.silu(self.mix(hidden))
         mean, spread, by_slot = self.predict(hidden).split([MAX_BUDGET, MAX_BUDGET, 2 * SLOTS], -1)
-        advantage = by_slot.view(-1, 2, SLOTS) + self.slot_advantage(rms(workspace.slots)).mT
+        advantage = by_slot.view(-1, 2, SLOTS) + self.slot_advantage(rms(slots)).mT
         return Forecast(mean, F.softplus(spread), advantage - advantage.mean(-1, keepdim=True))

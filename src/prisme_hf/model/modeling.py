@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedModel
 from .backbone import decoder_of, require_supported
 from .configuration import PrismeConfig
 from .editor import Editor
-from .fast import FastPath
+from .fast import fast_backbone, fast_editor
 from .private import ModelHooks
 from .settings import SETTING_NAMES
 from .thinking import Parts, decode, forward, prepare_inputs_for_generation
@@ -31,7 +31,7 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
             backbone = AutoModelForCausalLM.from_config(config.text_config)
         self.backbone = backbone.requires_grad_(False)
         self.editor = Editor(config, backbone.get_output_embeddings().weight)
-        self.fast_path: FastPath | None = None
+        self.fast_parts: Parts | None = None
         self.post_init()
 
     @classmethod
@@ -65,6 +65,8 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         return (model, report) if wants_report else model
 
     def prisme_parts(self) -> Parts:
+        if self.fast_parts and not self.training:
+            return self.fast_parts
         return Parts(self.backbone, decoder_of(self.backbone), self.editor)
 
     @property
@@ -84,13 +86,16 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         return self
 
     def set_fast_path(self, enabled: bool = True) -> "PrismeForCausalLM":
-        """Decode single prompts through a compiled step and a static cache. See `FastPath`."""
-        self.fast_path = FastPath(self.backbone, self.editor) if enabled else None
+        """Decode at batch 1 through a compiled step. The first call compiles it."""
+        self.fast_parts = None
+        if enabled:
+            lm = fast_backbone(self.backbone)
+            self.fast_parts = Parts(lm, decoder_of(lm), fast_editor(self.editor))
         return self
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        if self.fast_path is not None:
-            kwargs = self.fast_path.generate_options(self, kwargs)
+        if self.fast_parts and self.device.type != "cpu" and kwargs.get("cache") is None:
+            kwargs.setdefault("cache_implementation", "static")
         return super().generate(*args, **kwargs)
 
 

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._inductor.exc import InductorError
 from transformers import GenerationMixin
 
 Module = TypeVar("Module", bound=nn.Module)
 
+COMPILER_ERRORS = (BackendCompilerFailed, InductorError)
 EDITORS = "prisme_editors"  # the adapters' ModuleDict
 
 
@@ -80,7 +83,9 @@ class TunerHooks:
         cls, model: nn.Module, config: Any, adapter_name: str, state_dict: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         remap = super()._remap_adapter_state_dict_for_load  # type: ignore[misc]
-        weights = remap(model=model, config=config, adapter_name=adapter_name, state_dict=state_dict)
+        weights = remap(
+            model=model, config=config, adapter_name=adapter_name, state_dict=state_dict
+        )
         cls.check_weights(model, adapter_name, weights)
         return weights
 

@@ -67,7 +67,9 @@ class RandomRouter(Router):
 
     def pair(self, workspace: Workspace) -> tuple[Tensor, Tensor]:
         seed = self.settings.route_seed if self.seeds is None else self.seeds[workspace.index]
-        bits = mix_bits(seed * 0x3779B1 + workspace.position * 0x85EBCA6B + workspace.step * 0xC2B2AE35)
+        bits = mix_bits(
+            seed * 0x3779B1 + workspace.position * 0x85EBCA6B + workspace.step * 0xC2B2AE35
+        )
         source = bits % SLOTS
         return source, (source + 1 + bits // SLOTS % (SLOTS - 1)) % SLOTS
 
@@ -102,10 +104,10 @@ class ValueRouter(Router):
     """The controller's best action, for as long as some horizon is worth its cost."""
 
     def pair(self, workspace: Workspace) -> tuple[Tensor, Tensor]:
-        return self.editor.controller(workspace).best_action()[:2]
+        return self.editor.controller.forecast(workspace).best_action()[:2]
 
     def route(self, workspace: Workspace, budget: int) -> Route:
-        forecast = self.editor.controller(workspace)
+        forecast = self.editor.controller.forecast(workspace)
         source, target, advantage = forecast.best_action()
         cost, caution = self.settings.value_lambda, self.settings.value_kappa
         worth = forecast.worth(advantage, budget - workspace.step, cost, caution)

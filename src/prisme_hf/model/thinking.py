@@ -99,7 +99,9 @@ def prepare_inputs_for_generation(
     )
     # For a static cache the mask has just been made 4D, so the editor gets the plain one apart.
     if attention_mask is None:
-        new = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
+        new = (
+            inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
+        )
         attention_mask = torch.ones(new.shape[:2], dtype=torch.bool, device=new.device)
     return inputs | {"budget": budget, "router": router, "token_mask": attention_mask}
 

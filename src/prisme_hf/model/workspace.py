@@ -17,8 +17,11 @@ class Workspace:
 
     step: int  # actions taken so far
     index: Tensor  # each token's place among those that started together
+    row: Tensor  # where each token is in the memory
+    column: Tensor
     position: Tensor  # each token's place in its own text
     hidden: Tensor  # h: [tokens, d]
+    recent: Tensor  # the context window's notes, of unit length: [tokens, window, w]
     context: Tensor  # c: [tokens, w]
     slots: Tensor  # Z: [tokens, 16, w]
     total: Tensor  # sum(Z): [tokens, w]
@@ -27,6 +30,11 @@ class Workspace:
     def __len__(self) -> int:
         return len(self.index)
 
-    def select(self, tokens: Tensor) -> "Workspace":
+    def select(self, tokens: Tensor | slice) -> "Workspace":
         tensors = {name: value[tokens] for name, value in vars(self).items() if name != "step"}
         return replace(self, **tensors)
+
+    def split(self, size: int) -> list["Workspace"]:
+        if len(self) <= size:
+            return [self]
+        return [self.select(slice(start, start + size)) for start in range(0, len(self), size)]

@@ -42,7 +42,28 @@ class Protocol:
     @property
     def state(self) -> str:
         manifest = self.read()
-        return "unsealed" if manifest["unsealed_at"] else "frozen" if manifest["frozen_at"] else "draft"
+        return (
+            "unsealed"
+            if manifest["unsealed_at"]
+            else "frozen"
+            if manifest["frozen_at"]
+            else "draft"
+        )
+
+    def describe(self) -> list[str]:
+        manifest, log = self.read(), self.folder / ACCESS_LOG
+        is_open = self.state == "unsealed"
+        lines = [f"{self.folder}: {self.state}" + ("" if is_open else "; test data is sealed")]
+        lines += [
+            f"{e} at {manifest[f'{e}_at']}" for e in ("frozen", "unsealed") if manifest[f"{e}_at"]
+        ]
+        lines += [f"{digest[:12]}  {name}" for name, digest in manifest["hashes"].items()]
+        lines += [f"deviation at {d['time']}: {d['reason']}" for d in manifest["deviations"]]
+        if manifest["frozen_at"] and self.changes({}):
+            lines.append("the pre-registration has changed, and no deviation records it")
+        if log.exists():
+            lines.append(f"{len(log.read_bytes().splitlines())} reads of test data are in {log}")
+        return lines
 
     def freeze(self, hashes: Mapping[str, str]) -> None:
         """Fix the pre-registration and `hashes`. A new folder starts from the shipped draft."""
@@ -64,7 +85,9 @@ class Protocol:
         with exclusive(self.folder, LOCK_WAIT_SECONDS):
             manifest = self.read()
             if manifest["unsealed_at"]:
-                raise PrismeError(f"{self.folder} was already unsealed, at {manifest['unsealed_at']}")
+                raise PrismeError(
+                    f"{self.folder} was already unsealed, at {manifest['unsealed_at']}"
+                )
             self._require_unchanged({})
             write_json(self.folder / MANIFEST, manifest | {"unsealed_at": _now()})
 
@@ -112,7 +135,9 @@ class Protocol:
 
     def _require_frozen(self, action: str) -> None:
         if self.state == "draft":
-            raise PrismeError(f"{action} needs a frozen protocol; run `prisme protocol freeze` first")
+            raise PrismeError(
+                f"{action} needs a frozen protocol; run `prisme protocol freeze` first"
+            )
 
     def _require_unchanged(self, hashes: Mapping[str, str]) -> None:
         if changed := self.changes(hashes):

@@ -47,7 +47,9 @@ class SuiteBuilder(datasets.GeneratorBasedBuilder):
     ) -> None:
         if config_name not in SPLIT_NAMES:
             raise unknown("split", config_name, SPLIT_NAMES)
-        self.spec = SuiteSpec(**{key: kwargs.pop(key) for key in SuiteSpec.model_fields if key in kwargs})
+        self.spec = SuiteSpec(
+            **{key: kwargs.pop(key) for key in SuiteSpec.model_fields if key in kwargs}
+        )
         if is_test(config_name):
             # Here rather than in generation, which rows cached earlier would skip.
             seal = Protocol(protocol)

@@ -11,7 +11,10 @@ from .problem import NAMES, Problem
 TEMPLATES = (
     ("Jobs:{jobs} Best within {limit}h, not {banned}?", " {name} {cost}h {pay}pts,"),
     ("Cost, gain, id:{jobs} max gain, cap {limit}, skip {banned}.", " {cost} {pay} {name};"),
-    ("Trips:{jobs} Most fun in {limit} days without {banned}?", " Fun {pay} at {name} {cost} days."),
+    (
+        "Trips:{jobs} Most fun in {limit} days without {banned}?",
+        " Fun {pay} at {name} {cost} days.",
+    ),
     (
         "You can lift {limit} kg and must leave {banned}. Take the dearest bag.{jobs}",
         " Bag {name} is worth {pay} and weighs {cost}.",

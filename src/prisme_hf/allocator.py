@@ -1,0 +1,20 @@
+"""glibc's allocator, which by default hands large blocks back to the system at every step."""
+
+import ctypes
+import platform
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
+
+
+def keep_freed_memory() -> None:
+    """Reuse activations' pages rather than fault in new ones. For our own processes only."""
+    if _IS_GLIBC:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_TRIM_THRESHOLD, 256 << 20)
+
+
+def release_free_memory() -> None:
+    if _IS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,52 @@
+"""Arguments and printing. Commands import what they need when they run, so `--help` is instant."""
+
+import os
+import sys
+
+import typer
+
+from ..allocator import keep_freed_memory
+from ..errors import InterruptedRunError
+from . import models, protocol, study
+
+_SETTINGS = {"add_completion": False, "rich_markup_mode": None, "pretty_exceptions_enable": False}
+app = typer.Typer(help="A dial for thinking on any frozen language model.", **_SETTINGS)  # type: ignore[arg-type]
+for command in (
+    study.run,
+    models.fit,
+    models.generate,
+    models.trace,
+    study.suite,
+    study.corpus,
+    models.eval,
+    study.report,
+    study.bench,
+    models.publish,
+):
+    app.command()(command)
+app.add_typer(protocol.app, name="protocol")
+
+
+def main() -> None:
+    """Bad input ends in one line. Set PRISME_DEBUG=1 for the traceback."""
+    # Our own bars say what is going on; the libraries' would bury them.
+    for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
+        os.environ.setdefault(name, "1")
+    keep_freed_memory()
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="prisme", standalone_mode=False))
+    except typer.TyperException as error:
+        _fail(error.format_message(), 2)
+    except InterruptedRunError as error:
+        _fail(str(error), 130)
+    except (ValueError, OSError) as error:
+        if os.environ.get("PRISME_DEBUG"):
+            raise
+        _fail(str(error), 1)
+
+
+def _fail(message: str, status: int) -> None:
+    from ..terminal import printable
+
+    print(f"prisme: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,219 @@
+"""Commands that work on one model: fit, generate, trace, eval and publish."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..errors import PrismeError
+from .shared import JsonFile, ProtocolFolder, show, store_json, whole_number
+
+Model = Annotated[
+    str, Argument(metavar="DIR", help="A model or an adapter: a folder or a Hub name.")
+]
+Prompt = Annotated[str, Argument(metavar="PROMPT")]
+Budget = Annotated[str | None, Option(metavar="0-8", help="By default, the checkpoint's.")]
+Router = Annotated[str | None, Option(help="random, uniform, fixed, entropy, norm or value.")]
+MaxNewTokens = Annotated[int | None, Option(min=1, max=100_000, help="The longest answer.")]
+AnswerPattern = Annotated[
+    str | None, Option(help="Finds the final answer: '####', 'boxed', or a regular expression.")
+]
+Column = Annotated[str | None, Option(help="Needed only if it has an unusual name.")]
+Size = Annotated[int | None, Option(min=1, help="Of the editor; see docs/method.md.")]
+
+
+def fit(
+    model: Annotated[str, Option(help="A causal LM: a Hub name or a folder.")],
+    data: Annotated[str, Option(help="A file, a Hub dataset, or 'suite'.")],
+    out: Annotated[Path, Option(help="Gets the adapter.")],
+    steps: int = 600,
+    batch_size: int = 32,
+    learning_rate: float = 2e-3,
+    seed: Annotated[int, Option(min=0, max=2**31 - 1)] = 1,
+    eval_data: Annotated[
+        str | None, Option(help="Held-out rows; by default a tenth of the data.")
+    ] = None,
+    max_examples: Annotated[int | None, Option(min=1, help="Use only the first so many.")] = None,
+    prompt_column: Column = None,
+    answer_column: Column = None,
+    answer_pattern: AnswerPattern = None,
+    max_new_tokens: MaxNewTokens = None,
+    chat: Annotated[
+        bool | None, Option(help="By default, if the model has a chat template.")
+    ] = None,
+    compare: Annotated[str | None, Option(help="'lora' trains a LoRA of the same size.")] = None,
+    lora_learning_rate: Annotated[float, Option(min=1e-9)] = 2e-3,
+    states_dir: Annotated[Path | None, Option(help="Share stored states between fits.")] = None,
+    states_cap_gb: Annotated[float, Option(min=0, help="States past it are recomputed.")] = 20,
+    width: Size = None,
+    key_window: Size = None,
+    context_window: Size = None,
+    training_budget: Annotated[
+        list[int] | None, Option(help="Repeat it; by default 4 and 8.")
+    ] = None,
+) -> None:
+    """Train an adapter on your model and data, and score it on held-out rows."""
+    from ..study.fit import fit as train
+
+    editor = {
+        "width": width,
+        "key_window": key_window,
+        "context_window": context_window,
+        "training_budgets": training_budget,
+    }
+    result = train(
+        model,
+        data,
+        out,
+        steps=steps,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        seed=seed,
+        eval_data=eval_data,
+        max_examples=max_examples,
+        prompt_column=prompt_column,
+        answer_column=answer_column,
+        answer_pattern=answer_pattern,
+        max_new_tokens=max_new_tokens,
+        chat=chat,
+        compare=compare,
+        lora_learning_rate=lora_learning_rate,
+        states_dir=states_dir,
+        states_cap_gb=states_cap_gb,
+        **{name: value for name, value in editor.items() if value},
+    )
+    show(result, f"The adapter is in {out}")
+
+
+def generate(
+    model: Model,
+    prompt: Prompt,
+    budget: Budget = None,
+    router: Router = None,
+    max_new_tokens: MaxNewTokens = None,
+    fast: Annotated[bool, Option("--fast", help="Compile the decoding step first.")] = False,
+) -> None:
+    """Answer a prompt, greedily."""
+    from ..evaluation.system import load_system
+    from ..study.answer import answer
+    from ..terminal import printable, say
+
+    system = load_system(model)
+    dial = system.dial(router, budget and whole_number(budget))
+    result = answer(system.on_fast_path() if fast else system, prompt, dial, max_new_tokens)
+    show("\n".join(map(printable, result.text.strip().split("\n"))))
+    if system.thinks:
+        say(f"router {dial.router}, budget {dial.budget}; actions per token: {result.actions}")
+    if result.cut_short:
+        say("cut short; raise --max-new-tokens")
+
+
+def trace(
+    model: Model,
+    prompt: Prompt,
+    budget: Budget = None,
+    router: Router = None,
+    max_new_tokens: MaxNewTokens = None,
+    html: Annotated[Path | None, Option(help="Write a page with a budget slider.")] = None,
+) -> None:
+    """Show each generated token's actions."""
+    from ..storage import write_text
+    from ..study.trace import trace as follow
+
+    result = follow(
+        model,
+        prompt,
+        budget=budget and whole_number(budget),
+        router=router,
+        max_new_tokens=max_new_tokens,
+    )  # type: ignore[arg-type]
+    show(result)
+    if html:
+        write_text(html, result.html())
+
+
+def eval(
+    source: Annotated[
+        str, Argument(metavar="DIR", help="A model, an adapter, a run, or a file of predictions.")
+    ],
+    split: Annotated[list[str] | None, Option(help="Of the suite; by default dev_iid.")] = None,
+    eval_data: Annotated[
+        str | None, Option(help="A file or a Hub dataset, in place of the suite.")
+    ] = None,
+    budget: Annotated[
+        list[str] | None, Option(metavar="0-8", help="Repeat it for several.")
+    ] = None,
+    router: Annotated[list[str] | None, Option(help="Repeat it for several.")] = None,
+    items: Annotated[int | None, Option(min=1, help="Score only the first so many.")] = None,
+    prompt_column: Column = None,
+    answer_column: Column = None,
+    answer_pattern: AnswerPattern = None,
+    max_new_tokens: MaxNewTokens = None,
+    run: Annotated[Path | None, Option(help="Add the predictions to this run's report.")] = None,
+    name: Annotated[str | None, Option(help="The system's name in results.")] = None,
+    seed: Annotated[int, Option(min=0, help="The system's seed in results.")] = 1,
+    plugin: Annotated[
+        list[Path] | None, Option(help="A Python file that registers routers.")
+    ] = None,
+    protocol: ProtocolFolder = None,
+    json: JsonFile = None,
+) -> None:
+    """Score a model at several budgets."""
+    from ..data.examples import Columns
+    from ..study.evaluate import Evaluation, load_plugins
+    from ..study.tables import scores_table
+
+    load_plugins(plugin or ())
+    rows = Evaluation(
+        source,
+        splits=split or (),
+        data=eval_data,
+        columns=Columns(prompt_column, answer_column),
+        budgets=[whole_number(text) for text in budget or ()],
+        routers=router or (),
+        items=items,
+        answer_pattern=answer_pattern,
+        max_new_tokens=max_new_tokens,
+        into=run,
+        name=name,
+        seed=seed,
+        protocol=protocol,
+    ).rows()
+    store_json(json, {"rows": rows})
+    show(
+        scores_table(
+            rows[0]["split"] if len({row["split"] for row in rows}) == 1 else "Scores", rows
+        )
+    )
+
+
+def publish(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A model, an adapter or a suite.")],
+    repo: Annotated[str, Argument(metavar="REPO", help="OWNER/NAME on the Hub.")],
+    private: Annotated[bool, Option("--private")] = False,
+    base_model: Annotated[
+        str | None, Option(help="The Hub name of a backbone loaded from a folder.")
+    ] = None,
+    licence: Annotated[
+        str | None, Option("--licence", "--license", help="A Hub identifier, such as mit.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Write the files to --out instead.")] = False,
+    out: Path | None = None,
+    protocol: ProtocolFolder = None,
+) -> None:
+    """Publish to the Hugging Face Hub, with a card."""
+    if dry_run != bool(out):
+        raise PrismeError("--dry-run and --out go together")
+    from ..study.publish import push_to_hub
+
+    show(
+        push_to_hub(
+            folder,
+            repo,
+            private=private,
+            base_model=base_model,
+            licence=licence,
+            protocol=protocol,
+            dry_run=out,
+        )
+    )

@@ -1,0 +1,63 @@
+"""`prisme protocol`: the lock on test data."""
+
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from .shared import Overrides, ProtocolFolder, show
+
+Study = Annotated[
+    str | None,
+    Argument(
+        metavar="[CONFIG]", help="A preset, a YAML file or a run folder; by default, the presets."
+    ),
+]
+
+app = Typer(help="Freeze the study's protocol, unseal its test data, or record a deviation.")
+
+
+@app.command()
+def status(protocol: ProtocolFolder = None) -> None:
+    """Show the state, the hashes and the deviations."""
+    from ..protocol.seal import Protocol
+    from ..terminal import printable
+
+    show(*map(printable, Protocol(protocol).describe()))
+
+
+@app.command()
+def freeze(
+    config: Study = None, overrides: Overrides = None, protocol: ProtocolFolder = None
+) -> None:
+    """Hash the pre-registration, the resolved config and the test data."""
+    from ..protocol.seal import Protocol
+    from ..study.lock import study_hashes
+
+    Protocol(protocol).freeze(study_hashes(config, overrides or ()))
+    status(protocol)
+
+
+@app.command()
+def unseal(protocol: ProtocolFolder = None) -> None:
+    """Open the test data. This happens once, and cannot be undone."""
+    from ..protocol.seal import Protocol
+
+    Protocol(protocol).unseal()
+    status(protocol)
+
+
+@app.command()
+def deviate(
+    reason: Annotated[str, Option(help="Why the frozen protocol was left.")],
+    config: Study = None,
+    overrides: Overrides = None,
+    protocol: ProtocolFolder = None,
+) -> None:
+    """Record a change made after freezing, and accept the hashes of CONFIG as they now are."""
+    from ..protocol.seal import Protocol
+    from ..study.lock import study_hashes
+
+    changed = Protocol(protocol).deviate(
+        reason, study_hashes(config, overrides or ()) if config else {}
+    )
+    show(f"Recorded. Changed: {', '.join(changed) or 'no hashed input'}")

@@ -1,0 +1,61 @@
+"""Sending a set of files to the Hub as one commit, or to a folder."""
+
+import shutil
+from pathlib import Path
+
+import httpx2
+from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError
+
+from ..errors import PrismeError
+from ..storage import replacing, require_empty
+from .files import Files
+
+
+def write_files(files: Files, folder: Path) -> None:
+    require_empty(folder)
+    with replacing(folder) as scratch:
+        for name, content in files.items():
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, bytes):
+                (scratch / name).write_bytes(content)
+            else:
+                shutil.copyfile(content, scratch / name)
+
+
+def require_token(token: str | None) -> str:
+    if not (token := token or get_token()):
+        raise PrismeError("no Hub token: run `hf auth login`, or set HF_TOKEN")
+    return token
+
+
+def upload(files: Files, repo_id: str, repo_type: str, private: bool, token: str) -> str:
+    """Returns the commit's address. A failure leaves the repository's files as they were."""
+    api = HfApi(token=token)
+    operations = [CommitOperationAdd(name, content) for name, content in files.items()]
+    try:
+        repo = api.create_repo(repo_id, repo_type=repo_type, private=private or None, exist_ok=True)
+        if private and not api.repo_info(repo.repo_id, repo_type=repo_type).private:
+            raise PrismeError(
+                f"{repo.repo_id} exists and is public; make it private on the Hub first"
+            )
+        message = "Publish with prisme-hf"
+        commit = api.create_commit(
+            repo.repo_id, operations, commit_message=message, repo_type=repo_type
+        )
+    except (HfHubHTTPError, httpx2.HTTPError, RuntimeError) as error:
+        raise _explain(error, repo_id) from None
+    return commit.commit_url
+
+
+def _explain(error: BaseException, repo_id: str) -> PrismeError:
+    cause = error.__cause__ if isinstance(error, RuntimeError) and error.__cause__ else error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if status == 401:
+        return PrismeError("the Hub rejected the token; run `hf auth login` with a valid one")
+    if status == 403:
+        return PrismeError(f"no permission to write to {repo_id}; use a write token of its owner")
+    reason = f"the Hub answered {status}" if status else str(cause).strip().split("\n")[0]
+    return PrismeError(
+        f"the upload to {repo_id} failed ({reason}); nothing was committed, so try again"
+    )

@@ -1,0 +1,268 @@
+"""The editor. docs/method.md gives these equations, in the same order."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from .controller import Controller
+from .memory import Memory, Sight, shifted, text_positions
+from .routers import Route, Router
+from .settings import MAX_BUDGET, SLOTS, EditorSettings
+from .start import start_editor, whiten_notes
+from .workspace import Workspace, rms
+
+X = eval(f"dict({os.environ.get('X', '')})")
+DISTANCES = 128
+HIDDEN_WEIGHT = X.get("hs", 0.3)  # of h, beside the token's own vector
+# A parameter that is multiplied by a gain learns that much faster.
+QUERY_GAIN, MATCH_GAIN, DISTANCE_GAIN = X.get("qk", 2), X.get("match", 4), 8
+# Tokens think in chunks of at most this many (token, column) pairs, which bounds memory.
+CHUNK_PAIRS = 2**17
+
+
+class Thought(NamedTuple):
+    """One action of the tokens that took it."""
+
+    workspace: Workspace  # afterwards
+    source: Tensor
+    target: Tensor
+    attention: Tensor  # [tokens, heads, columns]: the weight with which each note was fetched
+
+
+class Editor(nn.Module):
+    token_mean: Tensor
+    hidden_mean: Tensor
+    is_centred: Tensor
+
+    def __init__(self, settings: EditorSettings, head_weight: Tensor) -> None:
+        super().__init__()
+        self.settings = settings
+        d, w, heads = head_weight.shape[1], settings.width, settings.heads
+        inner, has_slots = heads * settings.head_size, settings.editor != "recurrent"
+
+        def linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
+            return nn.Linear(inputs, outputs, bias, head_weight.device, torch.float32)
+
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, device=head_weight.device, dtype=torch.float32)
+
+        self.register_buffer("token_mean", zeros(d))
+        self.register_buffer("hidden_mean", zeros(d))
+        self.register_buffer("is_centred", zeros())
+        self.note_token, self.note_hidden = linear(d, w), linear(d, w)  # A, B
+        self.key_value = linear(settings.key_window * w, 2 * inner)  # K, V
+        self.context_hidden = linear(d, w)  # C
+        self.context_notes = linear(settings.context_window * w, w)  # X
+        self.read_total = linear(w, w)  # S
+        self.step = nn.Parameter(zeros(MAX_BUDGET, w))
+        if has_slots:
+            self.read_slots = linear(2 * w, w)  # R
+            self.source, self.target = nn.Parameter(zeros(SLOTS, w)), nn.Parameter(zeros(SLOTS, w))
+        self.query = linear(w, inner)  # Q
+        self.match = linear(w, heads * (settings.context_window + 1) * settings.key_window, True)
+        self.distance_bias = nn.Parameter(zeros(DISTANCES, heads))
+        self.offset = nn.Parameter(zeros(heads, settings.key_window, 1))
+        self.gate = linear(w, heads, True)
+        self.mix_notes, self.mix_values = linear(heads * w, w), linear(inner, w)  # O1, O2
+        # Without slots, their parameters go to the feed-forward layer.
+        size = 2 * w + (0 if has_slots else round(2 * (w + SLOTS) / 3))
+        self.expand, self.contract = linear(w, 2 * size), linear(size, w)
+        self.write = linear(w, d)  # U
+        self.copy_gain = nn.Parameter(zeros())  # gamma
+        self.controller = Controller(w, settings.controller_size)
+        self.controller.to(head_weight.device, torch.float32)
+        if not head_weight.is_meta:
+            start_editor(self, head_weight)
+
+    @torch.no_grad()
+    def centre(self, tokens: Tensor, hidden: Tensor) -> None:
+        """Fix the two means from a sample of training data, each [tokens, d]."""
+        self.token_mean.copy_(tokens.float().mean(0))
+        self.hidden_mean.copy_(hidden.float().mean(0))
+        self.is_centred.fill_(1)
+        if X.get("white", 1):
+            whiten_notes(self, rms(tokens.unique(dim=0).float() - self.token_mean))
+
+    def memorise(
+        self,
+        tokens: Tensor,
+        hidden: Tensor,
+        real: Tensor,
+        starts: Tensor | None = None,
+        earlier: Tensor | None = None,
+    ) -> Memory:
+        """The new tokens' keys, and all notes. `tokens` are LM-head rows, [batch, columns, d]."""
+        rows, columns = real.nonzero().unbind(1)
+        new = self.note_token(self._centred(tokens[rows, columns], self.token_mean))
+        states = self._centred(hidden[rows, columns], self.hidden_mean)
+        new = new.add(self.note_hidden(states), alpha=HIDDEN_WEIGHT)
+
+        def on_grid(vectors: Tensor) -> Tensor:
+            grid = vectors.new_zeros(*real.shape, vectors.shape[-1])
+            return grid.index_put_((rows, columns), vectors)
+
+        positions = text_positions(real, starts, None if earlier is None else earlier[..., -1])
+        notes = torch.cat(
+            [on_grid(new).float(), positions[..., None]], -1
+        )  # float32 counts exactly
+        notes = notes if earlier is None else torch.cat([earlier, notes], 1)
+        text, at = Memory(notes, notes).without_gaps(rows, columns + notes.shape[1] - real.shape[1])
+        window = text.window(rows, at, self.settings.key_window).to(states.dtype)
+        keys, values = self.key_value(window.flatten(1)).chunk(2, -1)
+        keys = rms(keys.unflatten(-1, (self.settings.heads, -1))).flatten(1)
+        return Memory(on_grid(torch.cat([keys, values], -1)), notes)
+
+    def begin(self, memory: Memory, rows: Tensor, columns: Tensor, hidden: Tensor) -> Workspace:
+        """Empty slots for the tokens at (`rows`, `columns`), whose states are `hidden`."""
+        states = self._centred(hidden, self.hidden_mean)
+        recent = memory.window(rows, columns, self.settings.context_window).to(states.dtype)
+        context = self.context_notes(recent.flatten(1))
+        context = context.add(self.context_hidden(states), alpha=HIDDEN_WEIGHT)
+        return Workspace(
+            step=0,
+            index=torch.arange(len(rows), device=rows.device),
+            row=rows,
+            column=columns,
+            position=memory.notes[rows, columns, -1].long(),
+            hidden=hidden,
+            recent=F.normalize(recent, dim=-1, eps=1e-6),
+            context=context,
+            slots=states.new_zeros(len(rows), SLOTS, context.shape[1]),
+            total=torch.zeros_like(recent[:, 0]),
+            last_edit=torch.zeros_like(recent[:, 0]),
+        )
+
+    def act(self, workspace: Workspace, sight: Sight, source: Tensor, target: Tensor) -> Thought:
+        """One action: read a slot, look once into the text, write a slot."""
+        kind, slots = self.settings.editor, workspace.slots
+        tokens = torch.arange(len(workspace), device=source.device)
+        u = workspace.context + self.read_total(workspace.total) + self.step[workspace.step]
+        if kind == "sparse":
+            pair = torch.cat([slots[tokens, source], slots[tokens, target]], -1)
+            u = u + self.read_slots(pair) + self.source[source] + self.target[target]
+        elif kind == "dense":  # one u for each slot as the target: [tokens, 16, w]
+            pairs = torch.cat([slots[tokens, source, None].expand_as(slots), slots], -1)
+            each = self.read_slots(pairs) + (u + self.source[source])[:, None] + self.target
+            u = each.mean(1)
+        edit, attention = self._look(rms(u), workspace, sight)
+        if kind == "dense":
+            writes = edit[:, None] + self._feed_forward(each + edit[:, None])
+            slots, edit = slots + writes / SLOTS, writes.mean(1)
+        else:
+            edit = edit + self._feed_forward(u + edit)
+            if kind == "sparse":
+                slots = slots.index_put((tokens, target), edit.to(slots.dtype), accumulate=True)
+        total = workspace.total + edit
+        after = replace(
+            workspace, step=workspace.step + 1, slots=slots, total=total, last_edit=edit
+        )
+        return Thought(after, source, target, attention)
+
+    def _look(self, u: Tensor, workspace: Workspace, sight: Sight) -> tuple[Tensor, Tensor]:
+        heads, head_size = self.settings.heads, self.settings.head_size
+        window, visible = self.settings.key_window, sight.visible[:, None]
+        # Each head's query fills its own stretch of a full-length vector, so that one product
+        # serves all heads. At these sizes that beats a product per head.
+        own = torch.eye(heads, device=u.device, dtype=u.dtype)[..., None]
+        query = rms(self.query(u).view(-1, 1, heads, head_size)) * (QUERY_GAIN / head_size**0.5)
+        scores = sight.times((query * own).flatten(2), sight.keys.mT)  # [tokens, heads, columns]
+
+        # Where else does the text mention a recent token, or the thing just written?
+        written = F.normalize(workspace.last_edit, dim=-1, eps=1e-6)
+        probes = torch.cat([workspace.recent, written[:, None]], 1)
+        likeness = sight.times(probes, sight.unit_notes.mT)  # [tokens, probes, columns]
+        back = torch.arange(probes.shape[1], device=u.device)[:, None]
+        elsewhere = (sight.distance[:, None] != back) | (back == len(back) - 1)
+        likeness = shifted(likeness * (visible & elsewhere), window, later=True).flatten(1, 2)
+        match = self.match(u).view(len(u), heads, -1)
+        scores = torch.baddbmm(scores, match, likeness, alpha=MATCH_GAIN)
+
+        bias = F.embedding(sight.distance.clamp(0, DISTANCES - 1), self.distance_bias).mT
+        p = scores.add(bias, alpha=DISTANCE_GAIN).masked_fill(~visible, -torch.inf).softmax(-1)
+        # A head may fetch a note from earlier in the window that it attends to.
+        attention = (shifted(p, window, later=False) * self.offset).sum(2) * visible
+        fetched = sight.times(attention, sight.notes)  # r: [tokens, heads, w]
+        values = (sight.times(p, sight.values).unflatten(-1, (heads, -1)) * own).sum(1)
+        edit = (self.gate(u)[..., None] * fetched).sum(1)
+        if not X.get("v", 1):
+            values = values * 0
+        return edit + self.mix_notes(fetched.flatten(1)) + self.mix_values(
+            values.flatten(1)
+        ), attention
+
+    def _feed_forward(self, state: Tensor) -> Tensor:
+        gate, signal = self.expand(rms(state)).chunk(2, -1)
+        return self.contract(F.silu(gate) * signal)
+
+    def shift(self, total: Tensor) -> Tensor:
+        """h' - h."""
+        state = rms(total)
+        return self.write(state) + self.copy_gain * (state @ self.note_token.weight)
+
+    def read_out(self, workspace: Workspace) -> Tensor:
+        """h'."""
+        if workspace.step == 0:
+            return workspace.hidden
+        return (workspace.hidden + self.shift(workspace.total)).to(workspace.hidden.dtype)
+
+    def thoughts(
+        self, memory: Memory, workspace: Workspace, router: Router, budget: int
+    ) -> Iterator[Thought]:
+        """Action after action. A token that stops leaves the batch, and costs nothing more."""
+        sight = None
+        while workspace.step < budget:
+            source, target, acts = route = router.route(workspace, budget)
+            if acts is not None and not acts.all():
+                going = acts.nonzero()[:, 0]
+                if not len(going):
+                    return
+                workspace, sight = workspace.select(going), None
+                route = Route(source[going], target[going])
+            if sight is None:
+                sight = Sight.of(memory, workspace.row, workspace.column)
+            thought = self.act(workspace, sight, route.source, route.target)
+            workspace = thought.workspace
+            yield thought
+
+    def think(
+        self,
+        memory: Memory,
+        rows: Tensor,
+        columns: Tensor,
+        hidden: Tensor,
+        router: Router,
+        budget: int,
+    ) -> tuple[Tensor, Tensor]:
+        """h' and the number of actions, for the tokens at (`rows`, `columns`); `rows` is sorted."""
+        memory, columns = memory.without_gaps(rows, columns)
+        whole = self.begin(memory, rows, columns, hidden)
+
+        def spend(workspace: Workspace) -> tuple[Tensor, Tensor]:
+            total, actions = workspace.total, torch.zeros_like(workspace.index)
+            for thought in self.thoughts(memory, workspace, router, budget):
+                now = thought.workspace
+                at = now.index - workspace.index[0]
+                total, actions = (
+                    total.index_copy(0, at, now.total),
+                    actions.index_fill(0, at, now.step),
+                )
+            return total, actions
+
+        chunks = whole.split(max(1, CHUNK_PAIRS // memory.notes.shape[1]))
+        if len(chunks) > 1 and torch.is_grad_enabled():
+            spent = [checkpoint(spend, chunk, use_reentrant=False) for chunk in chunks]
+        else:
+            spent = [spend(chunk) for chunk in chunks]
+        total, actions = (torch.cat(parts) for parts in zip(*spent, strict=True))
+        acted = actions.nonzero()[:, 0]
+        edited = (hidden[acted] + self.shift(total[acted])).to(hidden.dtype)
+        return hidden.index_copy(0, acted, edited), actions
+
+    def _centred(self, vectors: Tensor, mean: Tensor) -> Tensor:
+        return rms(vectors.to(mean.dtype) - mean)

@@ -1,0 +1,174 @@
+"""The fast path: the same model, with its one-token step compiled.
+
+On a CPU a matrix-vector product is rewritten as multiply-and-sum, which the compiler fuses with
+its neighbours into loops that read each weight once. Every length is symbolic, so one graph serves
+all prompts, and one compiled action serves all budgets. On a GPU `generate` gets a static cache,
+for which transformers itself compiles the step into a CUDA graph.
+"""
+
+import copy
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from transformers import DynamicCache, PreTrainedModel
+
+from .backbone import decoder_of
+from .editor import Editor, Thought
+from .memory import Sight
+from .private import COMPILER_ERRORS, with_submodule
+from .settings import MAX_BUDGET
+from .workspace import Workspace
+
+# Shorter caches take the stock path: the compiler would make graphs of their own for them.
+_SHORTEST_CACHE = 2
+
+
+class _MultiplyAndSum(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            func is F.linear
+            and args[0].numel() == args[0].shape[-1]
+            and type(args[1]) is nn.Parameter
+        ):
+            vector, weight, bias = (*args, None)[:3]
+            product = (vector[..., None, :] * weight).sum(-1)
+            return product if bias is None else product + bias
+        return func(*args, **kwargs or {})
+
+
+class Compiled:
+    """A function compiled on first use. Without a compiler, it says so once and runs as it is."""
+
+    failure: str | None = None
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.compiled = torch.compile(function, options={"cpp_wrapper": True})
+
+    def __call__(self, *args: Any) -> Any:
+        if Compiled.failure is None:
+            try:
+                return self.compiled(*args)
+            except COMPILER_ERRORS as error:
+                Compiled.failure = str(error).strip().split("\n")[0]
+                warnings.warn(
+                    f"no fast path, so decoding as usual: {Compiled.failure}", stacklevel=2
+                )
+        return self.function(*args)
+
+
+def _fused(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        return function(*args, **kwargs)
+    with _MultiplyAndSum():
+        return function(*args, **kwargs)
+
+
+@Compiled
+def _decoder_step(
+    decoder: nn.Module, ids: Tensor, positions: Tensor | None, cache: DynamicCache
+) -> Any:
+    return _fused(decoder, input_ids=ids, position_ids=positions, cache=cache, use_cache=True)
+
+
+@Compiled
+def _head_step(head: nn.Module, hidden: Tensor) -> Tensor:
+    return _fused(head, hidden)
+
+
+@Compiled
+def _action(
+    editor: Editor, workspace: Workspace, sight: Sight, source: Tensor, target: Tensor
+) -> Thought:
+    return _fused(Editor.act, editor, workspace, sight, source, target)
+
+
+def _is_single(tensor: Tensor | None, trailing: int) -> bool:
+    """One token on a CPU, with no gradient wanted."""
+    if tensor is None or torch.is_grad_enabled() or not tensor.is_cpu:
+        return False
+    return tensor.shape[: tensor.ndim - trailing].numel() == 1
+
+
+class _FastDecoder(nn.Module):
+    def __init__(self, decoder: nn.Module) -> None:
+        super().__init__()
+        self.decoder = decoder
+
+    def forward(self, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
+        cache, mask = kwargs.get("cache"), kwargs.get("attention_mask")
+        if (
+            _is_single(input_ids, 0)
+            and type(cache) is DynamicCache
+            and cache.get_seq_length() >= _SHORTEST_CACHE
+            and (mask is None or (mask.ndim == 2 and mask.all()))
+            and not (kwargs.get("output_hidden_states") or kwargs.get("output_attentions"))
+        ):
+            # The backbone's layers alone, so that one graph serves it with or without an editor.
+            own = copy.copy(cache)
+            own.layers = cache.layers[: self.decoder.config.num_hidden_layers]
+            for layer in own.layers:
+                layer.keys, layer.values = (_growing(t, 2) for t in (layer.keys, layer.values))
+            ids, positions = (_plain(t) for t in (input_ids, kwargs.get("position_ids")))
+            decoded = _decoder_step(self.decoder, ids, positions, own)
+            decoded.cache = cache
+            return decoded
+        return self.decoder(input_ids=input_ids, **kwargs)
+
+
+class _FastHead(nn.Module):
+    def __init__(self, head: nn.Module) -> None:
+        super().__init__()
+        self.head = head
+
+    @property
+    def weight(self) -> Any:
+        return self.head.weight
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return _head_step(self.head, _plain(hidden)) if _is_single(hidden, 1) else self.head(hidden)
+
+
+def _plain(tensor: Tensor | None) -> Any:
+    """A slice keeps its parent's strides, and the compiler would tell those apart."""
+    return None if tensor is None else tensor.flatten().clone().view(tensor.shape)
+
+
+def _growing(tensor: Tensor, dimension: int) -> Tensor:
+    tensor = tensor.contiguous()
+    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+    return tensor
+
+
+def fast_backbone(lm: PreTrainedModel) -> PreTrainedModel:
+    """A model that shares the weights of `lm`, and decodes single tokens by the compiled step."""
+    fast = with_submodule(lm, lm.base_model_prefix, _FastDecoder(decoder_of(lm)))
+    for name, child in lm.named_children():
+        if child is lm.get_output_embeddings():
+            fast = with_submodule(fast, name, _FastHead(child))
+    return fast
+
+
+def fast_editor(editor: Editor) -> Editor:
+    """An editor that shares the weights of `editor`, and acts for single tokens in compiled code."""
+    steps = [torch.tensor([step]) for step in range(MAX_BUDGET)]  # data, not constants of the graph
+
+    def act(workspace: Workspace, sight: Sight, source: Tensor, target: Tensor) -> Thought:
+        if not _is_single(source, 0) or sight.distance.shape[1] <= _SHORTEST_CACHE:
+            return editor.act(workspace, sight, source, target)
+        if workspace.step == 0:
+            for tensor in sight[:6]:
+                torch._dynamo.maybe_mark_dynamic(tensor, 1)
+        as_data = replace(workspace, step=steps[workspace.step])  # type: ignore[arg-type]
+        thought = _action(editor, as_data, sight, source, target)
+        return thought._replace(workspace=replace(thought.workspace, step=workspace.step + 1))
+
+    fast = copy.copy(editor)
+    fast.act = act  # type: ignore[method-assign]
+    return fast

@@ -1,0 +1,93 @@
+"""The processes of a launch: starting them, sharing work out, and collecting it again."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import DistributedType, broadcast_object_list, gather_object
+
+from .errors import PrismeError
+from .storage import exclusive, remove_partials
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# The other ranks wait this long while the first builds data or times a model.
+_TIMEOUT = timedelta(hours=8)
+
+
+def world() -> PartialState:
+    """Accelerate's view of this launch. It connects the ranks on first use."""
+    if not torch.accelerator.is_available():
+        os.environ["ACCELERATE_USE_CPU"] = "true"  # or each rank would run alone
+        return PartialState(cpu=True, timeout=_TIMEOUT)
+    return PartialState(timeout=_TIMEOUT)
+
+
+def require_world_size(expected: int | None) -> None:
+    """A misconfigured launch runs unconnected copies, and says nothing."""
+    expected, found = expected or int(os.environ.get("WORLD_SIZE", 1)), world().num_processes
+    if found != expected:
+        raise PrismeError(
+            f"expected {expected} connected processes, but found {found}; "
+            "launch with a file from configs/accelerate/"
+        )
+
+
+def node_count() -> int:
+    return max(1, world().num_processes // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def in_lockstep() -> bool:
+    """With a sharded backbone, every rank must make the same calls of it."""
+    return world().distributed_type == DistributedType.FSDP
+
+
+def map_shared(work: Callable[[T], R], things: Sequence[T]) -> list[R]:
+    """`work` on every thing, once, in order, and the results on all ranks."""
+    state = world()
+    if state.num_processes == 1 or in_lockstep():
+        return [work(thing) for thing in things]
+    mine = range(state.process_index, len(things), state.num_processes)
+    numbered = dict(gather_object([(number, work(things[number])) for number in mine]))
+    return [numbered[number] for number in range(len(things))]
+
+
+def share_size(count: int) -> int:
+    """How many of `count` things `map_shared` gives this rank."""
+    state = world()
+    return count if in_lockstep() else len(range(state.process_index, count, state.num_processes))
+
+
+def on_first_rank(work: Callable[[], R]) -> R:
+    """Run `work` once. Every rank gets its result, or its refusal."""
+    if world().num_processes == 1:
+        return work()
+    outcome: list[tuple[R | None, PrismeError | None]] = [(None, None)]
+    if world().is_main_process:
+        try:
+            outcome = [(work(), None)]
+        except PrismeError as error:
+            outcome = [(None, error)]
+    result, refusal = broadcast_object_list(outcome)[0]
+    if refusal:
+        raise refusal
+    return result
+
+
+@contextmanager
+def claimed(folder: Path, wait_seconds: float = 0) -> Iterator[None]:
+    """Keep other launches out of a folder."""
+    with ExitStack() as stack:
+
+        def claim() -> None:
+            stack.enter_context(exclusive(folder, wait_seconds))
+            remove_partials(folder)
+
+        on_first_rank(claim)
+        yield

@@ -1,0 +1,258 @@
+"""The report's tables."""
+
+from statistics import fmean
+
+import pandas as pd
+
+from ..evaluation.oracles import is_oracle
+from ..evaluation.statistics import seed_interval, share_interval
+from .config import EDITORS
+from .evidence import Condition, Evidence
+from .tables import Table, number, percent
+from .verdicts import Verdict
+
+INTERVALS = "Intervals are 95 %: across seeds where there are several, and else over items."
+_EXAMPLES = 8
+
+
+def score(frame: pd.DataFrame, interval: bool = False) -> str:
+    """Exact match in percent, as the mean over seeds."""
+    if not len(frame):
+        return "-"
+    across = seed_interval(frame.groupby("seed")["correct"].mean())
+    if not interval:
+        return percent(across.mean)
+    bounds = (
+        (across.low, across.high)
+        if across.count > 1
+        else share_interval(int(frame["correct"].sum()), len(frame))
+    )
+    return f"{percent(across.mean)} [{', '.join(map(percent, bounds))}]"
+
+
+def mean_actions(frame: pd.DataFrame) -> float:
+    return frame["actions"].sum() / max(1, frame["tokens"].sum())
+
+
+def featured(evidence: Evidence) -> list[Condition]:
+    """Each system at its main schedule and its controller."""
+    shown = (evidence.config.evaluation.schedules[0], "value")
+    own = ("uniform", "random", "fixed", "entropy", "norm", "value-stop")
+    return [
+        c
+        for c in evidence.conditions
+        if c.router == "none"
+        or (c.budget and not is_oracle(c.router) and (c.router in shown or c.router not in own))
+    ]
+
+
+def verdict_table(verdicts: list[Verdict]) -> Table:
+    rows = [
+        [verdict.claim, verdict.status, verdict.reason, verdict.figures] for verdict in verdicts
+    ]
+    note = (
+        "Pooled over the iid, template and depth regimes, with comparators chosen on calibration. "
+        "H5 holds by construction, and so do the latency conditions wherever the editor is small "
+        "beside the backbone. The other hypotheses' texts are not available, and get no verdict."
+    )
+    return Table("Verdicts", ["claim", "verdict", "why", "figures"], rows, note, text_columns=4)
+
+
+def results_table(
+    evidence: Evidence, conditions: list[Condition], intervals: bool = False
+) -> Table:
+    splits, rows = evidence.splits, []
+    guesses = {split: fmean(evidence.guesses(split).values()) for split in splits}
+    pooled = fmean(guesses[split] for split in evidence.pooled) if evidence.pooled else None
+    rows.append(["best guess", *map(percent, guesses.values()), percent(pooled), "-", "-"])
+    for condition in conditions:
+        cells = [score(evidence.select(condition, [split]), intervals) for split in splits]
+        timing, actions = (
+            evidence.timing(condition),
+            mean_actions(evidence.select(condition, splits[:1])),
+        )
+        rows.append(
+            [
+                str(condition),
+                *cells,
+                score(evidence.select(condition), intervals),
+                number(actions),
+                number(timing and timing["ratio"]),
+            ]
+        )
+    note = (
+        f"Exact match (%) of free greedy generation. Actions are per token on {splits[0]}, EOS left "
+        "out. Latency is per token at batch 1, in units of the backbone's. "
+    )
+    columns = ["system", *(split.split("_")[1] for split in splits), "pooled", "actions", "latency"]
+    title = f"{'Controls' if intervals else 'Results'} on the {'test' if evidence.tier == 'test' else 'development'} splits"
+    return Table(title, columns, rows, note + INTERVALS * intervals)
+
+
+def family_table(evidence: Evidence) -> Table:
+    split = evidence.splits[0]
+    guesses = evidence.guesses(split)
+    rows = [["best guess", *map(percent, guesses.values())]]
+    for condition in featured(evidence):
+        frame = evidence.select(condition, [split])
+        rows.append(
+            [str(condition), *(score(frame[frame["family"] == family], True) for family in guesses)]
+        )
+    return Table(f"Families on {split}", ["system", *guesses], rows, INTERVALS)
+
+
+def depth_tables(evidence: Evidence) -> list[Table]:
+    splits = [split for split in evidence.splits if split.endswith(("iid", "depth"))]
+    depths = sorted(set(evidence.frame.loc[evidence.frame["split"].isin(splits), "depth"]))
+    accuracy, actions = [], []
+    for condition in featured(evidence):
+        frame = evidence.select(condition, splits)
+        accuracy.append(
+            [str(condition), *(score(frame[frame["depth"] == depth], True) for depth in depths)]
+        )
+        if condition[:2] == ("prisme", "value"):
+            for family, group in frame.groupby("family"):
+                actions.append(
+                    [
+                        str(family),
+                        *(number(mean_actions(group[group["depth"] == d])) for d in depths),
+                    ]
+                )
+    columns = [f"depth {depth}" for depth in depths]
+    return [
+        Table(
+            "Accuracy by depth",
+            ["system", *columns],
+            accuracy,
+            "Depths 5 and 6 are never trained on.",
+        ),
+        Table("The controller's actions by depth", ["family", *columns], actions),
+    ]
+
+
+def skills_table(evidence: Evidence) -> Table:
+    """Choosing pairs apart from stopping, and what the oracles leave."""
+    rows, ours = [], {c.router: c for c in evidence.conditions if c.system == "prisme"}
+    if "value" in ours and "value-stop" in ours and evidence.pooled:
+        across, within = evidence.difference(ours["value"], ours["value-stop"])
+        shown = across if len(within) > 1 else next(iter(within.values()))
+        spent = " against ".join(
+            number(mean_actions(evidence.select(ours[r]))) for r in ("value", "value-stop")
+        )
+        rows.append(
+            [
+                f"learned pairs minus random pairs, both with learned stopping ({spent} actions)",
+                shown.format(100),
+            ]
+        )
+    for name in ("oracle1", "oracle2"):
+        if name in ours and len(oracle := evidence.select(ours[name], evidence.splits)):
+            rivals = {
+                name: ours[name],
+                "its noise control": ours[f"{name}-noise"],
+                "random pairs": Condition("prisme", "random", ours[name].budget),
+                "the value router": ours.get("value"),
+            }
+            for label, rival in rivals.items():
+                if rival and rival in evidence.groups:
+                    frame = evidence.groups[rival]
+                    subsample = frame[frame["id"].isin(oracle["id"])]
+                    rows.append(
+                        [
+                            f"{label}, on {name}'s {oracle['id'].nunique()} items",
+                            score(subsample, True),
+                        ]
+                    )
+    note = (
+        "Oracles see the target, and are ceilings. A noise control picks the best of as many random "
+        "perturbations of the same size: what it gains over random pairs is mere selection."
+    )
+    return Table("Choosing pairs, and the oracles", ["comparison", "exact match"], rows, note)
+
+
+def language_table(evidence: Evidence) -> Table:
+    frame, rows = pd.DataFrame(evidence.language), []
+    if len(frame):
+        means = frame.groupby(["system", "router", "budget"], sort=False)[
+            ["cross_entropy", "mean_actions"]
+        ].mean()
+        frozen = means["cross_entropy"].iloc[0]
+        for key, (loss, actions) in means.iterrows():
+            rows.append(
+                [
+                    str(Condition(*key)),
+                    number(loss, 4),
+                    f"{loss / frozen - 1:+.2%}",
+                    number(actions),
+                ]
+            )
+    return Table(
+        "Cross-entropy on the held-out corpus", ["system", "nats", "change", "actions"], rows
+    )
+
+
+def systems_table(evidence: Evidence) -> Table:
+    rows = []
+    for system in evidence.config.systems:
+        if record := evidence.first_record(system):
+            stages = record["stages"]
+            main = (
+                stages.get("A")
+                or stages.get("B")
+                or {"examples": 0, "tokens": 0, "stream_hash": ""}
+            )
+            seeds = [str(job.seed) for job in evidence.training if job.system == system]
+            regime = "one pass, then 0-8 actions" if system in EDITORS else "one pass"
+            counts = (
+                record["parameters"],
+                record["added_parameters"],
+                main["examples"],
+                main["tokens"],
+            )
+            seconds = sum(stage["seconds"] for stage in stages.values())
+            costs = (number(seconds, 0), number(record["peak_memory_mb"], 0))
+            rows.append(
+                [
+                    system,
+                    regime,
+                    " ".join(seeds),
+                    main["stream_hash"][:8],
+                    *(f"{n:,}" for n in counts),
+                    *costs,
+                ]
+            )
+    columns = [
+        "system",
+        "inference",
+        "seeds",
+        "stream",
+        "parameters",
+        "added",
+        "examples",
+        "tokens",
+        "seconds",
+        "peak MB",
+    ]
+    note = "Figures are the first seed's. Systems with one stream hash saw the same batches in the same order."
+    return Table("Systems", columns, rows, note, text_columns=4)
+
+
+def examples_table(evidence: Evidence) -> Table:
+    shown = [c for c in featured(evidence) if c.router in ("none", "value")]
+    frames = [
+        evidence.select(c, evidence.splits[:1]).drop_duplicates("id").set_index("id") for c in shown
+    ]
+    rows = (
+        [
+            [
+                item["prompt"],
+                item["answer"],
+                *(str(frame["text"].get(identifier, "-")) for frame in frames),
+            ]
+            for identifier, item in frames[0].iloc[::3].head(_EXAMPLES).iterrows()
+        ]
+        if frames
+        else []
+    )
+    columns = ["prompt", "answer", *map(str, shown)]
+    return Table("Some items", columns, rows, text_columns=len(columns))

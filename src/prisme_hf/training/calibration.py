@@ -1,0 +1,125 @@
+"""Stage D: the routers' thresholds, swept over stored rollouts of calibration examples."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.examples import Example
+from ..data.rows import TokenRows
+from ..errors import PrismeError
+from ..model import PrismeForCausalLM
+from ..model.backbone import logits_of
+from ..model.controller import Forecast
+from ..model.editor import Thought
+from ..model.routers import EntropyRouter, NormRouter, Router, ValueRouter
+from ..model.settings import MAX_BUDGET
+from ..model.workspace import Workspace
+from .rollouts import Rollout, roll_out
+
+# A setting is good enough if it is this close to the best fixed budget. The cheapest such wins.
+EXACT_MATCH_TOLERANCE = 0.002
+SHARE_OF_LOSS_SAVED = 0.97
+FIXED_BUDGETS = (1, 2, 4, 8)
+LAMBDAS = (-1.0, 0.0, *(round(1e-3 * 1.4**n, 5) for n in range(21)))  # -1: hardly ever stop
+KAPPAS = (-0.25, -0.1, 0.0, 0.1, 0.25, 0.5, 1.0)  # below zero, doubt is a reason to go on
+_QUANTILES = 41
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Teacher-forced, which for exact match equals greedy decoding."""
+
+    settings: dict[str, float]
+    exact_match: float
+    loss: float
+    mean_actions: float
+
+
+def calibrate(
+    model: PrismeForCausalLM, examples: Sequence[Example], rows: TokenRows
+) -> dict[str, Any]:
+    """Set the thresholds and the dial's defaults in the model's config, and return the evidence."""
+    if held_out := [e.id for e in examples if e.id.startswith(("dev_", "test_"))]:
+        raise PrismeError(
+            f"calibration cannot read development or test items, such as {held_out[0]}"
+        )
+    editor, head = model.editor, partial(logits_of, model.backbone)
+    entropy, norm = EntropyRouter(editor, head), NormRouter(editor, head)
+
+    def signals(workspace: Workspace, _: Thought) -> dict[str, Tensor]:
+        return {"entropy": entropy.signal(workspace), "norm": norm.signal(workspace)}
+
+    def forecasts(workspace: Workspace, _: Thought) -> dict[str, Tensor]:
+        forecast = editor.controller.forecast(workspace)
+        return {"mean": forecast.mean, "spread": forecast.spread, "best": forecast.best_action()[2]}
+
+    # No router's pairs depend on when it stops, so one full rollout serves every threshold.
+    uniform, valued = roll_out(
+        model,
+        rows,
+        [
+            (lambda *_: Router(editor, head), signals),
+            (lambda *_: ValueRouter(editor, head), forecasts),
+        ],
+        "calibration",
+    )
+    steps = torch.arange(MAX_BUDGET).expand(len(uniform["row"]), -1)
+    none, *fixed = (_outcome(uniform, steps < k, {"budget": k}) for k in (0, *FIXED_BUDGETS))
+    best = max(fixed, key=lambda outcome: (outcome.exact_match, -outcome.loss))
+    chosen = {
+        "entropy": _cheapest(list(_sweep_threshold(uniform, "entropy")), best, none),
+        "norm": _cheapest(list(_sweep_threshold(uniform, "norm")), best, none),
+        "value": _cheapest(list(_sweep_penalties(valued)), best, none),
+    }
+    for outcome in chosen.values():
+        model.config.update(outcome.settings)
+    model.config.update({"router": "value", "budget": MAX_BUDGET})
+    return {name: asdict(outcome) for name, outcome in (chosen | {"best_fixed": best}).items()}
+
+
+def _outcome(rollout: Rollout, acts: Tensor, settings: dict[str, float]) -> Outcome:
+    """The result if each token stops at the first step where `acts`, [tokens, steps], is False."""
+    actions = acts.cumprod(1).sum(1, keepdim=True)
+    right, loss = (rollout[key].gather(1, actions)[:, 0] for key in ("right", "loss"))
+    wrong_rows = rollout["row"][~right].unique()
+    before_stop = actions[~rollout["is_last"]].float()
+    return Outcome(
+        settings,
+        exact_match=1 - len(wrong_rows) / int(rollout["is_last"].sum()),
+        loss=float(loss.mean()),
+        mean_actions=float(before_stop.sum()) / max(1, len(before_stop)),
+    )
+
+
+def _sweep_threshold(rollout: Rollout, name: str) -> Iterator[Outcome]:
+    signal = rollout[name]
+    quantiles = signal[signal.isfinite()].quantile(torch.linspace(0, 1, _QUANTILES))
+    for threshold in (0.0, *(float(f"{value:.4g}") for value in quantiles.tolist())):
+        yield _outcome(rollout, signal >= threshold, {f"{name}_threshold": threshold})
+
+
+def _sweep_penalties(rollout: Rollout) -> Iterator[Outcome]:
+    mean, spread, best = (rollout[key].unbind(1) for key in ("mean", "spread", "best"))
+    forecasts = [Forecast(*step) for step in zip(mean, spread, best, strict=True)]
+    for cost, caution in product(LAMBDAS, KAPPAS):
+        worth = [f.worth(best[n], MAX_BUDGET - n, cost, caution) for n, f in enumerate(forecasts)]
+        settings = {"value_lambda": cost, "value_kappa": caution}
+        yield _outcome(rollout, torch.stack(worth, 1) > 0, settings)
+
+
+def _cheapest(outcomes: list[Outcome], best: Outcome, none: Outcome) -> Outcome:
+    allowed_loss = best.loss + (1 - SHARE_OF_LOSS_SAVED) * abs(none.loss - best.loss)
+    good = [
+        outcome
+        for outcome in outcomes
+        if outcome.exact_match >= best.exact_match - EXACT_MATCH_TOLERANCE
+        and outcome.loss <= allowed_loss
+    ]
+    if good:
+        return min(good, key=lambda outcome: (outcome.mean_actions, outcome.loss))
+    return max(outcomes, key=lambda outcome: (outcome.exact_match, -outcome.loss))

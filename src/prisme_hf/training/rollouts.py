@@ -1,0 +1,92 @@
+"""Rollouts: all eight actions of every scored token, and its loss after each."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..data.rows import Batch, Indices, TokenRows
+from ..evaluation.forcing import BATCH_TOKENS, final_states, score_tokens, scored_workspaces
+from ..model import PrismeForCausalLM
+from ..model.backbone import logits_of
+from ..model.editor import Thought
+from ..model.memory import Memory
+from ..model.routers import Head, Route, Router
+from ..model.settings import MAX_BUDGET
+from ..model.workspace import Workspace
+from ..ranks import map_shared, share_size
+from ..terminal import progress
+
+# Each tensor is [tokens, ...], or [tokens, steps, ...] where it was taken at every step.
+Rollout = dict[str, Tensor]
+# What to keep of one action, given the workspace before it.
+Observer = Callable[[Workspace, Thought], Mapping[str, Tensor]]
+RouterMaker = Callable[[Head, Tensor], Router]  # given the head, and a number for each token
+
+
+class _Unstopping(Router):
+    def __init__(self, router: Router) -> None:
+        self.router = router
+
+    def route(self, workspace: Workspace, budget: int) -> Route:
+        return Route(*self.router.pair(workspace))
+
+
+@torch.no_grad()
+def roll_out(
+    model: PrismeForCausalLM,
+    rows: TokenRows,
+    routes: Sequence[tuple[RouterMaker, Observer]],
+    label: str,
+) -> list[Rollout]:
+    """One rollout for each of `routes`, from one pass of the backbone.
+
+    Each has `row`, `is_last` and `context` per token, `loss` and `right` after 0 to 8 actions,
+    and whatever its observer keeps.
+    """
+    lm, groups = model.backbone, rows.by_length(BATCH_TOKENS)
+
+    def run(group: Indices) -> list[list[Rollout]]:
+        batch = rows.batch(group).to(lm.device)
+        memory, chunks = scored_workspaces(lm, model.editor, batch, final_states(lm, batch))
+        numbers = batch.rows[batch.scored.nonzero()[:, 0]]
+        routers = [(make(partial(logits_of, lm), numbers), observe) for make, observe in routes]
+        advance("")
+        return [
+            [_follow(model, batch, memory, chunk, *pair) for pair in routers] for chunk in chunks
+        ]
+
+    with progress(label, share_size(len(groups))) as advance:
+        pieces = [piece for chunks in map_shared(run, groups) for piece in chunks]
+    return [join(parts) for parts in zip(*pieces, strict=True)]
+
+
+def join(rollouts: Sequence[Rollout]) -> Rollout:
+    return {key: torch.cat([rollout[key] for rollout in rollouts]) for key in rollouts[0]}
+
+
+def _follow(
+    model: PrismeForCausalLM,
+    batch: Batch,
+    memory: Memory,
+    start: Workspace,
+    router: Router,
+    observe: Observer,
+) -> Rollout:
+    editor, targets = model.editor, batch.targets[start.row, start.column]
+    by_step: dict[str, list[Tensor]] = defaultdict(list)
+    workspaces = [start]
+    for thought in editor.thoughts(memory, start, _Unstopping(router), MAX_BUDGET):
+        for key, value in observe(workspaces[-1], thought).items():
+            by_step[key].append(value)
+        workspaces.append(thought.workspace)
+    for workspace in workspaces:
+        loss, right = score_tokens(model.backbone, editor.read_out(workspace), targets)
+        by_step["loss"].append(loss)
+        by_step["right"].append(right)
+    rollout = {key: torch.stack(values, 1) for key, values in by_step.items()}
+    is_last = start.column == batch.mask.sum(1)[start.row] - 1
+    rollout |= {"row": batch.rows[start.row], "is_last": is_last, "context": start.context}
+    return {key: value.cpu() for key, value in rollout.items()}

@@ -12,7 +12,7 @@ backbone_training:
   {steps: 6000, batch_size: 32, learning_rate: 0.003, prompt_weight: 0.15, curriculum: 0.6,
    text_rows: 4, text_length: 64, text_weight: 0.15, micro_tokens: 1024}
 adapter_training:
-  {steps: 4000, batch_size: 64, learning_rate: 0.002, curriculum: 0.7,
+  {steps: 4000, batch_size: 64, learning_rate: 0.001, curriculum: 0.7,
    text_rows: 2, text_length: 64, text_weight: 0.1}
 controller_training: {steps: 2000}
 evaluation: {oracle1_items: 500, oracle2_items: 20, latency_items: 200}

@@ -43,16 +43,16 @@ class Operations:
             return cls(backbone_operations(model, context))
         editor, settings = model.editor, model.config
         heads, width, probes = settings.heads, settings.width, settings.context_window + 1
-        per_column = 2 * heads * heads * settings.head_size + (probes + heads) * width
+        per_column = heads * heads * settings.head_size + (probes + heads) * width
         per_column += heads * probes * settings.key_window
-        look = (editor.query, editor.match, editor.gate, editor.mix_notes, editor.mix_values)
+        look = (editor.query, editor.match, editor.gate, editor.mix_notes)
         write = _products(editor.expand, editor.contract)
         write += 0 if settings.editor == "recurrent" else _products(editor.read_slots)
         write *= SLOTS if settings.editor == "dense" else 1
         controller = editor.controller
         return cls(
             backbone=backbone_operations(model.backbone, context),
-            note=_products(editor.note_token, editor.note_hidden, editor.key_value),
+            note=_products(editor.note_token, editor.note_hidden, editor.key),
             context=_products(editor.context_hidden, editor.context_notes),
             action=_products(editor.read_total, *look) + 2 * per_column * context + write,
             read_out=_products(editor.write, editor.note_token),

@@ -19,7 +19,7 @@ def summarise(predictions: Sequence[Prediction]) -> dict[str, Any]:
     if not (asked := [p for p in predictions if p.answer is not None]):
         return summary | {"exact_match": None}
     scores = _metric().compute(
-        predictions=[p.prediction for p in asked], references=[p.answer for p in asked]
+        predictions=[p.prediction or "" for p in asked], references=[p.answer for p in asked]
     )
     low, high = share_interval(round(scores["exact_match"] * len(asked)), len(asked))
     tokens, actions = sum(p.tokens for p in asked), sum(p.actions for p in asked)

@@ -1,6 +1,5 @@
 """The editor. docs/method.md gives these equations, in the same order."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,11 +16,10 @@ from .settings import MAX_BUDGET, SLOTS, EditorSettings
 from .start import start_editor, whiten_notes
 from .workspace import Workspace, rms
 
-X = eval(f"dict({os.environ.get('X', '')})")
 DISTANCES = 128
-HIDDEN_WEIGHT = X.get("hs", 0.3)  # of h, beside the token's own vector
+HIDDEN_WEIGHT = 0.3  # of h, beside the token's own vector
 # A parameter that is multiplied by a gain learns that much faster.
-QUERY_GAIN, MATCH_GAIN, DISTANCE_GAIN = X.get("qk", 2), X.get("match", 4), 8
+QUERY_GAIN, MATCH_GAIN, DISTANCE_GAIN = 2, 4, 8
 # Tokens think in chunks of at most this many (token, column) pairs, which bounds memory.
 CHUNK_PAIRS = 2**17
 
@@ -56,7 +54,7 @@ class Editor(nn.Module):
         self.register_buffer("hidden_mean", zeros(d))
         self.register_buffer("is_centred", zeros())
         self.note_token, self.note_hidden = linear(d, w), linear(d, w)  # A, B
-        self.key_value = linear(settings.key_window * w, 2 * inner)  # K, V
+        self.key = linear(settings.key_window * w, inner)  # K
         self.context_hidden = linear(d, w)  # C
         self.context_notes = linear(settings.context_window * w, w)  # X
         self.read_total = linear(w, w)  # S
@@ -69,7 +67,7 @@ class Editor(nn.Module):
         self.distance_bias = nn.Parameter(zeros(DISTANCES, heads))
         self.offset = nn.Parameter(zeros(heads, settings.key_window, 1))
         self.gate = linear(w, heads, True)
-        self.mix_notes, self.mix_values = linear(heads * w, w), linear(inner, w)  # O1, O2
+        self.mix_notes = linear(heads * w, w)  # O
         # Without slots, their parameters go to the feed-forward layer.
         size = 2 * w + (0 if has_slots else round(2 * (w + SLOTS) / 3))
         self.expand, self.contract = linear(w, 2 * size), linear(size, w)
@@ -86,8 +84,7 @@ class Editor(nn.Module):
         self.token_mean.copy_(tokens.float().mean(0))
         self.hidden_mean.copy_(hidden.float().mean(0))
         self.is_centred.fill_(1)
-        if X.get("white", 1):
-            whiten_notes(self, rms(tokens.unique(dim=0).float() - self.token_mean))
+        whiten_notes(self, rms(tokens.unique(dim=0).float() - self.token_mean))
 
     def memorise(
         self,
@@ -114,9 +111,8 @@ class Editor(nn.Module):
         notes = notes if earlier is None else torch.cat([earlier, notes], 1)
         text, at = Memory(notes, notes).without_gaps(rows, columns + notes.shape[1] - real.shape[1])
         window = text.window(rows, at, self.settings.key_window).to(states.dtype)
-        keys, values = self.key_value(window.flatten(1)).chunk(2, -1)
-        keys = rms(keys.unflatten(-1, (self.settings.heads, -1))).flatten(1)
-        return Memory(on_grid(torch.cat([keys, values], -1)), notes)
+        keys = rms(self.key(window.flatten(1)).unflatten(-1, (self.settings.heads, -1)))
+        return Memory(on_grid(keys.flatten(1)), notes)
 
     def begin(self, memory: Memory, rows: Tensor, columns: Tensor, hidden: Tensor) -> Workspace:
         """Empty slots for the tokens at (`rows`, `columns`), whose states are `hidden`."""
@@ -188,13 +184,8 @@ class Editor(nn.Module):
         # A head may fetch a note from earlier in the window that it attends to.
         attention = (shifted(p, window, later=False) * self.offset).sum(2) * visible
         fetched = sight.times(attention, sight.notes)  # r: [tokens, heads, w]
-        values = (sight.times(p, sight.values).unflatten(-1, (heads, -1)) * own).sum(1)
         edit = (self.gate(u)[..., None] * fetched).sum(1)
-        if not X.get("v", 1):
-            values = values * 0
-        return edit + self.mix_notes(fetched.flatten(1)) + self.mix_values(
-            values.flatten(1)
-        ), attention
+        return edit + self.mix_notes(fetched.flatten(1)), attention
 
     def _feed_forward(self, state: Tensor) -> Tensor:
         gate, signal = self.expand(rms(state)).chunk(2, -1)

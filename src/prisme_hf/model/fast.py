@@ -163,7 +163,7 @@ def fast_editor(editor: Editor) -> Editor:
         if not _is_single(source, 0) or sight.distance.shape[1] <= _SHORTEST_CACHE:
             return editor.act(workspace, sight, source, target)
         if workspace.step == 0:
-            for tensor in sight[:6]:
+            for tensor in sight[:5]:
                 torch._dynamo.maybe_mark_dynamic(tensor, 1)
         as_data = replace(workspace, step=steps[workspace.step])  # type: ignore[arg-type]
         thought = _action(editor, as_data, sight, source, target)

@@ -13,12 +13,8 @@ PADDING = -1  # the position of a token that is not there
 
 
 class Memory(NamedTuple):
-    keys: Tensor  # [batch, columns, 2 * heads * head size]: keys, then values
+    keys: Tensor  # [batch, columns, heads * head size]
     notes: Tensor  # [batch, columns, w + 1]: the note, then its token's position in its own text
-
-    @property
-    def positions(self) -> Tensor:
-        return self.notes[..., -1].long()
 
     def window(self, rows: Tensor, columns: Tensor, size: int) -> Tensor:
         """[tokens, size, w]: each token's note, then the earlier ones; zeros before the start."""
@@ -52,7 +48,6 @@ class Sight(NamedTuple):
     """The text as some tokens see it. Tokens of one row share one copy of its memory."""
 
     keys: Tensor  # [rows, columns, heads * head size]
-    values: Tensor
     notes: Tensor  # [rows, columns, w]
     unit_notes: Tensor
     distance: Tensor  # [tokens, columns]: how far back each column lies
@@ -77,10 +72,9 @@ class Sight(NamedTuple):
         if per_row * len(present) > len(rows):
             firsts = counts.cumsum(0) - counts
             cell = row * per_row + torch.arange(len(rows), device=rows.device) - firsts[row]
-        keys, values = (half.contiguous() for half in keys.chunk(2, -1))
         notes = notes[..., :-1].to(keys.dtype).contiguous()
         unit_notes = F.normalize(notes, dim=-1, eps=1e-6)
-        return cls(keys, values, notes, unit_notes, distance, visible, cell, per_row)
+        return cls(keys.contiguous(), notes, unit_notes, distance, visible, cell, per_row)
 
     def times(self, vectors: Tensor, matrices: Tensor) -> Tensor:
         """[tokens, a, b] times each token's row of [rows, b, c]."""

@@ -66,14 +66,15 @@ class EditorSettings:
             if not isinstance(value := getattr(self, name), Real) or not math.isfinite(value):
                 raise ValueError(f"{name} must be a finite number, not {value!r}")
         self.budget = check_budget(self.budget)
-        self.training_budgets = [check_budget(budget) for budget in self.training_budgets]
+        budgets = self.training_budgets if isinstance(self.training_budgets, list | tuple) else []
+        self.training_budgets = [check_budget(budget) for budget in budgets]
         if min(self.training_budgets, default=0) == 0:
             raise ValueError(f"training_budgets must be a list of budgets from 1 to {MAX_BUDGET}")
 
     def resolve(self, hidden_size: int) -> None:
         """Check the settings, and size the editor for a backbone."""
         self.check()
-        self.width = self.width or min(hidden_size, max(64, (hidden_size // 3 - 1) // 8 * 8))
+        self.width = self.width or min(hidden_size, max(64, hidden_size // 24 * 8))
 
     def editor_settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in SETTING_NAMES}

@@ -34,7 +34,7 @@ def start_editor(editor: "Editor", head_weight: Tensor) -> None:
     )
     # ... each head finds the same thing a few tokens before the one that it attends to; ...
     queries = editor.query.weight.mul_(0.3).view(settings.heads, settings.head_size, width)
-    keys = editor.key_value.weight.chunk(2)[0].mul_(0.3).view(*queries.shape[:2], window, width)
+    keys = editor.key.weight.mul_(0.3).view(*queries.shape[:2], window, width)
     for head in range(settings.heads):
         shared = nn.init.orthogonal_(torch.empty_like(queries[head]))
         queries[head] += shared
@@ -45,8 +45,8 @@ def start_editor(editor: "Editor", head_weight: Tensor) -> None:
     editor.gate.bias.fill_(0.5)
     editor.copy_gain.fill_(0.3)
 
-    for layer, scale in ((editor.mix_notes, 0.3), (editor.mix_values, 0.1), (editor.contract, 0.3)):
-        layer.weight.mul_(scale)
+    editor.mix_notes.weight.mul_(0.3)
+    editor.contract.weight.mul_(0.3)
     for weight in (editor.match.weight, editor.match.bias, editor.write.weight):
         weight.zero_()
     controller = editor.controller

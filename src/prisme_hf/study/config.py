@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 import yaml
+from accelerate.tracking import get_available_trackers
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from ..data.corpus import CorpusSpec
@@ -152,6 +153,8 @@ class StudyConfig(Section):
         _choices("seed", self.seeds, self.seeds)
         _choices("editor setting", tuple(self.editor), [n for n in SETTING_NAMES if n != "editor"])
         self.editor_settings().check()
+        router_class(self.editor_settings().router)
+        _choices("installed tracker", self.trackers, [str(t) for t in get_available_trackers()])
         if not {"frozen", "prisme"} <= set(self.systems):
             raise ValueError("systems must include frozen and prisme")
         if "lora-time" in self.systems and "lora" not in self.systems:

@@ -1,0 +1,67 @@
+import os
+import sys
+import tempfile
+from typing import NamedTuple
+
+# Before any Hugging Face import: no test may reach a real server, or a user's cache or token.
+_HOME = tempfile.TemporaryDirectory()
+os.environ |= {"HF_HOME": _HOME.name, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+for _name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "PRISME_PROTOCOL", "PRISME_DEBUG"):
+    os.environ.pop(_name, None)
+
+import pytest  # noqa: E402
+from filelock import FileLock  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from prisme_hf.cli import main  # noqa: E402
+from prisme_hf.study.config import load_config  # noqa: E402
+from prisme_hf.study.run import run_study  # noqa: E402
+from support import documents, save_base, write_jsonl  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def prisme(monkeypatch, capsys):
+    """Runs the command line in this process. `refused=TEXT` expects one line that holds TEXT."""
+
+    def call(*arguments, refused=None):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["prisme", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        outcome = Outcome(stop.value.code or 0, *capsys.readouterr())
+        assert bool(outcome.status) == bool(refused), outcome.err
+        if refused:
+            assert refused in outcome.err.splitlines()[-1]
+            assert outcome.err.splitlines()[-1].startswith("prisme: ")
+        return outcome
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def study(tmp_path_factory):
+    """A finished smoke run with two seeds and a corpus, shared by all workers. Do not change it."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with FileLock(base / "study.lock"):
+        if not (base / "study" / "report.html").exists():
+            text = write_jsonl(base / "text.jsonl", [{"text": text} for text in documents(500)])
+            overrides = ["seeds=[1,2]", f"corpus.source={text}", "evaluation.oracle2_items=1"]
+            overrides += ["backbone_training.text_rows=2", "adapter_training.text_rows=1"]
+            overrides += ["evaluation.adaptive=[value,value-stop]", "evaluation.items=10"]
+            run_study(load_config("smoke", overrides), base / "study")
+    return base / "study"
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return save_base(tmp_path_factory.mktemp("base"))

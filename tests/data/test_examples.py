@@ -1,0 +1,152 @@
+import csv
+import io
+import json
+
+import datasets
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prisme_hf import PrismeError
+from prisme_hf.data.examples import Columns, Example, read_examples
+from prisme_hf.data.partition import partition
+from prisme_hf.data.prompting import Prompting, require_fit
+from support import small_tokenizer
+
+PAIRS = [
+    ("Agent?", "007"),
+    ("Price, in €?", "1.50"),
+    ("Café; open?", "NA"),
+    ('Say "it"\nnow', "None"),
+]
+EXPECTED = [(prompt, f" {answer}") for prompt, answer in PAIRS]
+ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in PAIRS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(header=("prompt", "answer"), rows=PAIRS, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows([header, *rows])
+    return text.getvalue()
+
+
+def read(tmp_path, name, content, **columns):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [(e.prompt, e.answer) for e in read_examples(tmp_path / name, Columns(**columns))]
+
+
+SPELLINGS = {
+    "clean.csv": table(),
+    "bom.csv": table().encode("utf-8-sig"),
+    "utf16.tsv": table(delimiter="\t").encode("utf-16"),
+    "windows.csv": table().replace("\n", "\r\n").encode("cp1252"),
+    "semicolons.csv": table(delimiter=";"),
+    "header.CSV": table((" Question ", "ANSWER")),
+    "blank.csv": "\n" + table(rows=[PAIRS[0], (), ("", ""), *PAIRS[1:]]) + "\n\n",
+    "title.csv": "My examples, December\n\n" + table(),
+    "clean.jsonl": LINES,
+    "utf16.jsonl": LINES.replace("\n", "\r\n\r\n").encode("utf-16"),
+    "number.jsonl": LINES.replace('"1.50"', "1.50"),
+    "list.json": json.dumps(ROWS, indent=1),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_every_spelling_reads_like_the_clean_file(tmp_path, name):
+    assert read(tmp_path, name, SPELLINGS[name]) == EXPECTED
+
+
+def test_parquet_datasets_and_named_columns(tmp_path):
+    (tmp_path / "repo").mkdir()
+    datasets.Dataset.from_list(ROWS).to_parquet(path := tmp_path / "repo" / "train.parquet")
+    for source in (path, path.parent, ROWS):
+        assert [(e.prompt, e.answer) for e in read_examples(source)] == EXPECTED
+    assert read(tmp_path, "a.csv", table(("In", "Out")), prompt="in", answer="out") == EXPECTED
+
+
+def test_completions_chats_and_plain_text():
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+    rows = [{"prompt": "un", "completion": "done"}, {"messages": turns}, {"text": "Just text."}]
+    assert [(e.prompt, e.answer) for e in read_examples(rows)] == [
+        ("un", "done"),
+        (turns[:1], "Yes"),
+        ("", "Just text."),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", LINES + '{"prompt": "x"\n', "a.jsonl, line 5: invalid JSON"),
+        ("a.jsonl", LINES + '{"prompt": "x", "answer": null}', "line 5: 'answer' is empty"),
+        ("a.jsonl", '{"prompt": "x", "answer": "y", "completion": "z"}', "line 1.*several ways"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": "x"}]}', "end with the assistant"),
+        ("a.csv", "prompt,answer\nx,y\none, two,3\n", "line 3: 3 cells under 2"),
+        ("a.csv", 'prompt,answer\n"x,y\nz,w\n', "line 2: a quote is not closed"),
+        ("a.csv", "in,out\nx,y\n", "line 1: no header"),
+        ("a.csv", "prompt,answer,Answer\nx,y,z\n", "two columns are named"),
+        ("a.csv", "prompt,answer\n", "no examples"),
+        ("a.parquet", "text", "not a readable Parquet"),
+        ("a.xlsx", "", r"choose from: \.jsonl"),
+    ],
+)
+def test_broken_input_names_file_line_and_cause(tmp_path, name, content, message):
+    with pytest.raises(PrismeError, match=message):
+        read(tmp_path, name, content)
+
+
+cells = st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), min_size=1).filter(
+    str.strip
+)
+
+
+@given(st.lists(st.tuples(cells, cells), min_size=1, max_size=5), st.sampled_from(",;\t"))
+def test_any_text_survives_a_table(tmp_path_factory, pairs, delimiter):
+    content = table(("prompt", "completion"), pairs, delimiter=delimiter, quoting=csv.QUOTE_ALL)
+    assert read(tmp_path_factory.mktemp("table"), "a.csv", content) == pairs
+
+
+@given(st.lists(st.integers(0, 40), min_size=30, max_size=80).filter(lambda n: len(set(n)) >= 8))
+def test_parts_share_no_prompt_and_lose_no_row(numbers):
+    examples = [Example(str(at), f"q{number}", f"a{at}") for at, number in enumerate(numbers)]
+    parts = partition(examples)
+    assert sorted(e.id for part in parts.values() for e in part) == sorted(e.id for e in examples)
+    prompts = [{e.prompt for e in part} for part in parts.values()]
+    assert all(prompts) and sum(map(len, prompts)) == len(set(numbers))
+    assert partition(examples[::-1]) == parts
+
+
+def test_evaluation_prompts_are_not_trained_on():
+    examples = [Example(str(n), f"q{n}", "a") for n in range(12)]
+    parts = partition(examples, examples[:2])
+    assert parts.pop("held-out") == examples[:2]
+    assert {e.id for part in parts.values() for e in part} == {str(n) for n in range(2, 12)}
+
+
+def test_a_prompt_keeps_its_tokens_where_the_answer_would_merge_with_it():
+    tokenizer = small_tokenizer()
+    prompt = tokenizer("x = 1; pri").input_ids
+    assert tokenizer("x = 1; print").input_ids[: len(prompt)] != prompt
+    rows = Prompting.for_tokenizer(tokenizer).encode(tokenizer, [Example("0", "x = 1; pri", "nt")])
+    ids, cut = rows.row(0).tolist(), rows.prompt_lengths[0]
+    assert ids[:cut] == prompt and tokenizer.decode(ids[cut:]) == "nt<|endoftext|>"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text", "answer"),
+    [
+        ("####", "So 3 + 4 = 7.\n#### 7", "7"),
+        ("boxed", r"\boxed{1} or \boxed{\frac{1}{\sqrt{2}}}.", r"\frac{1}{\sqrt{2}}"),
+        ("####", "It ran out of", None),
+        ("first-line", " Paris\nQ: And Spain?", "Paris"),
+        (r"is (\d+)", "it is 12", "12"),
+    ],
+)
+def test_answer_patterns(pattern, text, answer):
+    assert Prompting(answer_pattern=pattern).final_answer(text) == answer
+
+
+def test_an_example_past_the_context_is_reported():
+    with pytest.raises(PrismeError, match=r"a\.csv, line 2: 9 tokens do not fit"):
+        require_fit([Example("0", "q", "a", "a.csv, line 2")], [9], 8)

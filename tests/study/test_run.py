@@ -1,0 +1,224 @@
+import json
+import shlex
+import shutil
+
+import pytest
+from safetensors.torch import load_file
+
+from prisme_hf.evaluation.system import load_system
+from prisme_hf.storage import exclusive
+from prisme_hf.study.tables import Table
+from support import ROOT, finish, read_jsonl, start, write_jsonl
+
+SMALL = ["smoke", "systems=[frozen,prisme]", "evaluation.regimes=[iid]"]
+
+
+def results(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+@pytest.fixture
+def copied(study, tmp_path):
+    return shutil.copytree(study, tmp_path / "run")
+
+
+def test_the_results_cover_every_system_and_rest_on_the_predictions(study):
+    rows = results(study)["rows"]
+    assert {row["system"] for row in rows} == {
+        "frozen",
+        "matched",
+        "prisme",
+        "dense",
+        "recurrent",
+        "lora",
+        "continued",
+    }
+    assert {"oracle1", "oracle2", "oracle1-noise", "value-stop"} < {row["router"] for row in rows}
+    for row in (row for row in rows if row["system"] == "dense"):
+        stored = read_jsonl(study / f"predictions/{row['split']}/dense.seed-{row['seed']}.jsonl")
+        own = [p for p in stored if (p["router"], p["budget"]) == (row["router"], row["budget"])]
+        assert row["items"] == len(own)
+        assert row["exact_match"] == pytest.approx(
+            sum(p["text"].strip() == p["answer"] for p in own) / len(own)
+        )
+        assert row["router"] == "value" or row["mean_actions"] in (0, row["budget"])
+
+
+def test_systems_share_their_stream_and_their_size(study):
+    systems = {(record["system"], record["seed"]): record for record in results(study)["systems"]}
+    adapters = ("prisme", "dense", "recurrent", "lora", "continued")
+    streams = [
+        {systems[name, seed]["stages"]["B"]["stream_hash"] for name in adapters} for seed in (1, 2)
+    ]
+    assert len(streams[0]) == len(streams[1]) == 1 and streams[0] != streams[1]
+    assert (
+        len({systems[name, 0]["stages"]["A"]["stream_hash"] for name in ("frozen", "matched")}) == 1
+    )
+    for key in (("matched", 0), ("dense", 1), ("recurrent", 1), ("lora", 1)):
+        assert systems[key]["added_parameters"] == pytest.approx(
+            systems["prisme", 1]["added_parameters"], rel=0.02
+        )
+
+
+def test_each_system_loads_alone(study, tmp_path):
+    for folder in (study / "backbone", *(study / "seed-2").iterdir()):
+        system = load_system(shutil.copytree(folder, tmp_path / folder.name))
+        assert system.thinks == (folder.name in ("prisme", "dense", "recurrent"))
+    frozen = load_file(study / "backbone/model.safetensors")
+    inside = load_file(study / "seed-1/prisme/model.safetensors")
+    assert all(inside[f"backbone.{name}"].equal(weight) for name, weight in frozen.items())
+
+
+def test_the_report_is_rebuilt_from_predictions_alone(prisme, study, copied):
+    for path in (*copied.rglob("*.safetensors"), copied / "results.json", copied / "report.html"):
+        path.unlink()
+    prisme("report", copied)
+    assert results(copied) == results(study)
+    verdicts = {verdict["claim"]: verdict["status"] for verdict in results(study)["verdicts"]}
+    assert (
+        "withheld" not in verdicts.values()
+        and verdicts["H5: budget 0 preserves the backbone"] == "supported"
+    )
+    page = (copied / "report.html").read_text()
+    assert page.index("Verdicts") < page.index("Controls") and "http" not in page
+
+
+def test_an_incomplete_stage_withholds_only_what_rests_on_it(prisme, copied):
+    path = copied / "seed-2/dense/training.json"
+    path.write_text(path.read_text().replace('"complete": true', '"complete": false', 1))
+    prisme("report", copied)
+    withheld = [v for v in results(copied)["verdicts"] if v["status"] == "withheld"]
+    assert {(v["comparator"], v["reason"]) for v in withheld} == {
+        ("dense", "stage B of dense.seed-2 is incomplete")
+    }
+
+
+def test_a_recurrent_win_is_in_the_first_lines_and_outputs_stay_text(prisme, copied):
+    for path in copied.glob("predictions/*/recurrent*.jsonl"):
+        hostile = {"correct": True, "text": "<script>alert(1)</script>"}
+        write_jsonl(
+            path, [row | hostile | {"prediction": row["answer"]} for row in read_jsonl(path)]
+        )
+    prisme("report", copied)
+    page = (copied / "report.html").read_text()
+    assert page.index("The recurrent adapter beats PRISME") < page.index("Verdicts")
+    assert "<script>" not in page and "&lt;script&gt;" in page
+
+
+def test_tables_escape_their_cells():
+    table = Table("T", ["a"], [["x|y_<b>50%\n"]])
+    assert r"| x\|y\_\<b\>50%\\n |" in table.markdown()
+    assert r"x\textbar{}y\_\textless{}b\textgreater{}50\%" in table.latex()
+
+
+def test_other_peoples_methods_join_the_report(prisme, copied, tmp_path):
+    plugin, guesses = ROOT / "examples/patient_router.py", tmp_path / "guesses.jsonl"
+    mine = [
+        "--plugin",
+        plugin,
+        "--router",
+        "patient",
+        "--budget",
+        4,
+        "--run",
+        copied,
+        "--name",
+        "patient",
+    ]
+    prisme("eval", copied / "seed-1/prisme", *mine)
+    prisme("eval", copied / "seed-1/prisme", *mine, refused="already holds patient.seed-1")
+    prisme("eval", copied / "matched", "--run", copied, "--name", "plain")
+    finish(start(ROOT / "examples/guess_last_word.py", copied / "data/suite", guesses))
+    prisme("eval", guesses, "--run", copied, "--name", "guess")
+    prisme("report", copied)
+    rows = [row for row in results(copied)["rows"] if row["split"] == "dev_iid"]
+    assert [row["items"] for row in rows if row["system"] in ("patient", "plain", "guess")] == [
+        10,
+        10,
+        10,
+    ]
+    assert len({row["exact_match"] for row in rows if row["system"] in ("plain", "matched")}) == 1
+    assert "Dominates guess" in (copied / "report.html").read_text()
+    write_jsonl(guesses, read_jsonl(guesses)[:3])
+    prisme("eval", guesses, "--run", copied, "--name", "few", refused="lacks")
+
+
+def test_stages_run_as_separate_jobs_and_reach_the_same_weights(prisme, tmp_path):
+    prisme("run", *SMALL, "--out", tmp_path / "parts", "--stage", "A", refused="--stage data")
+    prisme("run", *SMALL, "--out", tmp_path / "parts", "--stage", "data")
+    prisme("run", *SMALL, "--out", tmp_path / "parts", "--stage", "B", refused="--stage A")
+    with exclusive(tmp_path / "parts/work/frozen"):
+        prisme("run", *SMALL, "--out", tmp_path / "parts", refused="another process is working")
+    for stage in "ABCD":
+        prisme("run", *SMALL, "--out", tmp_path / "parts", "--stage", stage, "--seed", 1)
+    printed = prisme("run", *SMALL, "--out", tmp_path / "whole").out
+    parts, whole = (
+        (tmp_path / run / "seed-1/prisme/model.safetensors").read_bytes()
+        for run in ("parts", "whole")
+    )
+    assert parts == whole and "best guess" in printed
+    assert "actions per token" in prisme(*shlex.split(printed.splitlines()[-1])[2:]).err
+
+
+def test_a_run_never_overwrites_another(prisme, copied, tmp_path):
+    before = results(copied)
+    prisme("run", "quick", "--out", copied, refused="name is 'smoke' there")
+    prisme("run", copied, "adapter_training.steps=13", refused="adapter_training.steps is 12 there")
+    prisme("run", "smoke", "--out", tmp_path, refused="already holds other files")
+    prisme("run", copied)
+    assert results(copied) == before
+
+
+def test_a_capped_stage_is_marked_incomplete(prisme, tmp_path):
+    prisme(
+        "run", *SMALL, "caps.stages_b_to_d=1e-9", "evaluation.latency_items=0", "--out", tmp_path
+    )
+    assert {verdict["reason"] for verdict in results(tmp_path)["verdicts"]} == {
+        "stage B of prisme.seed-1 is incomplete"
+    }
+
+
+def test_a_pretrained_backbone_gets_adapters(prisme, base, tmp_path):
+    systems = "systems=[frozen,prisme,lora,lora-time]"
+    prisme(
+        "run",
+        "smoke",
+        systems,
+        f"backbone.pretrained={base}",
+        "evaluation.regimes=[iid]",
+        "--out",
+        tmp_path,
+    )
+    assert not list((tmp_path / "backbone").glob("*.safetensors"))
+    assert all(
+        (tmp_path / "seed-1" / name / "adapter_config.json").exists()
+        for name in ("prisme", "lora-time")
+    )
+
+
+@pytest.mark.parametrize("source", ["smoke", "seed-1/prisme"])
+def test_bench(prisme, study, tmp_path, source):
+    source = source if source == "smoke" else study / source
+    prisme(
+        "bench",
+        source,
+        "--no-fast",
+        "--items",
+        2,
+        "--tokens",
+        2,
+        "--repeats",
+        1,
+        "--json",
+        tmp_path / "b.json",
+    )
+    rows = json.loads((tmp_path / "b.json").read_text())["rows"]
+    assert all(
+        {"system", "router", "budget", "path", "ms_per_token", "ratio"} <= row.keys()
+        for row in rows
+    )
+    assert rows[0]["system"] == "frozen" and rows[0]["ratio"] == 1
+    assert rows[1]["peak_memory_mb"] > rows[0]["peak_memory_mb"] > 0
+    assert source != "smoke" or {
+        row["mean_actions"] for row in rows if row["router"] == "value"
+    } == {2}

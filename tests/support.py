@@ -1,0 +1,162 @@
+"""Tiny models, tiny data and ways to call the command line."""
+
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from prisme_hf import PrismeForCausalLM, to_adapter
+from prisme_hf.data.suite.generate import generate_splits
+from prisme_hf.data.suite.splits import SuiteSpec
+from prisme_hf.data.tokenizer import train_tokenizer
+
+ROOT = Path(__file__).parents[1]
+ROUTERS = ("random", "uniform", "fixed", "entropy", "norm", "value")
+EDITOR = {"width": 16, "heads": 2, "head_size": 8, "controller_size": 16}
+# Other streams than suite v1's, so that no test ever sees one of its test items.
+SMALL_SUITE = SuiteSpec(
+    train_items=600, calibration_items=20, regime_items=20,
+    train_seed=101, dev_seed=102, calibration_seed=103, test_seed=109,
+)  # fmt: skip
+
+_GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+ARCHITECTURES = {
+    "llama": _GROUPED,
+    "gpt2": {},
+    "gpt_neox": {"intermediate_size": 48},
+    "qwen3": _GROUPED,
+    "mistral": _GROUPED | {"sliding_window": 4},
+    "gemma2": _GROUPED | {"sliding_window": 4, "final_logit_softcapping": 3.0},
+}
+
+
+def tiny_lm(architecture="llama", seed=0, vocab_size=64, **settings):
+    torch.manual_seed(seed)
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
+    settings = shape | tokens | ARCHITECTURES.get(architecture, {}) | settings
+    config = AutoConfig.for_model(
+        architecture, vocab_size=vocab_size, initializer_range=0.2, **settings
+    )
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+@torch.no_grad()
+def randomised(lm, form="model", **settings):
+    """No weight is left at zero, and every router stops some tokens and not others."""
+    model = PrismeForCausalLM.from_backbone(lm, **EDITOR | settings)
+    for tensor in model.editor.state_dict().values():
+        tensor.add_(0.15 * torch.randn_like(tensor))
+    model.editor.write.weight.mul_(3)  # enough to change which token wins
+    ids = some_ids(4, 12)
+    for router, name in (
+        ("entropy", "entropy_threshold"),
+        ("norm", "norm_threshold"),
+        ("value", "value_lambda"),
+    ):
+        low, high = -8.0, 8.0
+        for _ in range(9):
+            model.config.update({name: (middle := (low + high) / 2)})
+            taken = model(ids, budget=8, router=router).actions_taken.float().mean()
+            low, high = (middle, high) if taken > 3.5 else (low, middle)
+    return model if form == "model" else to_adapter(model)
+
+
+def some_ids(*shape, seed=0):
+    return torch.randint(1, 64, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_close(a, b):
+    torch.testing.assert_close(a, b, atol=3e-4, rtol=1e-3)
+
+
+@cache
+def suite_items():
+    return next(generate_splits(SMALL_SUITE)).items
+
+
+def small_tokenizer():
+    return train_tokenizer([item["prompt"] + item["answer"] for item in suite_items()], 500)
+
+
+def save_base(folder, architecture="llama", chat_template=None):
+    """A model and tokenizer as a user would have them."""
+    tokenizer = small_tokenizer()
+    if chat_template:
+        tokenizer.add_special_tokens({"additional_special_tokens": ["<end>"]})
+        tokenizer.chat_template = chat_template
+    lm = tiny_lm(
+        architecture, vocab_size=len(tokenizer), eos_token_id=0, max_position_embeddings=128
+    )
+    lm.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def copy_task(count, seed=0):
+    """Rows whose answer is in the prompt, which an editor learns in a few steps."""
+    rng = random.Random(seed)
+    names = [rng.sample("bcdefghjkmnpqrstuvwxyz", 4) for _ in range(count)]
+    return [
+        {"prompt": f"Code: {a} {b} {c}; print {d}. Answer:", "answer": d} for a, b, c, d in names
+    ]
+
+
+def documents(count, seed=0):
+    rng = random.Random(seed)
+    words = [
+        "the",
+        "river",
+        "turns",
+        "north",
+        "café",
+        "of",
+        "12",
+        "stones",
+        "and",
+        "rain",
+        "falls.",
+    ]
+    return [" ".join(rng.choices(words, k=rng.randint(30, 60))) for _ in range(count)]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(*arguments, cwd=None, **environment):
+    """Another Python process."""
+    environment = (
+        os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests")} | environment
+    )
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)], cwd=cwd, env=environment, text=True,
+        stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+    )  # fmt: skip
+
+
+def finish(process):
+    try:
+        output = process.communicate(timeout=400)[0]
+    finally:
+        process.kill()
+    assert process.returncode == 0, output
+    return output

@@ -1,0 +1,145 @@
+"""The stream, the optimiser, stored states, the chunked loss, LoRA's size and calibration."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prisme_hf import PrismeError
+from prisme_hf.data.examples import Example
+from prisme_hf.data.rows import TokenRows
+from prisme_hf.evaluation import forcing
+from prisme_hf.evaluation.generation import predict
+from prisme_hf.evaluation.summary import summarise
+from prisme_hf.evaluation.system import Dial
+from prisme_hf.training.calibration import calibrate
+from prisme_hf.training.control import ControllerObjective
+from prisme_hf.training.language import matched_lora
+from prisme_hf.training.loop import Workplace, train
+from prisme_hf.training.optimiser import orthogonalise
+from prisme_hf.training.recipe import Recipe
+from prisme_hf.training.states import StateStore
+from prisme_hf.training.stream import Material, Stream
+from support import assert_close, tiny_lm
+from toy import Toy
+
+ROWS = TokenRows.from_pairs([([1 + n] * (2 + n % 7), [n] * (1 + n % 3)) for n in range(24)])
+DEPTHS = np.arange(24) % 4 + 1
+
+
+def drawn(step):
+    return np.concatenate([lesson.batch.rows for lesson in step.parts])
+
+
+@given(st.integers(0, 99), st.sampled_from([1, 3, 8, 24]), st.integers(1, 60))
+def test_an_epoch_has_each_row_once_and_weights_add_up(seed, batch_size, micro_tokens):
+    recipe = Recipe(steps=48, batch_size=batch_size, micro_tokens=micro_tokens, prompt_weight=0.25)
+    stream = Stream(Material(ROWS), recipe, [1, 2], seed)
+    steps = [stream[step] for step in range(24 // batch_size)]
+    assert sorted(np.concatenate([drawn(step) for step in steps])) == list(range(24))
+    assert sum(lesson.weights.sum() for lesson in steps[0].parts) == pytest.approx(1.25)
+    assert stream[47].digest == Stream(Material(ROWS), recipe, [1, 2], seed)[47].digest
+
+
+def test_the_curriculum_ties_depth_to_budget_and_then_lets_go():
+    stream = Stream(
+        Material(ROWS, DEPTHS), Recipe(steps=40, batch_size=12, curriculum=0.5), [1, 2, 8], 0
+    )
+    too_deep = [
+        DEPTHS[drawn(stream[step])].max() > stream[step].parts[0].budget for step in range(40)
+    ]
+    assert not any(too_deep[:20]) and any(too_deep[20:])
+
+
+@pytest.mark.parametrize("shape", [(8, 32), (32, 8)])
+def test_muon_evens_out_singular_values(shape):
+    gradients = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)) * torch.arange(
+        1, shape[1] + 1
+    )
+    values = torch.linalg.svdvals(orthogonalise(gradients))
+    assert values.min() > 0.6 and values.max() < 1.3
+
+
+@pytest.mark.parametrize("cap_gb", [1, 4e-6, 0])
+def test_states_are_right_on_both_sides_of_the_cap(tmp_path, cap_gb):
+    lm, batch = tiny_lm(), ROWS.batch(np.arange(24))
+    store = StateStore(lm, ROWS, tmp_path, cap_gb)
+    assert store.stored_rows == {1: 24, 4e-6: 11, 0: 0}[cap_gb]
+    expected = forcing.final_states(lm, batch)[batch.mask]
+    torch.testing.assert_close(store[batch][batch.mask].float(), expected, atol=4e-3, rtol=0)
+
+
+def test_states_are_computed_once_for_the_same_weights_tokens_and_dtype(tmp_path):
+    def passes(lm, rows=ROWS):
+        calls = []
+        lm.model.register_forward_hook(lambda *_: calls.append(1))
+        StateStore(lm, rows, tmp_path, 1)
+        return len(calls)
+
+    assert passes(tiny_lm()) and not passes(tiny_lm())
+    assert passes(tiny_lm(seed=1)) and passes(tiny_lm().bfloat16()) and passes(tiny_lm(), ROWS[1:])
+    for shard in tmp_path.iterdir():
+        os.truncate(shard, 100)
+    assert passes(tiny_lm())
+
+
+def test_the_chunked_loss_equals_the_plain_one(monkeypatch):
+    lm, hidden = tiny_lm("gemma2").requires_grad_(False), torch.randn(10, 32, requires_grad=True)
+    targets, weights, results = torch.arange(10), torch.rand(10), []
+    for logits in (2**24, 3 * 64):
+        monkeypatch.setattr(forcing, "LOGITS_AT_ONCE", logits)
+        loss = forcing.weighted_loss(lm, hidden, targets, weights)
+        results.append((loss, *torch.autograd.grad(loss, hidden)))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gpt_neox"])
+@pytest.mark.parametrize("parameters", [3_000, 20_011])
+def test_lora_is_matched_to_two_percent(architecture, parameters):
+    trained, _ = matched_lora(tiny_lm(architecture), parameters).get_nb_trainable_parameters()
+    assert trained == pytest.approx(parameters, rel=0.02)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    toy = Toy(tmp_path_factory.mktemp("toy"), Recipe(steps=120, batch_size=16, learning_rate=0.01))
+    toy.train()
+    return toy, toy.objective.stream.material.examples
+
+
+def test_the_editor_learns_and_the_controller_foresees_it(trained, tmp_path):
+    toy, rows = trained
+    before, after = map(
+        summarise,
+        predict(toy.system, toy.examples, [Dial("uniform", 0), Dial("uniform", 2)]).values(),
+    )
+    assert before["exact_match"] < 0.1 and after["exact_match"] > 0.8
+    recipe = Recipe(steps=120, batch_size=32, learning_rate=0.02)
+    objective = ControllerObjective(toy.system.model, Material(rows), recipe, 0)
+    untrained = objective((torch.arange(90), 1.0))
+    train(objective, recipe, Workplace(tmp_path, "controller"))
+    assert objective((torch.arange(90), 1.0)) < 0.3 * untrained
+
+
+def test_calibration_predicts_what_generation_then_does(trained):
+    toy, rows = trained
+    chosen = calibrate(toy.system.model, toy.examples, rows)
+    dials = [Dial(router, 8) for router in ("entropy", "norm", "value")]
+    for dial, predictions in predict(toy.system, toy.examples, dials).items():
+        measured = summarise(predictions)
+        assert measured["exact_match"] == pytest.approx(
+            chosen[dial.router]["exact_match"], abs=0.03
+        )
+        assert measured["mean_actions"] == pytest.approx(
+            chosen[dial.router]["mean_actions"], abs=0.2
+        )
+    assert toy.system.dial() == Dial("value", 8)
+
+
+@pytest.mark.parametrize("split", ["dev_iid", "test_depth"])
+def test_calibration_cannot_read_dev_or_test(trained, split):
+    with pytest.raises(PrismeError, match="calibration cannot read"):
+        calibrate(trained[0].system.model, [Example(f"{split}-bind-0", "q", "a")], trained[1])

@@ -1,0 +1,84 @@
+"""Real gloo ranks on 127.0.0.1, started by `accelerate launch` with the shipped config."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from support import ROOT, finish, free_port, read_jsonl, start
+from toy import Toy
+
+TOY = ROOT / "tests/toy.py"
+
+
+def launch(*arguments, port=None, **environment):
+    config = [
+        "--config_file",
+        ROOT / "configs/accelerate/cpus.yaml",
+        "--main_process_port",
+        port or free_port(),
+    ]
+    environment |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    return start("-m", "accelerate.commands.launch", *config, *arguments, **environment)
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    finish(launch(TOY, folder := tmp_path_factory.mktemp("two")))
+    return folder
+
+
+def test_two_ranks_match_one(two_ranks, tmp_path):
+    alone, together = Toy(tmp_path), json.loads((two_ranks / "result.json").read_text())
+    torch.testing.assert_close(
+        load_file(two_ranks / "final.safetensors"), dict(alone.train()), atol=2e-4, rtol=0
+    )
+    assert together["world_size"] == 2 and together["stream_hash"] == alone.record["stream_hash"]
+    assert [identifier for identifier, _ in together["predictions"]] == [
+        e.id for e in alone.examples
+    ]
+
+
+def test_killing_one_rank_loses_nothing(two_ranks, tmp_path):
+    killed = launch(TOY, tmp_path, FAULT="second-rank")
+    killed.communicate(timeout=200)
+    assert killed.returncode and "resuming after step 4" in finish(launch(TOY, tmp_path))
+    assert (tmp_path / "final.safetensors").read_bytes() == (
+        two_ranks / "final.safetensors"
+    ).read_bytes()
+
+
+def test_a_study_on_two_machines(prisme, tmp_path):
+    study = [
+        "run",
+        "smoke",
+        "systems=[frozen,prisme]",
+        "evaluation.regimes=[iid]",
+        "--out",
+        tmp_path,
+    ]
+    prisme(*study, "--stage", "data")
+    port, machines = free_port(), ("--num_machines", 2, "--machine_rank")
+    for node in [
+        launch(*machines, rank, "-m", "prisme_hf", *study, "--world-size", 2, port=port)
+        for rank in (0, 1)
+    ]:
+        finish(node)
+    stages = json.loads((tmp_path / "seed-1/prisme/training.json").read_text())["stages"]
+    assert stages["B"]["world_size"] == stages["C"]["world_size"] == 2
+    assert stages["B"]["node_seconds"] == pytest.approx(2 * stages["B"]["seconds"])
+    ids = [row["id"] for row in read_jsonl(tmp_path / "predictions/dev_iid/frozen.jsonl")]
+    assert len(ids) == len(set(ids)) == 20
+
+
+def test_a_launch_that_connected_nothing_is_refused(prisme, tmp_path):
+    prisme(
+        "run",
+        "smoke",
+        "--out",
+        tmp_path,
+        "--world-size",
+        2,
+        refused="expected 2 connected processes",
+    )

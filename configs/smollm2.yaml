@@ -23,8 +23,8 @@ data:
   adapter_windows: 120
   controller_windows: 8
   scored_per_window: 8
-editor: {width: 64, training_budgets: [1, 2, 4, 8]}
-adapter_training: {steps: 600, batch_size: 24, curriculum: 0.5, text_rows: 1, text_length: 32, text_weight: 0.1}
+editor: {width: 64}
+adapter_training: {steps: 600, batch_size: 24, learning_rate: 0.001, text_rows: 1, text_length: 32, text_weight: 0.1}
 controller_training: {steps: 400}
 # One pass over the same examples. `lora-time` gets as many seconds as all of PRISME's stages.
 lora: {steps: 250, batch_size: 8, learning_rate: 0.002, optimiser: adamw}

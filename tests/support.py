@@ -10,9 +10,11 @@ from functools import cache
 from pathlib import Path
 
 import torch
+import typer
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from prisme_hf import PrismeForCausalLM, to_adapter
+from prisme_hf.cli import app
 from prisme_hf.data.suite.generate import generate_splits
 from prisme_hf.data.suite.splits import SuiteSpec
 from prisme_hf.data.tokenizer import train_tokenizer
@@ -134,6 +136,17 @@ def write_jsonl(path, rows):
 
 def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def flags_of(name):
+    command = typer.main.get_command(app)
+    for word in name.split():
+        command = command.commands[word]
+    return [
+        flag
+        for parameter in command.params
+        for flag in (*parameter.opts, *parameter.secondary_opts)
+    ]
 
 
 def free_port():

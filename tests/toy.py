@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from support import EDITOR, copy_task, small_tokenizer, tiny_lm
 
 from prisme_hf import PrismeForCausalLM
 from prisme_hf.data.examples import read_examples
@@ -24,7 +25,6 @@ from prisme_hf.training.loop import Workplace, train
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Material, Stream
-from support import EDITOR, copy_task, small_tokenizer, tiny_lm
 
 RECIPE = Recipe(steps=8, batch_size=7, micro_tokens=48, checkpoint_seconds=0, learning_rate=0.003)
 

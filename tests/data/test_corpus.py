@@ -4,12 +4,12 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from support import documents, finish, small_tokenizer, start, write_jsonl
 from transformers import AutoTokenizer
 
 from prisme_hf import PrismeError
 from prisme_hf.data import corpus
 from prisme_hf.data.corpus import PARTS, CorpusSpec, build_corpus, open_part
-from support import documents, finish, small_tokenizer, start, write_jsonl
 
 TEXTS = documents(400)
 

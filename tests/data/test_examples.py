@@ -6,12 +6,12 @@ import datasets
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import small_tokenizer
 
 from prisme_hf import PrismeError
 from prisme_hf.data.examples import Columns, Example, read_examples
 from prisme_hf.data.partition import partition
 from prisme_hf.data.prompting import Prompting, require_fit
-from support import small_tokenizer
 
 PAIRS = [
     ("Agent?", "007"),

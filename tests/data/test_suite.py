@@ -4,14 +4,14 @@ from itertools import product
 from random import Random
 
 import pytest
+from solver import chains, solve
+from support import ROOT, SMALL_SUITE, finish, read_jsonl, small_tokenizer, start
 
 from prisme_hf import PrismeError, SuiteBuilder, load_suite
 from prisme_hf.data.suite import generate, splits
 from prisme_hf.data.suite.folder import read_split, write_suite
 from prisme_hf.data.suite.splits import FAMILIES, SPLIT_NAMES, SuiteSpec
 from prisme_hf.storage import sha256_file
-from solver import chains, solve
-from support import ROOT, SMALL_SUITE, finish, read_jsonl, small_tokenizer, start
 
 
 @pytest.mark.parametrize(("family", "template"), product(FAMILIES, range(5)))

@@ -2,6 +2,7 @@ from functools import partial
 
 import pytest
 import torch
+from support import ROUTERS, randomised, small_tokenizer, some_ids, suite_items, tiny_lm
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -15,7 +16,6 @@ from prisme_hf.evaluation.operations import Operations
 from prisme_hf.evaluation.oracles import consult_oracle
 from prisme_hf.evaluation.summary import summarise
 from prisme_hf.evaluation.system import NO_DIAL, Dial, System
-from support import ROUTERS, randomised, small_tokenizer, some_ids, suite_items, tiny_lm
 
 EXAMPLES = [Example.from_item(item) for item in suite_items()[:9]]
 

@@ -10,12 +10,12 @@ import pyarrow.parquet
 import pytest
 import torch
 from huggingface_hub import DatasetCard, ModelCard
+from mock_hub import READ_TOKEN, WRITE_TOKEN, serving
+from support import EDITOR, copy_task, finish, some_ids, start
 from transformers import AutoModelForCausalLM
 
 import prisme_hf
-from mock_hub import READ_TOKEN, WRITE_TOKEN, serving
 from prisme_hf.hub.cards import model_card
-from support import EDITOR, copy_task, finish, some_ids, start
 
 
 def against(hub, program, tmp_path):
@@ -58,9 +58,9 @@ model = "{study}/seed-1/prisme"
 push_to_hub(model, "lab/model", token="{WRITE_TOKEN}")
 push_to_hub("adapter", "lab/adapter", base_model="lab/base", private=True, token="{WRITE_TOKEN}")
 push_to_hub("{study}/data/suite", "lab/suite", token="{WRITE_TOKEN}")
-for options in [{{}}, {{"token": "wrong"}}, {{"token": "{READ_TOKEN}"}}, {{"token": "{WRITE_TOKEN}", "private": True}}]:
+for token in (None, "wrong", "{READ_TOKEN}", "{WRITE_TOKEN}"):
     try:
-        push_to_hub(model, "lab/model", **options)
+        push_to_hub(model, "lab/model", token=token, private=True)
     except PrismeError as error:
         print(error)
 """, folder)  # fmt: skip
@@ -84,7 +84,8 @@ def test_a_failed_upload_commits_nothing(study, tmp_path):
         program = f"""
 import os, sys
 from _prisme_entry import main
-os.environ["HF_TOKEN"], sys.argv = "{WRITE_TOKEN}", ["prisme", "publish", "{study}/seed-1/prisme", "lab/model"]
+os.environ["HF_TOKEN"] = "{WRITE_TOKEN}"
+sys.argv = ["prisme", "publish", "{study}/seed-1/prisme", "lab/model"]
 try:
     main()
 except SystemExit as stop:

@@ -5,11 +5,11 @@ import torch
 from peft import AutoPeftModelForCausalLM, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from safetensors.torch import load_file, save_file
+from support import EDITOR, assert_close, randomised, some_ids, tiny_lm
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin, PreTrainedModel
 
 from prisme_hf import PrismeAdapterConfig, PrismeForCausalLM, from_adapter, to_adapter
 from prisme_hf.model import private
-from support import EDITOR, assert_close, randomised, some_ids, tiny_lm
 
 IDS = some_ids(2, 7)
 

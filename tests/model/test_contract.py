@@ -4,9 +4,8 @@ import copy
 
 import pytest
 import torch
-from transformers import pipeline
-
 from support import ARCHITECTURES, assert_close, randomised, small_tokenizer, some_ids, tiny_lm
+from transformers import pipeline
 
 DIAL = {"budget": 4, "router": "norm"}
 NEW = 5

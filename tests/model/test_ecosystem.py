@@ -5,10 +5,10 @@ import pytest
 import torch
 import yaml
 from peft import get_peft_model
+from support import EDITOR, copy_task, randomised, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 from prisme_hf import PrismeAdapterConfig, PrismeForCausalLM, to_adapter
-from support import EDITOR, copy_task, randomised, write_jsonl
 
 TRAINING = {"max_steps": 30, "learning_rate": 0.02, "logging_steps": 10, "use_cpu": True}
 TRAINING |= {"report_to": [], "save_strategy": "no", "disable_tqdm": True}

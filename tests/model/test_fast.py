@@ -2,10 +2,10 @@ import shutil
 
 import pytest
 import torch
+from support import randomised, some_ids, tiny_lm
 from torch._dynamo.utils import counters
 
 from prisme_hf.model.fast import Compiled
-from support import randomised, some_ids, tiny_lm
 
 
 def decode(model, length, **dial):

@@ -4,11 +4,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import ROUTERS, assert_close, finish, randomised, some_ids, start, tiny_lm
 
 from prisme_hf import PrismeForCausalLM, Router, register_router
 from prisme_hf.model import editor as editor_module
 from prisme_hf.model.routers import ROUTERS as REGISTRY
-from support import ROUTERS, assert_close, finish, randomised, some_ids, start, tiny_lm
 
 every_router = pytest.mark.parametrize("router", ROUTERS)
 

@@ -4,15 +4,15 @@ import json
 import shutil
 
 import pytest
+from support import ROOT, SMALL_SUITE, read_jsonl
 
 from prisme_hf import SuiteBuilder, load_suite
 from prisme_hf.data.corpus import open_part
 from prisme_hf.data.examples import read_examples
 from prisme_hf.data.suite.folder import read_split
+from prisme_hf.evaluation.system import load_system
 from prisme_hf.protocol.seal import Protocol, SealedError
 from prisme_hf.training.states import weights_digest
-from prisme_hf.evaluation.system import load_system
-from support import ROOT, SMALL_SUITE, read_jsonl
 
 
 def test_the_repositorys_own_protocol_is_a_sealed_draft():

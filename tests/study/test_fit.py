@@ -2,10 +2,10 @@ import json
 
 import pytest
 from peft import AutoPeftModelForCausalLM
+from support import EDITOR, copy_task, documents, save_base, write_jsonl
 
 import prisme_hf
 from prisme_hf.evaluation.system import load_system
-from support import EDITOR, copy_task, documents, save_base, write_jsonl
 
 CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"  # noqa: E501
 

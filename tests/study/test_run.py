@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 from safetensors.torch import load_file
+from support import ROOT, finish, read_jsonl, start, write_jsonl
 
 from prisme_hf.evaluation.system import load_system
 from prisme_hf.storage import exclusive
 from prisme_hf.study.tables import Table
-from support import ROOT, finish, read_jsonl, start, write_jsonl
 
 SMALL = ["smoke", "systems=[frozen,prisme]", "evaluation.regimes=[iid]"]
 
@@ -126,7 +126,7 @@ def test_other_peoples_methods_join_the_report(prisme, copied, tmp_path):
         "patient",
     ]
     prisme("eval", copied / "seed-1/prisme", *mine)
-    prisme("eval", copied / "seed-1/prisme", *mine, refused="already holds patient.seed-1")
+    prisme("eval", copied / "seed-1/prisme", *mine[2:], refused="already holds patient.seed-1")
     prisme("eval", copied / "matched", "--run", copied, "--name", "plain")
     finish(start(ROOT / "examples/guess_last_word.py", copied / "data/suite", guesses))
     prisme("eval", guesses, "--run", copied, "--name", "guess")

@@ -2,9 +2,9 @@ import json
 import re
 
 import pytest
+from support import randomised, small_tokenizer, tiny_lm
 
 import prisme_hf
-from support import randomised, small_tokenizer, tiny_lm
 
 HOSTILE = "</script><img src=x onerror=alert(1)> [red]x[/red] \x1b[2J {{ 7 * 7 }}"
 

@@ -7,6 +7,8 @@ import signal
 import pytest
 import torch
 from safetensors.torch import load_file
+from support import ROOT, finish, read_jsonl, start
+from toy import RECIPE, Toy
 
 from prisme_hf import PrismeError
 from prisme_hf.errors import InterruptedRunError
@@ -15,8 +17,6 @@ from prisme_hf.training import checkpoint
 from prisme_hf.training.clock import Cap
 from prisme_hf.training.loop import CHECKPOINT
 from prisme_hf.training.monitor import peak_flops
-from support import ROOT, finish, read_jsonl, start
-from toy import RECIPE, Toy
 
 
 def assert_identical(a, b):

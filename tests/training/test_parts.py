@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import assert_close, tiny_lm
+from toy import Toy
 
 from prisme_hf import PrismeError
 from prisme_hf.data.examples import Example
@@ -23,8 +25,6 @@ from prisme_hf.training.optimiser import orthogonalise
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Material, Stream
-from support import assert_close, tiny_lm
-from toy import Toy
 
 ROWS = TokenRows.from_pairs([([1 + n] * (2 + n % 7), [n] * (1 + n % 3)) for n in range(24)])
 DEPTHS = np.arange(24) % 4 + 1

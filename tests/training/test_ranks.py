@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-
 from support import ROOT, finish, free_port, read_jsonl, start
 from toy import Toy
 

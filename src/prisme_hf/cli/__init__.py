@@ -1,5 +1,6 @@
 """Arguments and printing. Commands import what they need when they run, so `--help` is instant."""
 
+import gc
 import os
 import sys
 
@@ -33,6 +34,7 @@ def main() -> None:
     for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(name, "1")
     keep_freed_memory()
+    gc.set_threshold(100_000)  # or a fifth of the start is spent scanning torch's modules
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="prisme", standalone_mode=False))
     except typer.TyperException as error:

@@ -28,7 +28,7 @@ def fit(
     out: Annotated[Path, Option(help="Gets the adapter.")],
     steps: int = 600,
     batch_size: int = 32,
-    learning_rate: float = 2e-3,
+    learning_rate: float = 1e-3,
     seed: Annotated[int, Option(min=0, max=2**31 - 1)] = 1,
     eval_data: Annotated[
         str | None, Option(help="Held-out rows; by default a tenth of the data.")
@@ -99,7 +99,7 @@ def generate(
     from ..terminal import printable, say
 
     system = load_system(model)
-    dial = system.dial(router, budget and whole_number(budget))
+    dial = system.dial(router, whole_number(budget))
     result = answer(system.on_fast_path() if fast else system, prompt, dial, max_new_tokens)
     show("\n".join(map(printable, result.text.strip().split("\n"))))
     if system.thinks:
@@ -123,10 +123,10 @@ def trace(
     result = follow(
         model,
         prompt,
-        budget=budget and whole_number(budget),
+        budget=whole_number(budget),
         router=router,
         max_new_tokens=max_new_tokens,
-    )  # type: ignore[arg-type]
+    )
     show(result)
     if html:
         write_text(html, result.html())

@@ -30,9 +30,9 @@ def show(*things: Any) -> None:
             console.print(thing, soft_wrap=isinstance(thing, str))
 
 
-def whole_number(text: str) -> Any:
+def whole_number(text: str | None) -> Any:
     """A number if it is one. Anything else goes on as it is, to be refused with the choices."""
-    return int(text) if text.removeprefix("-").isdecimal() else text
+    return int(text) if text and text.removeprefix("-").isdecimal() else text
 
 
 def store_json(path: Path | None, content: dict[str, Any]) -> None:

@@ -39,10 +39,16 @@ def run(
     if dry_run:
         show(plan(settings))
         return
-    only = {"stages": stage or (), "seeds": seed or (), "systems": system or ()}
     result = run_study(
-        settings, folder, Protocol(protocol), test=test, world_size=world_size, **only
-    )  # type: ignore[arg-type]
+        settings,
+        folder,
+        Protocol(protocol),
+        stages=stage or (),
+        seeds=seed or (),
+        systems=system or (),
+        test=test,
+        world_size=world_size,
+    )
     if result:
         show(result.verdicts, result.results, *result.headline, f"Report: {folder / 'report.html'}")
         model = Run(folder, settings).model(Job("prisme", settings.seeds[0]))

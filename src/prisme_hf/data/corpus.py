@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
@@ -179,7 +179,7 @@ def _encode(folder: Path, spec: CorpusSpec, source: DocumentSource, state: dict[
         blocks = _blocks(_fresh(source.documents(state["revision"], skipped), seen))
         # The next block is read and hashed while this one is encoded, which frees the GIL.
         reader = stack.enter_context(ThreadPoolExecutor(1))
-        upcoming = reader.submit(next, blocks, [])
+        upcoming: Future[list[tuple[int, Document]]] = reader.submit(next, blocks, [])
         advance = stack.enter_context(progress("corpus blocks", None))
         while room() > 0 and (block := upcoming.result()):
             upcoming = reader.submit(next, blocks, [])

@@ -49,9 +49,8 @@ class DocumentSource:
 
     def _files(self) -> list[Path]:
         path = Path(self.name).expanduser()
-        found = (
-            path.rglob("*") if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
-        )  # noqa: PTH207
+        matches = glob.iglob(str(path), recursive=True)  # noqa: PTH207 - the pattern may be absolute
+        found = path.rglob("*") if path.is_dir() else map(Path, matches)
         files = [path] if path.is_file() else sorted(found)
         files = [f for f in files if f.suffix.lower() in SUFFIXES and not f.name.startswith(".")]
         is_hub_name = self.name.count("/") == 1 and not (path.exists() or path.parent.exists())

@@ -50,10 +50,10 @@ class Columns:
         pairs = [(p, a) for p in prompts for a in answers if p in keys and a in keys]
         if pairs or self.prompt or self.answer:
             return list(pairs)
-        # `text` beside a lone prompt or answer column is more likely the other half than plain text.
+        # `text` beside a lone prompt or answer column is likelier its other half than plain text.
         half = any(key in keys for key in (*prompts, *answers))
         alone = ("messages",) if half else ("messages", "text")
-        return [(None, key) for key in alone if key in keys][:1]
+        return next(([(None, key)] for key in alone if key in keys), [])
 
 
 def read_examples(source: Source, columns: Columns | None = None) -> list[Example]:

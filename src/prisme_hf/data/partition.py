@@ -27,9 +27,7 @@ def partition(
     if held_out is not None:
         parts["held-out"] = list(held_out)
         if shared := [e for key in set(map(_key, held_out)) for e in groups.pop(key, [])]:
-            say(
-                f"{len(shared):,} examples repeat a prompt of the evaluation data, and are not trained on"
-            )
+            say(f"{len(shared):,} examples repeat an evaluation prompt, and are not trained on")
     if len(groups) < MIN_PROMPTS:
         raise PrismeError(
             f"the data has {len(groups)} different prompts to train on; at least {MIN_PROMPTS} are "

@@ -61,7 +61,7 @@ class Prompting:
     @classmethod
     def load(cls, path: Path) -> "Prompting":
         stored = read_json(path)
-        return cls(**stored | {"stop_token_ids": tuple(stored["stop_token_ids"])})
+        return cls(stop_token_ids=tuple(stored.pop("stop_token_ids")), **stored)
 
     def encode_prompts(
         self, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[str | Messages]
@@ -69,7 +69,7 @@ class Prompting:
         return self._encode(tokenizer, [self._render(tokenizer, prompt) for prompt in prompts])
 
     def encode(self, tokenizer: PreTrainedTokenizerBase, examples: Sequence[Example]) -> TokenRows:
-        """Prompts get exactly the tokens they will have at generation; answers follow, then stop."""
+        """Prompts get the very tokens they will have at generation; answers follow, then stop."""
         pairs = []
         for start in range(0, len(examples), _ENCODE_ROWS):
             chunk = examples[start : start + _ENCODE_ROWS]
@@ -105,7 +105,7 @@ class Prompting:
         return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
 
     def _encode(self, tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
-        # A chat template writes its own special tokens. Callers check lengths, with better messages.
+        # A chat template writes its own special tokens. Callers check lengths, and say more.
         options = {"add_special_tokens": not self.chat, "return_attention_mask": False}
         return tokenizer(texts, verbose=False, **options)["input_ids"]
 

@@ -60,7 +60,7 @@ class _Stopwatch:
 def _decode(
     contender: Contender, ids: Tensor, cache: Any, tokens: int, stops: tuple[int, ...]
 ) -> tuple[float, float]:
-    """Seconds and actions per token, from the prompt's last token on: that is where thinking starts."""
+    """Seconds and actions per token, from the prompt's last token on, where thinking starts."""
     model, stopwatch, cache = contender.model, _Stopwatch(), copy.deepcopy(cache)
     with greedy(model, stops), counting_actions(model) as counts:
         model.generate(

@@ -24,7 +24,7 @@ class ExactMatch(evaluate.Metric):
     def _info(self) -> evaluate.MetricInfo:
         text = datasets.Value("string")
         return evaluate.MetricInfo(
-            description="The share of predictions equal to their reference, once both are stripped.",
+            description="The share of predictions equal to their reference, both stripped.",
             citation="",
             features=datasets.Features({"predictions": text, "references": text}),
         )

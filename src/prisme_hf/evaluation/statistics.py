@@ -20,7 +20,7 @@ Scores = Mapping[Any, float] | ArrayLike
 
 @dataclass(frozen=True)
 class Interval:
-    """A mean and its 95 % interval. Where there is none, the bounds are None and `note` says why."""
+    """A mean and its 95 % interval. Without one, the bounds are None and `note` says why."""
 
     mean: float
     low: float | None

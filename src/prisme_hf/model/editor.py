@@ -130,8 +130,8 @@ class Editor(nn.Module):
             recent=F.normalize(recent, dim=-1, eps=1e-6),
             context=context,
             slots=states.new_zeros(len(rows), SLOTS, context.shape[1]),
-            total=torch.zeros_like(recent[:, 0]),
-            last_edit=torch.zeros_like(recent[:, 0]),
+            total=states.new_zeros(context.shape),
+            last_edit=states.new_zeros(context.shape),
         )
 
     def act(self, workspace: Workspace, sight: Sight, source: Tensor, target: Tensor) -> Thought:

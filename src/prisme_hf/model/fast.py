@@ -10,6 +10,7 @@ import copy
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,11 +22,11 @@ from transformers import DynamicCache, PreTrainedModel
 from .backbone import decoder_of
 from .editor import Editor, Thought
 from .memory import Sight
-from .private import COMPILER_ERRORS, with_submodule
+from .private import CompilerError, of_any_length, with_submodule
 from .settings import MAX_BUDGET
 from .workspace import Workspace
 
-# Shorter caches take the stock path: the compiler would make graphs of their own for them.
+# Shorter caches, and texts within one key window, take the stock path: each would need its own graph.
 _SHORTEST_CACHE = 2
 
 
@@ -36,9 +37,8 @@ class _MultiplyAndSum(TorchFunctionMode):
             and args[0].numel() == args[0].shape[-1]
             and type(args[1]) is nn.Parameter
         ):
-            vector, weight, bias = (*args, None)[:3]
-            product = (vector[..., None, :] * weight).sum(-1)
-            return product if bias is None else product + bias
+            product = (args[0][..., None, :] * args[1]).sum(-1)
+            return product if len(args) < 3 or args[2] is None else product + args[2]
         return func(*args, **kwargs or {})
 
 
@@ -49,13 +49,16 @@ class Compiled:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self.compiled = torch.compile(function, options={"cpp_wrapper": True})
+
+    @cached_property
+    def compiled(self) -> Callable[..., Any]:
+        return torch.compile(self.function)
 
     def __call__(self, *args: Any) -> Any:
         if Compiled.failure is None:
             try:
                 return self.compiled(*args)
-            except COMPILER_ERRORS as error:
+            except CompilerError as error:
                 Compiled.failure = str(error).strip().split("\n")[0]
                 warnings.warn(
                     f"no fast path, so decoding as usual: {Compiled.failure}", stacklevel=2
@@ -96,13 +99,22 @@ def _is_single(tensor: Tensor | None, trailing: int) -> bool:
     return tensor.shape[: tensor.ndim - trailing].numel() == 1
 
 
-class _FastDecoder(nn.Module):
-    def __init__(self, decoder: nn.Module) -> None:
-        super().__init__()
-        self.decoder = decoder
+class _StandIn(nn.Module):
+    """Answers for a module in everything but its forward."""
 
+    def __init__(self, stock: nn.Module) -> None:
+        super().__init__()
+        self.stock = stock
+
+    def __getattr__(self, name: str) -> Any:
+        stock = super().__getattr__("stock")
+        return stock if name == "stock" else getattr(stock, name)
+
+
+class _FastDecoder(_StandIn):
     def forward(self, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
-        cache, mask = kwargs.get("cache"), kwargs.get("attention_mask")
+        cache: Any = kwargs.get("cache")
+        mask = kwargs.get("attention_mask")
         if (
             _is_single(input_ids, 0)
             and type(cache) is DynamicCache
@@ -112,38 +124,28 @@ class _FastDecoder(nn.Module):
         ):
             # The backbone's layers alone, so that one graph serves it with or without an editor.
             own = copy.copy(cache)
-            own.layers = cache.layers[: self.decoder.config.num_hidden_layers]
+            own.layers = cache.layers[: self.config.num_hidden_layers]
             for layer in own.layers:
-                layer.keys, layer.values = (_growing(t, 2) for t in (layer.keys, layer.values))
+                layer.keys, layer.values = (
+                    of_any_length(t.contiguous(), 2) for t in (layer.keys, layer.values)
+                )
             ids, positions = (_plain(t) for t in (input_ids, kwargs.get("position_ids")))
-            decoded = _decoder_step(self.decoder, ids, positions, own)
+            decoded = _decoder_step(self.stock, ids, positions, own)
             decoded.cache = cache
             return decoded
-        return self.decoder(input_ids=input_ids, **kwargs)
+        return self.stock(input_ids=input_ids, **kwargs)
 
 
-class _FastHead(nn.Module):
-    def __init__(self, head: nn.Module) -> None:
-        super().__init__()
-        self.head = head
-
-    @property
-    def weight(self) -> Any:
-        return self.head.weight
-
+class _FastHead(_StandIn):
     def forward(self, hidden: Tensor) -> Tensor:
-        return _head_step(self.head, _plain(hidden)) if _is_single(hidden, 1) else self.head(hidden)
+        return (
+            _head_step(self.stock, _plain(hidden)) if _is_single(hidden, 1) else self.stock(hidden)
+        )
 
 
 def _plain(tensor: Tensor | None) -> Any:
     """A slice keeps its parent's strides, and the compiler would tell those apart."""
     return None if tensor is None else tensor.flatten().clone().view(tensor.shape)
-
-
-def _growing(tensor: Tensor, dimension: int) -> Tensor:
-    tensor = tensor.contiguous()
-    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
-    return tensor
 
 
 def fast_backbone(lm: PreTrainedModel) -> PreTrainedModel:
@@ -156,15 +158,15 @@ def fast_backbone(lm: PreTrainedModel) -> PreTrainedModel:
 
 
 def fast_editor(editor: Editor) -> Editor:
-    """An editor that shares the weights of `editor`, and acts for single tokens in compiled code."""
+    """It shares the weights of `editor`, and acts for single tokens in compiled code."""
     steps = [torch.tensor([step]) for step in range(MAX_BUDGET)]  # data, not constants of the graph
 
     def act(workspace: Workspace, sight: Sight, source: Tensor, target: Tensor) -> Thought:
-        if not _is_single(source, 0) or sight.distance.shape[1] <= _SHORTEST_CACHE:
+        if not _is_single(source, 0) or sight.distance.shape[1] <= editor.settings.key_window:
             return editor.act(workspace, sight, source, target)
         if workspace.step == 0:
             for tensor in sight[:5]:
-                torch._dynamo.maybe_mark_dynamic(tensor, 1)
+                of_any_length(tensor, 1)
         as_data = replace(workspace, step=steps[workspace.step])  # type: ignore[arg-type]
         thought = _action(editor, as_data, sight, source, target)
         return thought._replace(workspace=replace(thought.workspace, step=workspace.step + 1))

@@ -92,4 +92,4 @@ def shifted(scores: Tensor, window: int, later: bool) -> Tensor:
     Moved `later`, the copies come in reverse order, which saves a flip.
     """
     padding = (window - 1, 0) if later else (0, window - 1)
-    return F.pad(scores, padding).unfold(-1, scores.shape[-1], 1)
+    return F.pad(scores, padding).unfold(-1, window, 1).mT

@@ -47,7 +47,7 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         if isinstance(backbone, str | os.PathLike):
             lm = AutoModelForCausalLM.from_pretrained(backbone)
         require_supported(lm)
-        model = cls(PrismeConfig(text_config=copy.deepcopy(lm.config), **settings), lm)
+        model = cls(PrismeConfig(**settings | {"text_config": copy.deepcopy(lm.config)}), lm)
         model.config.text_config = lm.config
         model.generation_config = copy.deepcopy(lm.generation_config)
         return model.eval()

@@ -5,14 +5,20 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
-from torch._dynamo.exc import BackendCompilerFailed
-from torch._inductor.exc import InductorError
+from torch._dynamo import maybe_mark_dynamic
+from torch._dynamo.exc import ShortenTraceback
 from transformers import GenerationMixin
 
 Module = TypeVar("Module", bound=nn.Module)
 
-COMPILER_ERRORS = (BackendCompilerFailed, InductorError)
+CompilerError = ShortenTraceback  # what a backend's failures derive from
 EDITORS = "prisme_editors"  # the adapters' ModuleDict
+
+
+def of_any_length(tensor: Tensor, dimension: int) -> Tensor:
+    """Tell the compiler that this dimension varies, before it bakes a size into its graph."""
+    maybe_mark_dynamic(tensor, dimension)
+    return tensor
 
 
 def with_submodule(module: Module, name: str, replacement: Any) -> Module:

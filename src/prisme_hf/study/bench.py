@@ -43,7 +43,8 @@ def bench(
     prompts: Sequence[str] = (),
 ) -> dict[str, Any]:
     """A folder is timed on real prompts, and a config on random weights of its size."""
-    folder, stops = Path(source), ()
+    folder = Path(source)
+    stops: tuple[int, ...] = ()
     if (folder / CONFIG).is_file():
         inputs = Inputs(Run.open(folder))
         entries, ids = _of_run(inputs), _run_prompts(inputs, items)

@@ -68,9 +68,7 @@ class Evaluation:
         if self.answer_pattern:
             compile_pattern(self.answer_pattern)
         if self.data and (self.splits or self.into or self._is_file):
-            raise PrismeError(
-                "--eval-data replaces the suite: it goes with a model, and no --split or --run"
-            )
+            raise PrismeError("--eval-data goes with a model, and with neither --split nor --run")
         if self.into and (
             self.items or not self.name or self.name in Run.open(self.into).config.systems
         ):
@@ -84,7 +82,7 @@ class Evaluation:
                 Protocol(self.protocol).require_unsealed(split)
             if self.into and self._run and self._run.predictions(split, self._job).exists():
                 raise PrismeError(
-                    f"{self.into} already holds {self._job} on {split}; choose another --name or --seed"
+                    f"{self.into} already holds {self._job} on {split}; change --name or --seed"
                 )
 
     def _predict(self) -> Iterator[tuple[str, Predictions]]:
@@ -105,7 +103,8 @@ class Evaluation:
             yield split, predictions
 
     def _items(self, split: str) -> list[Any]:
-        protocol, scored = Protocol(self.protocol), {}
+        protocol = Protocol(self.protocol)
+        scored: dict[str, Any] = {}
         if is_test(split):
             scored = (
                 {"file": sha256_file(Path(self.source))}
@@ -145,7 +144,10 @@ class Evaluation:
     @cached_property
     def _system(self) -> System:
         system = load_system(self.source)
-        chosen = {"answer_pattern": self.answer_pattern, "max_new_tokens": self.max_new_tokens}
+        chosen: dict[str, Any] = {
+            "answer_pattern": self.answer_pattern,
+            "max_new_tokens": self.max_new_tokens,
+        }
         if not (self.data or (Path(self.source) / TRAINING).exists()):  # never taught to stop
             system = replace(
                 system,
@@ -159,7 +161,9 @@ class Evaluation:
     def _dials(self) -> list[Dial]:
         system = self._system
         if self.budgets or self.routers or not system.thinks:
-            pairs = product(self.routers or [None], self.budgets or [None])
+            default = system.dial()
+            routers = self.routers or [default.router if system.thinks else ""]
+            pairs = product(routers, self.budgets or [default.budget])
             return list(dict.fromkeys(system.dial(*pair) for pair in pairs))
         return list(
             dict.fromkeys([*(Dial("uniform", budget) for budget in (0, 1, 2, 4, 8)), system.dial()])

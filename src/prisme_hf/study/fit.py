@@ -78,7 +78,7 @@ def fit(
     *,
     steps: int = 600,
     batch_size: int = 32,
-    learning_rate: float = 2e-3,
+    learning_rate: float = 1e-3,
     seed: int = 1,
     eval_data: Source | None = None,
     max_examples: int | None = None,
@@ -260,11 +260,10 @@ def _fit_lora(
     steps = min(recipe.steps, -(-LORA_EPOCHS * len(material.examples) // recipe.batch_size))
     recipe = recipe.model_copy(update={"steps": steps})
     torch.manual_seed(seed)
-    adapted = matched_lora(system.backbone, count_parameters(system.model.editor))
+    wanted = count_parameters(system.model.editor)
+    adapted = matched_lora(system.backbone, wanted)
     trained, _ = adapted.get_nb_trainable_parameters()
-    say(
-        f"LoRA: {trained:,} parameters (PRISME: {count_parameters(system.model.editor):,}), {steps} steps"
-    )
+    say(f"LoRA: {trained:,} parameters to PRISME's {wanted:,}, for {steps} steps")
     objective = LanguageObjective(system.backbone, Stream(material, recipe, [1], seed))
     with PeakMemory() as memory:
         stage = train(objective, recipe, Workplace(out / "work" / "lora", "lora"))

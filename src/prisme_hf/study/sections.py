@@ -77,15 +77,16 @@ def results_table(
                 *cells,
                 score(evidence.select(condition), intervals),
                 number(actions),
-                number(timing and timing["ratio"]),
+                number(timing["ratio"] if timing else None),
             ]
         )
     note = (
-        f"Exact match (%) of free greedy generation. Actions are per token on {splits[0]}, EOS left "
+        f"Exact match (%) of greedy generation. Actions are per token on {splits[0]}, EOS left "
         "out. Latency is per token at batch 1, in units of the backbone's. "
     )
     columns = ["system", *(split.split("_")[1] for split in splits), "pooled", "actions", "latency"]
-    title = f"{'Controls' if intervals else 'Results'} on the {'test' if evidence.tier == 'test' else 'development'} splits"
+    tier = "test" if evidence.tier == "test" else "development"
+    title = f"{'Controls' if intervals else 'Results'} on the {tier} splits"
     return Table(title, columns, rows, note + INTERVALS * intervals)
 
 
@@ -141,7 +142,7 @@ def skills_table(evidence: Evidence) -> Table:
         )
         rows.append(
             [
-                f"learned pairs minus random pairs, both with learned stopping ({spent} actions)",
+                f"learned minus random pairs, both with learned stopping ({spent} actions)",
                 shown.format(100),
             ]
         )
@@ -164,7 +165,7 @@ def skills_table(evidence: Evidence) -> Table:
                         ]
                     )
     note = (
-        "Oracles see the target, and are ceilings. A noise control picks the best of as many random "
+        "Oracles see the target: they are ceilings. A noise control is the best of as many random "
         "perturbations of the same size: what it gains over random pairs is mere selection."
     )
     return Table("Choosing pairs, and the oracles", ["comparison", "exact match"], rows, note)
@@ -233,7 +234,7 @@ def systems_table(evidence: Evidence) -> Table:
         "seconds",
         "peak MB",
     ]
-    note = "Figures are the first seed's. Systems with one stream hash saw the same batches in the same order."
+    note = "Figures are the first seed's. Systems with one stream hash saw the same batches."
     return Table("Systems", columns, rows, note, text_columns=4)
 
 

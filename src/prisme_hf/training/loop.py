@@ -38,6 +38,9 @@ class Objective(nn.Module):
     def draw(self, step: int) -> Step[Any]:
         raise NotImplementedError
 
+    def trained_weights(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
     def takes_muon(self, name: str, weight: Tensor) -> bool:
         return weight.ndim == 2
 
@@ -68,8 +71,8 @@ def train(objective: Objective, recipe: Recipe, place: Workplace) -> dict[str, A
         project_dir=place.folder,
     )
     objective.to(accelerator.device)
-    weights: dict[str, Tensor] = {n: p for n, p in objective.named_parameters() if p.requires_grad}
-    optimiser = _optimiser(objective, weights, recipe)
+    weights = objective.trained_weights()
+    optimiser = make_optimiser(objective, recipe)
     decisive = recipe.model_dump(exclude={"checkpoint_seconds"})
     fingerprint = sha256_json([decisive, objective.draw(0).digest.hex(), list(weights)])
     path = place.folder / CHECKPOINT
@@ -127,8 +130,8 @@ def train(objective: Objective, recipe: Recipe, place: Workplace) -> dict[str, A
     return asdict(progress) | clock.read() | {"complete": complete, "world_size": ranks}
 
 
-def _optimiser(objective: Objective, weights: dict[str, Tensor], recipe: Recipe) -> Muon:
-    uses_muon = recipe.optimiser == "muon"
+def make_optimiser(objective: Objective, recipe: Recipe) -> Muon:
+    weights, uses_muon = objective.trained_weights(), recipe.optimiser == "muon"
     matrices = {n: w for n, w in weights.items() if uses_muon and objective.takes_muon(n, w)}
     others = [weight for name, weight in weights.items() if name not in matrices]
     return Muon(matrices.values(), others, recipe.learning_rate, recipe.weight_decay)

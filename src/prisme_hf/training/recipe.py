@@ -19,7 +19,7 @@ class Recipe(BaseModel):
     text_length: int = Field(128, ge=2)
     text_weight: float = Field(1, ge=0)
     optimiser: Literal["muon", "adamw"] = "muon"
-    learning_rate: float = Field(2e-3, gt=0)
+    learning_rate: float = Field(1e-3, gt=0)
     warmup_steps: int = Field(100, ge=0)
     decay_share: float = Field(0.3, ge=0, le=1)
     weight_decay: float = Field(0, ge=0)

@@ -29,7 +29,7 @@ def weights_digest(model: nn.Module) -> str:
 
 
 class StateStore:
-    """States of `rows`, in 16 bits. Rows past the cap are recomputed whenever they are asked for."""
+    """States of `rows`, in 16 bits. Rows past the cap are recomputed when asked for."""
 
     def __init__(self, lm: PreTrainedModel, rows: TokenRows, folder: Path, cap_gb: float) -> None:
         self.lm, self.rows = lm, rows

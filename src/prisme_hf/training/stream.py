@@ -111,7 +111,7 @@ class Stream:
             0 if source else recipe.prompt_weight / max(1, (chosen.prompt_lengths - 1).sum())
         )
         seeds = np.random.default_rng([self.seed, 3, step, source]).integers(2**31, size=len(rows))
-        lessons = []
+        lessons: list[Lesson] = []
         for group in chosen.by_length(recipe.micro_tokens * state.num_processes):
             mine = group[state.process_index :: state.num_processes]
             is_spare = not len(mine)  # every rank joins every gradient exchange, if with nothing

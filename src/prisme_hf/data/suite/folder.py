@@ -18,9 +18,9 @@ SUITE_VERSION = 1
 
 def write_suite(folder: Path, spec: SuiteSpec, protocol: Protocol | None = None) -> dict[str, Any]:
     """Build the suite. Test rows are written only if a protocol is given, and it is unsealed."""
-    if (folder / MANIFEST).exists():
-        if read_json(folder / MANIFEST).get("spec") != spec.model_dump():
-            raise PrismeError(f"{folder} holds other data; choose a new folder")
+    earlier = folder / MANIFEST
+    if earlier.exists() and read_json(earlier).get("spec") != spec.model_dump():
+        raise PrismeError(f"{folder} holds other data; choose a new folder")
     summaries = {}
     with progress("suite", len(SPLIT_NAMES)) as advance:
         for split in generate_splits(spec):

@@ -1,0 +1,48 @@
+"""Peak tensor memory of one training step: a 1,000-token answer, and a 150,000-token vocabulary."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from shared import begin, random_backbone, random_rows
+
+from prisme_hf import PrismeForCausalLM
+from prisme_hf.evaluation.latency import peak_bytes
+from prisme_hf.study.systems import count_parameters
+from prisme_hf.training.editing import EditorObjective
+from prisme_hf.training.language import LanguageObjective, matched_lora
+from prisme_hf.training.recipe import Recipe
+from prisme_hf.training.states import StateStore
+from prisme_hf.training.stream import Material, Stream
+
+
+def main(folder: Path) -> None:
+    lm, rows = (
+        random_backbone("pilot-103m", "backbone.vocab_size=150000"),
+        random_rows(1, 50, 1000, 150_000),
+    )
+    stream, model = (
+        Stream(Material(rows), Recipe(batch_size=1), [8], 0),
+        PrismeForCausalLM.from_backbone(lm),
+    )
+    (lesson,), ids = stream[0].parts, torch.tensor(rows.ids[None]).long()
+    editing = EditorObjective(model, stream, [StateStore(lm, rows, folder, 0)])
+    peaks = {
+        "editor at budget 8, states recomputed": peak_bytes(
+            lambda: editing(lesson).backward(), model
+        )
+    }
+    matched_lora(lm, count_parameters(model.editor))
+    chunked = LanguageObjective(lm, stream)
+    peaks["LoRA with our chunked loss"] = peak_bytes(lambda: chunked(lesson).backward(), lm)
+    peaks["LoRA with the model's own loss"] = peak_bytes(
+        lambda: lm(ids, labels=ids).loss.backward(), lm
+    )
+    for name, peak in peaks.items():
+        print(f"{name}: {peak / 1e6:,.0f} MB, weights included")
+
+
+if __name__ == "__main__":
+    begin()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

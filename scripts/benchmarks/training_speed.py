@@ -1,0 +1,65 @@
+"""Editor against LoRA of the same size, per example with short answers, at the 103M shape."""
+
+import copy
+import tempfile
+from itertools import count
+from pathlib import Path
+
+from shared import begin, interleaved, random_backbone, random_rows
+
+from prisme_hf import PrismeForCausalLM
+from prisme_hf.study.systems import count_parameters
+from prisme_hf.training.editing import EditorObjective
+from prisme_hf.training.language import LanguageObjective, matched_lora
+from prisme_hf.training.loop import Objective, make_optimiser
+from prisme_hf.training.recipe import Recipe
+from prisme_hf.training.states import StateStore
+from prisme_hf.training.stream import Material, Stream
+
+BATCH = 64
+
+
+def main(folder: Path) -> None:
+    lm, rows = random_backbone(), random_rows(BATCH, 33, 2, 32768)
+    adapted, model = copy.deepcopy(lm), PrismeForCausalLM.from_backbone(lm)
+    matched_lora(adapted, count_parameters(model.editor))
+
+    def stream(optimiser: str) -> Stream:
+        recipe = Recipe(
+            batch_size=BATCH,
+            optimiser=optimiser,
+            micro_tokens=1200 if optimiser == "adamw" else 8192,
+        )
+        return Stream(Material(rows), recipe, [4, 8], 0)
+
+    def stepper(objective: Objective) -> object:
+        optimiser, steps = make_optimiser(objective, objective.stream.recipe), count()
+
+        def step() -> None:
+            for lesson in objective.draw(next(steps)).parts:
+                objective(lesson).backward()
+            optimiser.step()
+            optimiser.zero_grad()
+
+        return step
+
+    stored, recomputed = (StateStore(lm, rows, folder, cap) for cap in (1, 0))
+    seconds = interleaved(
+        {
+            "editor on stored states": stepper(EditorObjective(model, stream("muon"), [stored])),
+            "editor, first pass": stepper(EditorObjective(model, stream("muon"), [recomputed])),
+            "LoRA": stepper(LanguageObjective(adapted, stream("adamw"))),
+        },
+        repeats=4,
+    )
+    for name, taken in seconds.items():
+        print(
+            f"{name}: {1000 * taken / BATCH:.1f} ms an example, "
+            f"{seconds['LoRA'] / taken:.1f}x LoRA's speed"
+        )
+
+
+if __name__ == "__main__":
+    begin()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

@@ -1,0 +1,77 @@
+"""The layout, the entry point, and the manual's examples."""
+
+import ast
+import re
+import shlex
+
+import pytest
+from support import ROOT, SMALL_SUITE, copy_task, finish, flags_of, start, write_jsonl
+
+from prisme_hf.model.settings import SETTING_NAMES
+
+LAYERS = ["model", "protocol", "data", "evaluation", "training", "hub", "study", "cli"]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_down(layer):
+    package = ROOT / "src/prisme_hf"
+    for path in (package / layer).rglob("*.py"):
+        depth = len(path.relative_to(package).parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == depth:
+                target = (node.module or node.names[0].name).split(".")[0]
+                assert layer != "model", f"{path} could not travel with a checkpoint"
+                assert target not in LAYERS[LAYERS.index(layer) + 1 :], path
+
+
+def test_help_loads_no_heavy_library():
+    program = """
+import sys
+from _prisme_entry import main
+for sys.argv in (["prisme", "--help"], ["prisme", "fit", "--help"]):
+    try:
+        main()
+    except SystemExit as stop:
+        assert not stop.code
+assert not {"torch", "transformers", "datasets", "numpy", "pydantic"} & set(sys.modules)
+"""
+    assert "protocol" in finish(start("-c", program))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
+def test_the_python_examples_run(page, study, base, tmp_path, monkeypatch):
+    """With a tiny model in place of each real one, and a small suite."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("prisme_hf.data.suite.builder.SuiteSpec", type("Small", (), {
+        "model_fields": {}, "__new__": lambda _: SMALL_SUITE,
+    }))  # fmt: skip
+    write_jsonl(tmp_path / "examples.jsonl", copy_task(20))
+    stand_ins = {"HuggingFaceTB/SmolLM2-135M": base, "runs/quick": study, "steps=600": "steps=2"}
+    names = {}
+    for code in blocks(page, "python"):
+        for real, small in stand_ins.items():
+            code = code.replace(real, str(small))
+        exec(code, names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_and_links_exist(page):
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        words = shlex.split(line, comments=True)
+        if words[:1] == ["prisme"]:
+            flags = flags_of(" ".join(words[1 : 3 if words[1] == "protocol" else 2]))
+            assert {word for word in words if word.startswith("--")} <= set(flags), line
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_method_page_lists_every_setting():
+    page = (ROOT / "docs/method.md").read_text()
+    assert [name for name in SETTING_NAMES if f"`{name}`" not in page] == ["prisme_format"]

@@ -67,7 +67,7 @@ def train(objective: Objective, recipe: Recipe, place: Workplace) -> dict[str, A
     accelerator = Accelerator(
         cpu=on_cpu,
         mixed_precision="no" if on_cpu else place.precision,
-        log_with=list(place.trackers),
+        log_with=list(place.trackers) or None,
         project_dir=place.folder,
     )
     objective.to(accelerator.device)

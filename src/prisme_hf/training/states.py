@@ -17,7 +17,7 @@ from ..storage import FORMAT, replacing, sha256_json
 from ..terminal import progress, say
 
 DEFAULT_CAP_GB = 20.0
-SHARD_TOKENS = 2**17
+SHARD_TOKENS = 2**15
 
 
 def weights_digest(model: nn.Module) -> str:

@@ -22,9 +22,9 @@ def fresh_compiler(monkeypatch):
 def test_it_gives_the_stock_tokens_and_compiles_once():
     model = randomised(tiny_lm(num_hidden_layers=1))
     cases = [
-        (9, 8, "uniform"),
+        (9, 8, "value"),
         (5, 1, "random"),
-        (30, 8, "value"),
+        (30, 8, "uniform"),
         (16, 0, "uniform"),
         (1, 3, "entropy"),
     ]
@@ -44,10 +44,10 @@ def test_it_gives_the_stock_tokens_and_compiles_once():
 
 def test_without_a_compiler_it_says_so_and_decodes_as_usual():
     model = randomised(tiny_lm("gpt2", num_hidden_layers=1))
-    expected = decode(model, 6)
+    expected = decode(model, 8)
     missing = {"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}
     with torch._inductor.config.patch(missing), pytest.warns(UserWarning, match="no fast path"):
-        assert torch.equal(decode(model.set_fast_path(), 6), expected)
+        assert torch.equal(decode(model.set_fast_path(), 8), expected)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

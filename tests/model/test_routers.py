@@ -41,6 +41,22 @@ def test_cached_equals_uncached(model, router):
     assert len(cache.layers) == model.backbone.config.num_hidden_layers + 1
 
 
+@given(
+    st.lists(st.integers(0, 8), min_size=6, max_size=6), st.sampled_from(ROUTERS), st.integers(0, 4)
+)
+def test_the_cache_is_exact_whatever_each_token_spent(model, budgets, router, cropped):
+    ids = some_ids(1, 14)
+    cache = model(
+        torch.cat([ids[:, :8], some_ids(1, cropped, seed=1)], 1), use_cache=True, budget=cropped % 2
+    ).cache
+    cache.crop(-cropped)
+    for column, budget in enumerate(budgets, 8):
+        step = model(ids[:, column : column + 1], cache=cache, budget=budget, router=router)
+        whole = model(ids[:, : column + 1], logits_to_keep=1, budget=budget, router=router)
+        assert_close(step.logits, whole.logits)
+        assert torch.equal(step.actions_taken, whole.actions_taken)
+
+
 @every_router
 def test_a_left_padded_row_equals_the_row_alone(model, router):
     ids, mask = some_ids(2, 10), torch.ones(2, 10, dtype=torch.long)

@@ -75,7 +75,12 @@ def prefill(model: PreTrainedModel, ids: Tensor, mask: Tensor) -> Cache | None:
     """A cache of all but the last token. It serves every dial: memory never depends on edits."""
     if ids.shape[1] == 1:
         return None
-    thinking = {"budget": 0} if hasattr(model, "prisme_parts") else {}
+    # Any budget above 0 has the tokens noted now, once, and not again in each copy of the cache.
+    thinking = (
+        {"budget": 1, "router": "fixed", "logits_to_keep": 1}
+        if hasattr(model, "prisme_parts")
+        else {}
+    )
     inputs = {"attention_mask": mask[:, :-1], "position_ids": _positions(mask)[:, :-1]}
     return model.base_model(input_ids=ids[:, :-1], use_cache=True, **inputs, **thinking).cache
 

@@ -30,7 +30,7 @@ def backbone_operations(lm: PreTrainedModel, context: int) -> int:
 @dataclass(frozen=True)
 class Operations:
     backbone: int
-    note: int = 0  # paid at any budget, so that a later token may look back
+    note: int = 0
     context: int = 0
     action: int = 0
     read_out: int = 0
@@ -63,7 +63,7 @@ class Operations:
     def extra(self, router: str, budget: int, actions: float) -> float:
         """Beyond the backbone, for a token that takes `actions`; a mean gives an estimate."""
         if budget == 0:
-            return self.note
+            return 0
         decisions = min(actions + 1, budget)
         later = decisions - 1  # before the first action there is nothing to read out
         routing = {

@@ -25,9 +25,9 @@ class Forecast(NamedTuple):
 
     def worth(self, advantage: Tensor, horizon: int, cost: float, caution: float) -> Tensor:
         """The best net gain within `horizon` more actions, at lambda `cost` and kappa `caution`."""
-        actions = torch.arange(1, horizon + 1, device=self.mean.device)
-        net = self.mean[:, :horizon] - caution * self.spread[:, :horizon] - cost * actions
-        return net.amax(-1) + advantage
+        actions = torch.arange(1, MAX_BUDGET + 1, device=self.mean.device)
+        net = self.mean - caution * self.spread - cost * actions
+        return net.masked_fill(actions > horizon, -torch.inf).amax(-1) + advantage
 
 
 class Controller(nn.Module):

@@ -86,6 +86,17 @@ class Editor(nn.Module):
         self.is_centred.fill_(1)
         whiten_notes(self, rms(tokens.unique(dim=0).float() - self.token_mean))
 
+    def note(self, tokens: Tensor, hidden: Tensor) -> Tensor:
+        """m, from LM-head rows and final states, each [tokens, d]."""
+        of_token = self.note_token(self._centred(tokens, self.token_mean))
+        of_state = self.note_hidden(self._centred(hidden, self.hidden_mean))
+        return of_token.add(of_state, alpha=HIDDEN_WEIGHT)
+
+    def key_of(self, window: Tensor) -> Tensor:
+        """From each token's last notes, [tokens, key window, w]."""
+        keys = self.key(window.flatten(1).to(self.hidden_mean.dtype))
+        return rms(keys.view(-1, self.settings.heads, self.settings.head_size)).flatten(1)
+
     def memorise(
         self,
         tokens: Tensor,
@@ -96,23 +107,17 @@ class Editor(nn.Module):
     ) -> Memory:
         """The new tokens' keys, and all notes. `tokens` are LM-head rows, [batch, columns, d]."""
         rows, columns = real.nonzero().unbind(1)
-        new = self.note_token(self._centred(tokens[rows, columns], self.token_mean))
-        states = self._centred(hidden[rows, columns], self.hidden_mean)
-        new = new.add(self.note_hidden(states), alpha=HIDDEN_WEIGHT)
+        new = self.note(tokens[rows, columns], hidden[rows, columns])
 
         def on_grid(vectors: Tensor) -> Tensor:
             grid = vectors.new_zeros(*real.shape, vectors.shape[-1])
             return grid.index_put_((rows, columns), vectors)
 
         positions = text_positions(real, starts, None if earlier is None else earlier[..., -1])
-        notes = torch.cat(
-            [on_grid(new).float(), positions[..., None]], -1
-        )  # float32 counts exactly
+        notes = torch.cat([on_grid(new).float(), positions[..., None]], -1)
         notes = notes if earlier is None else torch.cat([earlier, notes], 1)
         text, at = Memory(notes, notes).without_gaps(rows, columns + notes.shape[1] - real.shape[1])
-        window = text.window(rows, at, self.settings.key_window).to(states.dtype)
-        keys = rms(self.key(window.flatten(1)).unflatten(-1, (self.settings.heads, -1)))
-        return Memory(on_grid(keys.flatten(1)), notes)
+        return Memory(on_grid(self.key_of(text.window(rows, at, self.settings.key_window))), notes)
 
     def begin(self, memory: Memory, rows: Tensor, columns: Tensor, hidden: Tensor) -> Workspace:
         """Empty slots for the tokens at (`rows`, `columns`), whose states are `hidden`."""
@@ -231,6 +236,8 @@ class Editor(nn.Module):
         budget: int,
     ) -> tuple[Tensor, Tensor]:
         """h' and the number of actions, for the tokens at (`rows`, `columns`); `rows` is sorted."""
+        if not len(rows):  # a chunk of nothing but padding
+            return hidden, torch.zeros_like(rows)
         memory, columns = memory.without_gaps(rows, columns)
         whole = self.begin(memory, rows, columns, hidden)
 

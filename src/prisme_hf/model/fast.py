@@ -20,13 +20,16 @@ from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache, PreTrainedModel
 
 from .backbone import decoder_of
-from .editor import Editor, Thought
+from .cache import MemoryLayer
+from .editor import Editor
 from .memory import Sight
 from .private import CompilerError, of_any_length, with_submodule
+from .routers import Route, Router, ValueRouter
 from .settings import MAX_BUDGET
+from .stepping import Stepper
 from .workspace import Workspace
 
-# Shorter caches, and texts within one key window, take the stock path: each would need its own graph.
+# A shorter cache takes the stock path, since it would need a graph of its own.
 _SHORTEST_CACHE = 2
 
 
@@ -83,13 +86,6 @@ def _decoder_step(
 @Compiled
 def _head_step(head: nn.Module, hidden: Tensor) -> Tensor:
     return _fused(head, hidden)
-
-
-@Compiled
-def _action(
-    editor: Editor, workspace: Workspace, sight: Sight, source: Tensor, target: Tensor
-) -> Thought:
-    return _fused(Editor.act, editor, workspace, sight, source, target)
 
 
 def _is_single(tensor: Tensor | None, trailing: int) -> bool:
@@ -157,20 +153,58 @@ def fast_backbone(lm: PreTrainedModel) -> PreTrainedModel:
     return fast
 
 
-def fast_editor(editor: Editor) -> Editor:
-    """It shares the weights of `editor`, and acts for single tokens in compiled code."""
-    steps = [torch.tensor([step]) for step in range(MAX_BUDGET)]  # data, not constants of the graph
+@Compiled
+def _begin(editor: Editor, noted: Tensor, token: Tensor, hidden: Tensor) -> Any:
+    return _fused(Stepper().begin, editor, noted, token, hidden)
 
-    def act(workspace: Workspace, sight: Sight, source: Tensor, target: Tensor) -> Thought:
-        if not _is_single(source, 0) or sight.distance.shape[1] <= editor.settings.key_window:
-            return editor.act(workspace, sight, source, target)
+
+@Compiled
+def _value_route(router: Router, workspace: Workspace, step: Any, budget: Any) -> Route:
+    return _fused(router.route, replace(workspace, step=step), budget)
+
+
+@Compiled
+def _act(editor: Editor, workspace: Workspace, step: Any, sight: Sight, pair: Any) -> Any:
+    after = _fused(editor.act, replace(workspace, step=step), sight, *pair).workspace
+    return after.slots, after.total, after.last_edit
+
+
+@Compiled
+def _read_out(editor: Editor, hidden: Tensor, total: Tensor) -> Tensor:
+    return (hidden + _fused(editor.shift, total)).to(hidden.dtype)
+
+
+class FastStepper(Stepper):
+    def __init__(self) -> None:
+        self.numbers = [torch.tensor([n]) for n in range(MAX_BUDGET + 1)]  # data, not constants
+
+    def think(
+        self, layer: MemoryLayer, token: Tensor, hidden: Tensor, router: Router, budget: int
+    ) -> tuple[Tensor, int]:
+        think = super().think if _is_single(hidden, 1) else Stepper().think
+        return think(layer, token, _plain(hidden), router, budget)
+
+    def begin(
+        self, editor: Editor, noted: Tensor, token: Tensor, hidden: Tensor
+    ) -> tuple[Tensor, Workspace, Sight]:
+        noted, workspace, sight = _begin(
+            editor, of_any_length(noted.contiguous(), 1), token, hidden
+        )
+        return noted, workspace, Sight(*(of_any_length(tensor, 1) for tensor in sight[:5]))
+
+    def route(self, router: Router, workspace: Workspace, budget: int) -> Route:
+        if type(router) is not ValueRouter:  # the others are a call or two, or someone else's code
+            return router.route(workspace, budget)
+        return _value_route(router, workspace, self.numbers[workspace.step], self.numbers[budget])
+
+    def act(
+        self, editor: Editor, workspace: Workspace, sight: Sight, source: Tensor, target: Tensor
+    ) -> Workspace:
+        step = self.numbers[workspace.step]
+        slots, total, edit = _act(editor, workspace, step, sight, (source, target))
+        return replace(workspace, step=workspace.step + 1, slots=slots, total=total, last_edit=edit)
+
+    def read_out(self, editor: Editor, workspace: Workspace) -> Tensor:
         if workspace.step == 0:
-            for tensor in sight[:5]:
-                of_any_length(tensor, 1)
-        as_data = replace(workspace, step=steps[workspace.step])  # type: ignore[arg-type]
-        thought = _action(editor, as_data, sight, source, target)
-        return thought._replace(workspace=replace(thought.workspace, step=workspace.step + 1))
-
-    fast = copy.copy(editor)
-    fast.act = act  # type: ignore[method-assign]
-    return fast
+            return workspace.hidden
+        return _read_out(editor, workspace.hidden, workspace.total)

@@ -14,7 +14,9 @@ PADDING = -1  # the position of a token that is not there
 
 class Memory(NamedTuple):
     keys: Tensor  # [batch, columns, heads * head size]
-    notes: Tensor  # [batch, columns, w + 1]: the note, then its token's position in its own text
+    # [batch, columns, w + 1]: the note, then its token's position in its own text. Always
+    # float32, which counts exactly.
+    notes: Tensor
 
     def window(self, rows: Tensor, columns: Tensor, size: int) -> Tensor:
         """[tokens, size, w]: each token's note, then the earlier ones; zeros before the start."""
@@ -52,8 +54,8 @@ class Sight(NamedTuple):
     unit_notes: Tensor
     distance: Tensor  # [tokens, columns]: how far back each column lies
     visible: Tensor  # [tokens, columns]
-    cell: Tensor | None  # each token's place in a [rows, per_row] grid; None if they fill it
-    per_row: int
+    cell: Tensor | None = None  # each token's place in a [rows, per_row] grid, unless they fill it
+    per_row: int = 1
 
     @classmethod
     def of(cls, memory: Memory, rows: Tensor, columns: Tensor) -> "Sight":

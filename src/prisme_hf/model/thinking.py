@@ -1,6 +1,6 @@
 """The forward pass that both forms share: decoder, editor, head."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,11 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils.deprecation import deprecate_kwarg
 
 from .backbone import finish, logits_of, nearest_tokens
-from .cache import remember
+from .cache import MemoryLayer, Tokens
 from .editor import Editor
-from .routers import RandomRouter, Router, router_class
+from .routers import Head, RandomRouter, Router, router_class
 from .settings import check_budget
+from .stepping import Stepper, is_next_of_one_text
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Parts:
     lm: PreTrainedModel
     decoder: nn.Module
     editor: Editor | None
+    stepper: Stepper = field(default_factory=Stepper)
 
 
 @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -128,14 +130,13 @@ def decode(
     wanted = _wanted_positions(hidden, logits_to_keep)
     if parts.editor is None:
         return decoded, torch.zeros_like(wanted)
-    if input_ids is None:
-        input_ids = nearest_tokens(parts.lm, kwargs["inputs_embeds"])
+    ids = nearest_tokens(parts.lm, kwargs["inputs_embeds"]) if input_ids is None else input_ids
     real = _real_tokens(hidden, kwargs.get("attention_mask") if token_mask is None else token_mask)
-    position_ids = kwargs.get("position_ids")
-    starts = None if position_ids is None else (position_ids == 0).to(hidden.device)
-    dial = (budget, router)
+    positions = kwargs.get("position_ids")
+    starts = torch.zeros_like(real) if positions is None else (positions == 0).expand_as(real)
+    tokens = Tokens(ids.to(hidden.device), hidden, real, starts.to(hidden.device))
     decoded.last_hidden_state, actions = _edit(
-        parts, decoded.cache, past_length, input_ids, hidden, real, starts, wanted, *dial
+        parts, decoded.cache, past_length, tokens, wanted, budget, router
     )
     return decoded, actions
 
@@ -145,45 +146,56 @@ def _edit(
     parts: Parts,
     cache: Cache | None,
     past_length: int | Tensor,
-    input_ids: Tensor,
-    hidden: Tensor,
-    real: Tensor,
-    starts: Tensor | None,
+    tokens: Tokens,
     wanted: Tensor,
     budget: int | None,
     router_name: str | None,
 ) -> tuple[Tensor, Tensor]:
-    editor, head = parts.editor, partial(logits_of, parts.lm)
+    editor, hidden, past_length = parts.editor, tokens.hidden, int(past_length)
     assert editor is not None
-    learning = editor.training and torch.is_grad_enabled()
     head_rows = parts.lm.get_output_embeddings().weight.detach()
-    tokens = head_rows[input_ids.to(head_rows.device)].to(hidden.device)
-    router: Router
-    if learning and budget is None and router_name is None:  # someone else's training loop
-        if not editor.is_centred:
-            editor.centre(tokens[real], hidden[real])
-        budgets = editor.settings.training_budgets
-        budget = budgets[int(torch.randint(len(budgets), ()))]
-        router = RandomRouter(editor, head, torch.randint_like(wanted.flatten(), 2**31))
-    else:
-        budget = check_budget(editor.settings.budget if budget is None else budget)
-        name = editor.settings.router if router_name is None else router_name
-        router = router_class(name)(editor, head)
+    is_learning = editor.training and torch.is_grad_enabled()
+    if is_learning and not editor.is_centred:  # in someone else's training loop
+        editor.centre(head_rows[tokens.ids[tokens.real]], hidden[tokens.real])
+    router, budget = _read_dial(editor, partial(logits_of, parts.lm), budget, router_name, wanted)
+    layer = None if cache is None else MemoryLayer.of(cache, past_length, editor, hidden)
 
-    actions = torch.zeros(real.numel(), dtype=torch.long, device=hidden.device)
-    if budget or cache is not None:
-        memory = remember(editor, cache, int(past_length), tokens, hidden, real, starts)
-    if budget:
-        chosen = torch.zeros_like(real).flatten().index_fill_(0, wanted.flatten(), True)
-        at = (chosen & real.flatten()).nonzero()[:, 0]
-        rows, columns = at // real.shape[1], at % real.shape[1] + int(past_length)
-        flat = hidden.flatten(0, 1)
-        edited, actions[at] = editor.think(memory, rows, columns, flat[at], router, budget)
-        hidden = flat.index_copy(0, at, edited).view_as(hidden)
-    if learning:
+    if budget == 0:
+        actions = torch.zeros_like(wanted)
+        if layer:
+            layer.postpone(tokens)
+    elif layer and wanted.numel() == 1 and is_next_of_one_text(editor, layer, tokens):
+        edited, count = parts.stepper.think(
+            layer, head_rows[tokens.ids[0]], hidden[0], router, budget
+        )
+        hidden, actions = edited[None], torch.full_like(wanted, count)
+    else:
+        memory = (
+            layer.remember(editor, head_rows, tokens)
+            if layer
+            else tokens.memorised(editor, head_rows)
+        )
+        real, flat = tokens.real.flatten(), hidden.flatten(0, 1)
+        at = (torch.zeros_like(real).index_fill_(0, wanted.flatten(), True) & real).nonzero()[:, 0]
+        rows, columns = at // hidden.shape[1], at % hidden.shape[1] + past_length
+        counts = torch.zeros_like(real, dtype=torch.long)
+        edited, counts[at] = editor.think(memory, rows, columns, flat[at], router, budget)
+        hidden, actions = flat.index_copy(0, at, edited).view_as(hidden), counts[wanted]
+    if is_learning:
         # Distributed training wants a gradient for every weight, the unused controller's too.
         hidden = hidden + 0 * sum(weight.sum() for weight in editor.parameters())
-    return hidden, actions[wanted]
+    return hidden, actions
+
+
+def _read_dial(
+    editor: Editor, head: Head, budget: int | None, router: str | None, wanted: Tensor
+) -> tuple[Router, int]:
+    settings = editor.settings
+    if editor.training and torch.is_grad_enabled() and budget is None and router is None:
+        drawn = settings.training_budgets[int(torch.randint(len(settings.training_budgets), ()))]
+        return RandomRouter(editor, head, torch.randint_like(wanted.flatten(), 2**31)), drawn
+    chosen = router_class(settings.router if router is None else router)
+    return chosen(editor, head), check_budget(settings.budget if budget is None else budget)
 
 
 def _wanted_positions(hidden: Tensor, logits_to_keep: int | Tensor) -> Tensor:

@@ -55,6 +55,7 @@ controller_training:
   steps: 4000  # ours
   batch_size: 256  # ours
 data:
+  tokenizer_items: 0  # protocol: the tokenizer sees the corpus's train part only
   controller_items: 20000  # ours
   scored_per_window: 64  # ours
 states_cap_gb: 30  # ours

@@ -18,7 +18,7 @@ _HOMES = {
     "PrismeForCausalLM": "model",
     "Router": "model.routers",
     "SuiteBuilder": "data.suite.builder",
-    "fit": "study.fit",
+    "fit": "study.fitting.run",
     "from_adapter": "model.conversion",
     "load_suite": "data.suite.builder",
     "paired_bootstrap": "evaluation.statistics",
@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     from .model import PrismeAdapterConfig, PrismeConfig, PrismeForCausalLM
     from .model.conversion import from_adapter, to_adapter
     from .model.routers import Router, register_router
-    from .study.fit import fit
+    from .study.fitting.run import fit
     from .study.publish import push_to_hub
     from .study.trace import trace
 

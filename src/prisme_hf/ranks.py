@@ -4,12 +4,13 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import DistributedType, broadcast_object_list, gather_object
+from accelerate.utils import broadcast_object_list, gather_object
 
 from .errors import PrismeError
 from .storage import exclusive, remove_partials
@@ -23,7 +24,8 @@ _TIMEOUT = timedelta(hours=8)
 
 def world() -> PartialState:
     """Accelerate's view of this launch. It connects the ranks on first use."""
-    if not torch.accelerator.is_available():
+    in_lockstep()
+    if not torch.cuda.is_available():
         os.environ["ACCELERATE_USE_CPU"] = "true"  # or each rank would run alone
         return PartialState(cpu=True, timeout=_TIMEOUT)
     return PartialState(timeout=_TIMEOUT)
@@ -43,9 +45,14 @@ def node_count() -> int:
     return max(1, world().num_processes // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
+@cache
 def in_lockstep() -> bool:
-    """With a sharded backbone, every rank must make the same calls of it."""
-    return world().distributed_type == DistributedType.FSDP
+    """Whether an FSDP config launched this: then every rank must make the same backbone calls.
+
+    We shard the frozen backbone ourselves, and hide the request from Accelerate. It would shard
+    the editor too, and Muon needs whole matrices.
+    """
+    return os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
 def map_shared(work: Callable[[T], R], things: Sequence[T]) -> list[R]:

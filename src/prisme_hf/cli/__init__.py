@@ -33,6 +33,7 @@ def main() -> None:
     # Our own bars say what is going on; the libraries' would bury them.
     for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(name, "1")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler, which measures memory
     keep_freed_memory()
     gc.set_threshold(100_000)  # or a fifth of the start is spent scanning torch's modules
     try:

@@ -53,7 +53,7 @@ def fit(
     ] = None,
 ) -> None:
     """Train an adapter on your model and data, and score it on held-out rows."""
-    from ..study.fit import fit as train
+    from ..study.fitting.run import fit as train
 
     editor = {
         "width": width,

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 import datasets
+import httpx2
 import pyarrow
 import pyarrow.parquet
 from huggingface_hub import HfApi
@@ -34,7 +35,11 @@ class DocumentSource:
             return sha256_json(list(_sotu_paragraphs()))
         if files := self._files():
             return sha256_json([(file.name, file.stat().st_size) for file in files])
-        return str(HfApi().dataset_info(self.name, revision=wanted).sha)
+        try:
+            return str(HfApi().dataset_info(self.name, revision=wanted).sha)
+        except (OSError, httpx2.HTTPError) as error:
+            cause = str(error).strip().split("\n")[0]
+            raise PrismeError(f"could not find {self.name} here or on the Hub: {cause}") from None
 
     def documents(self, revision: str, skip: int = 0) -> Iterator[str]:
         """In canonical order: files sorted by path, and rows as stored."""

@@ -35,8 +35,8 @@ class Contender:
 
 
 def synchronised_time() -> float:
-    if torch.accelerator.is_available():
-        torch.accelerator.synchronize()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
     return time.perf_counter()
 
 

@@ -79,12 +79,18 @@ class Editor(nn.Module):
             start_editor(self, head_weight)
 
     @torch.no_grad()
-    def centre(self, tokens: Tensor, hidden: Tensor) -> None:
-        """Fix the two means from a sample of training data, each [tokens, d]."""
-        self.token_mean.copy_(tokens.float().mean(0))
+    def centre(self, head_rows: Tensor, ids: Tensor, hidden: Tensor) -> None:
+        """Fix the two means from a sample of training tokens and their states, [tokens, d]."""
+        distinct, counts = ids.unique(return_counts=True)
+        tokens = head_rows[distinct].float()
+        self.token_mean.copy_((tokens * counts[:, None]).sum(0) / len(ids))
         self.hidden_mean.copy_(hidden.float().mean(0))
         self.is_centred.fill_(1)
-        whiten_notes(self, rms(tokens.unique(dim=0).float() - self.token_mean))
+        with torch.autocast(tokens.device.type, enabled=False):
+            whiten_notes(self, rms(tokens - self.token_mean))
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            for tensor in (self.token_mean, self.hidden_mean, self.note_token.weight):
+                torch.distributed.broadcast(tensor, 0)  # each rank saw a sample of its own
 
     def note(self, tokens: Tensor, hidden: Tensor) -> Tensor:
         """m, from LM-head rows and final states, each [tokens, d]."""

@@ -64,6 +64,8 @@ def whiten_notes(editor: "Editor", tokens: Tensor) -> None:
 
     A pretrained model's digits are nearly parallel, and a random projection would blur them.
     """
+    if len(tokens) < 2:
+        return
     variances, directions = torch.linalg.eigh(tokens.T @ tokens / len(tokens))
     kept = min(len(tokens), len(variances))
     floor = _WHITENING_FLOOR * variances[-kept:].mean()

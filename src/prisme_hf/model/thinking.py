@@ -156,7 +156,7 @@ def _edit(
     head_rows = parts.lm.get_output_embeddings().weight.detach()
     is_learning = editor.training and torch.is_grad_enabled()
     if is_learning and not editor.is_centred:  # in someone else's training loop
-        editor.centre(head_rows[tokens.ids[tokens.real]], hidden[tokens.real])
+        editor.centre(head_rows, tokens.ids[tokens.real], hidden[tokens.real])
     router, budget = _read_dial(editor, partial(logits_of, parts.lm), budget, router_name, wanted)
     layer = None if cache is None else MemoryLayer.of(cache, past_length, editor, hidden)
 

@@ -70,6 +70,7 @@ class DataUse(Section):
     """How much of the suite and the corpus each stage gets."""
 
     families: tuple[str, ...] = Field(TRAINED_FAMILIES, min_length=1)
+    tokenizer_items: Amount = 20_000  # beside the corpus; a small vocabulary needs them
     backbone_items: Count = 300_000
     adapter_items: Count = 300_000
     controller_items: Count = 8_000  # withheld from stages A and B

@@ -22,8 +22,6 @@ from ..training.recipe import Recipe
 from ..training.stream import Material
 from .folder import WAIT_SECONDS, Run
 
-_TOKENIZER_ITEMS = 20_000
-
 
 def has_data(run: Run) -> bool:
     last = run.corpus / corpus.MANIFEST if run.config.corpus else run.tokenizer
@@ -42,7 +40,7 @@ def build_data(run: Run) -> None:
             suite.write_suite(run.suite, config.suite)
         texts = [
             i["prompt"] + i["answer"]
-            for i in suite.read_split(run.suite, "train")[:_TOKENIZER_ITEMS]
+            for i in suite.read_split(run.suite, "train")[: config.data.tokenizer_items]
         ]
         if config.corpus:
             corpus.build_corpus(

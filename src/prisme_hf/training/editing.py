@@ -52,9 +52,9 @@ class EditorObjective(Objective):
         (lm,), rows = self.frozen, store.rows
         order = np.random.default_rng(0).permutation(len(rows))
         sample = order[: 1 + np.searchsorted(rows.lengths[order].cumsum(), _CENTRING_TOKENS)]
-        tokens, hidden = [], []
+        ids, hidden = [], []
         for group in rows[sample].by_length(self.stream.recipe.micro_tokens):
             batch = rows.batch(sample[group]).to(lm.device)
-            tokens.append(lm.get_output_embeddings().weight[batch.input_ids[batch.mask]])
+            ids.append(batch.input_ids[batch.mask])
             hidden.append(store[batch][batch.mask])
-        self.editor.centre(torch.cat(tokens), torch.cat(hidden))
+        self.editor.centre(lm.get_output_embeddings().weight, torch.cat(ids), torch.cat(hidden))

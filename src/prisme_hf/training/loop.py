@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from ..errors import InterruptedRunError, PrismeError
-from ..ranks import in_lockstep, on_first_rank, world
+from ..ranks import on_first_rank, world
 from ..storage import sha256_json
 from ..terminal import progress as progress_bar
 from ..terminal import say
@@ -56,9 +56,7 @@ class Workplace:
     trackers: tuple[str, ...] = ()
 
     def part(self, name: str) -> "Workplace":
-        return Workplace(
-            self.folder / name, f"{self.label} {name}", self.cap, self.precision, self.trackers
-        )
+        return replace(self, folder=self.folder / name, label=f"{self.label} {name}")
 
 
 def train(objective: Objective, recipe: Recipe, place: Workplace) -> dict[str, Any]:
@@ -79,7 +77,7 @@ def train(objective: Objective, recipe: Recipe, place: Workplace) -> dict[str, A
     progress = load_checkpoint(path, fingerprint, weights, optimiser)
     if 0 < progress.steps < recipe.steps:
         say(f"{place.label}: resuming after step {progress.steps}")
-    module = _replicate(objective, accelerator)
+    module = accelerator.prepare_model(objective)
     accelerator.init_trackers("trackers")
     monitor = Monitor(accelerator, place.folder, progress, recipe.steps, objective.flops_per_token)
     clock, saved_at = Clock(place.folder, place.cap), time.monotonic()
@@ -135,12 +133,6 @@ def make_optimiser(objective: Objective, recipe: Recipe) -> Muon:
     matrices = {n: w for n, w in weights.items() if uses_muon and objective.takes_muon(n, w)}
     others = [weight for name, weight in weights.items() if name not in matrices]
     return Muon(matrices.values(), others, recipe.learning_rate, recipe.weight_decay)
-
-
-def _replicate(objective: Objective, accelerator: Accelerator) -> nn.Module:
-    if in_lockstep():  # only the frozen backbone is sharded; Muon needs whole matrices
-        return nn.parallel.DistributedDataParallel(objective)
-    return accelerator.prepare_model(objective)
 
 
 def _accumulate(module: nn.Module, step: Step[Any], accelerator: Accelerator) -> Tensor:

@@ -56,7 +56,7 @@ controller_training:
   batch_size: 256  # ours
 data:
   tokenizer_items: 0  # protocol: the tokenizer sees the corpus's train part only
-  controller_items: 20000  # ours
+  controller_items: 24000  # ours
   scored_per_window: 64  # ours
 states_cap_gb: 30  # ours
 evaluation:

@@ -61,4 +61,7 @@ def test_a_format_1_run_opens_whole(prisme, tmp_path):
     after = json.loads((run / "results.json").read_text())["rows"]
     assert len(after) == len(before)
     for old, new in zip(before, after, strict=True):
-        assert {key: new[key] for key in old} == pytest.approx(old, rel=1e-3)
+        for key, value in old.items():
+            assert new[key] == (
+                pytest.approx(value, rel=1e-3) if isinstance(value, float) else value
+            )

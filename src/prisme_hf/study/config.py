@@ -73,7 +73,7 @@ class DataUse(Section):
     tokenizer_items: Amount = 20_000  # beside the corpus; a small vocabulary needs them
     backbone_items: Count = 300_000
     adapter_items: Count = 300_000
-    controller_items: Count = 8_000  # withheld from stages A and B
+    controller_items: Count = 24_000  # withheld from stages A and B
     calibration_items: Count = 4_000
     adapter_windows: Count = 20_000
     controller_windows: Count = 200  # withheld from stage B
@@ -89,7 +89,7 @@ class LoraSpec(Section):
     """LoRA trains on the adapters' stream, unless `steps` or `batch_size` is set."""
 
     learning_rate: float = Field(2e-3, gt=0)
-    optimiser: Literal["muon", "adamw"] = "muon"
+    optimiser: Literal["muon", "adamw"] = "adamw"  # at low ranks it learns faster than Muon
     steps: Count | None = None
     batch_size: Count | None = None
 

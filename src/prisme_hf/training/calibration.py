@@ -22,7 +22,7 @@ from ..model.workspace import Workspace
 from .rollouts import Rollout, roll_out
 
 # A setting is good enough if it is this close to the best fixed budget. The cheapest such wins.
-EXACT_MATCH_TOLERANCE = 0.002
+EXACT_MATCH_TOLERANCE = 0.005
 SHARE_OF_LOSS_SAVED = 0.97
 FIXED_BUDGETS = (1, 2, 4, 8)
 LAMBDAS = (-1.0, 0.0, *(round(1e-3 * 1.4**n, 5) for n in range(21)))  # -1: hardly ever stop

@@ -19,7 +19,7 @@ from .rollouts import join, roll_out
 from .stream import Material, Shuffled, Step
 
 # The best of 240 advantages is mostly noise unless they are pulled towards zero.
-ADVANTAGE_RIDGE = 1.0
+ADVANTAGE_RIDGE = 30
 
 
 class ControllerObjective(Objective):

@@ -102,7 +102,10 @@ def fit(
         if compare:
             epochs = -(-LORA_EPOCHS * len(prepared.rows["training"]) // batch_size)
             lora = _recipe(
-                steps=min(steps, epochs), batch_size=batch_size, learning_rate=lora_learning_rate
+                steps=min(steps, epochs),
+                batch_size=batch_size,
+                learning_rate=lora_learning_rate,
+                optimiser="adamw",
             )
             rival, seconds["lora"] = _fit_lora(system, course.editor_material, lora, seed, out)
             scored["lora", NO_DIAL] = predict(rival, parts["held-out"], [NO_DIAL])[NO_DIAL]

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -8,6 +9,8 @@ _HOME = tempfile.TemporaryDirectory()
 os.environ |= {"HF_HOME": _HOME.name, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 for _name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "PRISME_PROTOCOL", "PRISME_DEBUG"):
     os.environ.pop(_name, None)
+
+gc.set_threshold(100_000)  # as the command line does: it speeds up the imports
 
 import pytest  # noqa: E402
 from filelock import FileLock  # noqa: E402

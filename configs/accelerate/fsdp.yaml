@@ -1,4 +1,5 @@
-# NOT RUN on GPUs. For stages B-D on a pretrained backbone too large for one device: its layers are
+# NOT RUN on GPUs; tested on CPU ranks.
+# For stages B-D on a pretrained backbone too large for one device: its layers are
 # sharded, the editor is replicated, and states are recomputed rather than stored.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP

@@ -4,8 +4,9 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from support import documents, finish, small_tokenizer, start, write_jsonl
-from transformers import AutoTokenizer
+from support import documents, finish, start, write_jsonl
+from tokenizers import Tokenizer, models
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from prisme_hf import PrismeError
 from prisme_hf.data import corpus
@@ -108,8 +109,8 @@ def test_jsonl_and_text_files_give_the_same_corpus(built, tmp_path):
 
 
 def test_token_ids_wider_than_16_bits(tmp_path):
-    tokenizer = small_tokenizer()
-    tokenizer.add_tokens([f"<{number}>" for number in range(66_000)])
+    words = Tokenizer(models.WordLevel({f"<{number}>": number for number in range(66_000)}, "<1>"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<0>")
     tokenizer.save_pretrained(tmp_path / "wide")
     source = write_jsonl(tmp_path / "a.jsonl", [{"text": "<65999>"}])
     build_corpus(tmp_path / "out", CorpusSpec(source=str(source)), str(tmp_path / "wide"))

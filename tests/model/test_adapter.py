@@ -44,6 +44,13 @@ def test_only_the_editor_trains_and_saves(saved):
     )
 
 
+def test_using_a_new_adapter_outside_training_changes_nothing():
+    adapted = get_peft_model(tiny_lm(), PrismeAdapterConfig(**EDITOR))
+    with torch.no_grad():
+        first = logits(adapted)
+    assert torch.equal(logits(adapted), first) and not adapted.prisme_parts().editor.is_centred
+
+
 @pytest.mark.parametrize(
     "load",
     [

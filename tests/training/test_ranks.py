@@ -11,10 +11,10 @@ from toy import Toy
 TOY = ROOT / "tests/toy.py"
 
 
-def launch(*arguments, port=None, **environment):
+def launch(*arguments, port=None, kind="cpus", **environment):
     config = [
         "--config_file",
-        ROOT / "configs/accelerate/cpus.yaml",
+        ROOT / f"configs/accelerate/{kind}.yaml",
         "--main_process_port",
         port or free_port(),
     ]
@@ -37,6 +37,38 @@ def test_two_ranks_match_one(two_ranks, tmp_path):
     assert [identifier for identifier, _ in together["predictions"]] == [
         e.id for e in alone.examples
     ]
+
+
+def test_a_sharded_backbone_trains_the_same_editor(base, prisme, tmp_path):
+    study = [
+        "run",
+        "smoke",
+        "systems=[frozen,prisme]",
+        f"backbone.pretrained={base}",
+        "--stage",
+        "D",
+    ]
+    prisme(*study, "--stage", "data", "--out", tmp_path / "whole")
+    finish(
+        launch(
+            "--num_processes",
+            2,
+            "-m",
+            "prisme_hf",
+            *study,
+            "--stage",
+            "data",
+            "--out",
+            tmp_path / "sharded",
+            kind="fsdp",
+        )
+    )
+    whole, sharded = (
+        load_file(tmp_path / run / "seed-1/prisme/adapter_model.safetensors")
+        for run in ("whole", "sharded")
+    )
+    assert not (tmp_path / "sharded/states").exists()
+    torch.testing.assert_close(sharded, whole, atol=5e-3, rtol=0)
 
 
 def test_killing_one_rank_loses_nothing(two_ranks, tmp_path):

@@ -1,6 +1,7 @@
 """Arguments and printing. Commands import what they need when they run, so `--help` is instant."""
 
 import gc
+import io
 import os
 import sys
 
@@ -34,6 +35,8 @@ def main() -> None:
     for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(name, "1")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler, which measures memory
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII terminal still gets its answer
     keep_freed_memory()
     gc.set_threshold(100_000)  # or a fifth of the start is spent scanning torch's modules
     try:

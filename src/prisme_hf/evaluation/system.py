@@ -75,6 +75,8 @@ def load_system(name: str | os.PathLike[str]) -> System:
     """A PRISME checkpoint, any causal LM, or any PEFT adapter: from a folder or the Hub."""
     name = resolve_name(name)
     if _find(name, "adapter_config.json") and not _find(name, "config.json"):
+        if not _find(name, "adapter_model.safetensors"):
+            raise PrismeError(f"{name} has no adapter_model.safetensors, and no pickle is loaded")
         config = PeftConfig.from_pretrained(name)
         base = config.base_model_name_or_path
         model = PeftModel.from_pretrained(load_lm(base), name)
@@ -106,7 +108,9 @@ def load_lm(name: str | os.PathLike[str]) -> PreTrainedModel:
     device = world().device
     dtype = torch.float32 if device.type == "cpu" else "auto"
     try:
-        model = AutoModelForCausalLM.from_pretrained(resolve_name(name), dtype=dtype)
+        model = AutoModelForCausalLM.from_pretrained(
+            resolve_name(name), dtype=dtype, use_safetensors=True
+        )
     except SafetensorError as error:
         raise PrismeError(f"the weights of {name} are damaged: {error}") from None
     return model.to(device)

@@ -114,7 +114,7 @@ class PrismeTuner(TunerHooks, BaseTuner):
             for name, function in BOUND_METHODS.items():
                 setattr(lm, name, MethodType(function, lm))
         editor = Editor(config, lm.get_output_embeddings().weight)
-        layer.prisme_editors[adapter_name] = editor
+        layer.prisme_editors[adapter_name] = editor.train(lm.training)
         if saved:
             # transformers' own loader only logs missing weights. Marked, they fail at first use.
             layer.unverified.add(adapter_name)

@@ -252,10 +252,8 @@ class Editor(nn.Module):
             for thought in self.thoughts(memory, workspace, router, budget):
                 now = thought.workspace
                 at = now.index - workspace.index[0]
-                total, actions = (
-                    total.index_copy(0, at, now.total),
-                    actions.index_fill(0, at, now.step),
-                )
+                total = total.index_copy(0, at, now.total)
+                actions = actions.index_fill(0, at, now.step)
             return total, actions
 
         chunks = whole.split(max(1, CHUNK_PAIRS // memory.notes.shape[1]))

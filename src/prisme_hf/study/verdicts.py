@@ -83,12 +83,8 @@ def _compare(
         return [Verdict(claim, "withheld", reason, comparator=system) for claim in rules]
     quality, within = evidence.difference(ours, theirs)
     latency = evidence.latency_ratio(ours, theirs)
-    shown = (
-        quality.format(100)
-        if len(within) > 1
-        else f"{next(iter(within.values())).format(100)} (over items)"
-    )
-    figures = f"{ours} minus {theirs}: {shown} points" + (
+    shown = quality.format(100) if len(within) > 1 else next(iter(within.values())).format(100)
+    figures = f"{ours} minus {theirs}: {shown} points{'' if len(within) > 1 else ' over items'}" + (
         f", at {latency.mean:.2f}x its latency" if latency else ""
     )
     numbers = {

@@ -21,10 +21,10 @@ from ..model.settings import MAX_BUDGET
 from ..model.workspace import Workspace
 from .rollouts import Rollout, roll_out
 
-# A setting is good enough if it is this close to the best fixed budget. The cheapest such wins.
-EXACT_MATCH_TOLERANCE = 0.005
-SHARE_OF_LOSS_SAVED = 0.97
-FIXED_BUDGETS = (1, 2, 4, 8)
+# A router's cheapest setting wins among those this close to its best. The loss is the finer
+# test: between neighbouring settings, exact match moves more by chance than by merit.
+SHARE_OF_LOSS_SAVED = 0.99
+EXACT_MATCH_MARGIN = 0.01
 LAMBDAS = (-1.0, 0.0, *(round(1e-3 * 1.4**n, 5) for n in range(21)))  # -1: hardly ever stop
 KAPPAS = (-0.25, -0.1, 0.0, 0.1, 0.25, 0.5, 1.0)  # below zero, doubt is a reason to go on
 _QUANTILES = 41
@@ -68,18 +68,16 @@ def calibrate(
         ],
         "calibration",
     )
-    steps = torch.arange(MAX_BUDGET).expand(len(uniform["row"]), -1)
-    none, *fixed = (_outcome(uniform, steps < k, {"budget": k}) for k in (0, *FIXED_BUDGETS))
-    best = max(fixed, key=lambda outcome: (outcome.exact_match, -outcome.loss))
+    frozen_loss = float(uniform["loss"][:, 0].mean())
     chosen = {
-        "entropy": _cheapest(list(_sweep_threshold(uniform, "entropy")), best, none),
-        "norm": _cheapest(list(_sweep_threshold(uniform, "norm")), best, none),
-        "value": _cheapest(list(_sweep_penalties(valued)), best, none),
+        "entropy": _cheapest(list(_sweep_threshold(uniform, "entropy")), frozen_loss),
+        "norm": _cheapest(list(_sweep_threshold(uniform, "norm")), frozen_loss),
+        "value": _cheapest(list(_sweep_penalties(valued)), frozen_loss),
     }
     for outcome in chosen.values():
         model.config.update(outcome.settings)
     model.config.update({"router": "value", "budget": MAX_BUDGET})
-    return {name: asdict(outcome) for name, outcome in (chosen | {"best_fixed": best}).items()}
+    return {name: asdict(outcome) for name, outcome in chosen.items()}
 
 
 def _outcome(rollout: Rollout, acts: Tensor, settings: dict[str, float]) -> Outcome:
@@ -112,14 +110,13 @@ def _sweep_penalties(rollout: Rollout) -> Iterator[Outcome]:
         yield _outcome(rollout, torch.stack(worth, 1) > 0, settings)
 
 
-def _cheapest(outcomes: list[Outcome], best: Outcome, none: Outcome) -> Outcome:
-    allowed_loss = best.loss + (1 - SHARE_OF_LOSS_SAVED) * abs(none.loss - best.loss)
-    good = [
+def _cheapest(outcomes: list[Outcome], frozen_loss: float) -> Outcome:
+    best = min(outcomes, key=lambda outcome: outcome.loss)
+    allowed_loss = best.loss + (1 - SHARE_OF_LOSS_SAVED) * abs(frozen_loss - best.loss)
+    good = (
         outcome
         for outcome in outcomes
-        if outcome.exact_match >= best.exact_match - EXACT_MATCH_TOLERANCE
-        and outcome.loss <= allowed_loss
-    ]
-    if good:
-        return min(good, key=lambda outcome: (outcome.mean_actions, outcome.loss))
-    return max(outcomes, key=lambda outcome: (outcome.exact_match, -outcome.loss))
+        if outcome.loss <= allowed_loss
+        and outcome.exact_match >= best.exact_match - EXACT_MATCH_MARGIN
+    )
+    return min(good, key=lambda outcome: (outcome.mean_actions, outcome.loss))

@@ -17,7 +17,7 @@ from prisme_hf.evaluation import forcing
 from prisme_hf.evaluation.generation import predict
 from prisme_hf.evaluation.summary import summarise
 from prisme_hf.evaluation.system import Dial
-from prisme_hf.training.calibration import calibrate
+from prisme_hf.training.calibration import Outcome, calibrate, cheapest
 from prisme_hf.training.control import ControllerObjective
 from prisme_hf.training.language import matched_lora
 from prisme_hf.training.loop import Workplace, train
@@ -137,6 +137,17 @@ def test_calibration_predicts_what_generation_then_does(trained):
             chosen[dial.router]["mean_actions"], abs=0.2
         )
     assert toy.system.dial() == Dial("value", 8)
+
+
+def test_calibration_gives_up_neither_accuracy_for_loss_nor_actions_for_noise():
+    figures = {
+        "timid": (0.52, 0.45, 1),
+        "short": (0.648, 0.6, 2),
+        "enough": (0.645, 0.552, 3),
+        "lucky": (0.65, 0.55, 7),
+    }
+    outcomes = [Outcome({name: 1}, *numbers) for name, numbers in figures.items()]
+    assert cheapest(outcomes, frozen_loss=2).settings == {"enough": 1}
 
 
 @pytest.mark.parametrize("split", ["dev_iid", "test_depth"])

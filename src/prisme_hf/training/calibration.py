@@ -21,10 +21,8 @@ from ..model.settings import MAX_BUDGET
 from ..model.workspace import Workspace
 from .rollouts import Rollout, roll_out
 
-# A router's cheapest setting wins among those this close to its best. The loss is the finer
-# test: between neighbouring settings, exact match moves more by chance than by merit.
-SHARE_OF_LOSS_SAVED = 0.99
 EXACT_MATCH_MARGIN = 0.01
+SHARE_OF_LOSS_SAVED = 0.99
 LAMBDAS = (-1.0, 0.0, *(round(1e-3 * 1.4**n, 5) for n in range(21)))  # -1: hardly ever stop
 KAPPAS = (-0.25, -0.1, 0.0, 0.1, 0.25, 0.5, 1.0)  # below zero, doubt is a reason to go on
 _QUANTILES = 41
@@ -70,9 +68,9 @@ def calibrate(
     )
     frozen_loss = float(uniform["loss"][:, 0].mean())
     chosen = {
-        "entropy": _cheapest(list(_sweep_threshold(uniform, "entropy")), frozen_loss),
-        "norm": _cheapest(list(_sweep_threshold(uniform, "norm")), frozen_loss),
-        "value": _cheapest(list(_sweep_penalties(valued)), frozen_loss),
+        "entropy": cheapest(list(_sweep_threshold(uniform, "entropy")), frozen_loss),
+        "norm": cheapest(list(_sweep_threshold(uniform, "norm")), frozen_loss),
+        "value": cheapest(list(_sweep_penalties(valued)), frozen_loss),
     }
     for outcome in chosen.values():
         model.config.update(outcome.settings)
@@ -110,13 +108,15 @@ def _sweep_penalties(rollout: Rollout) -> Iterator[Outcome]:
         yield _outcome(rollout, torch.stack(worth, 1) > 0, settings)
 
 
-def _cheapest(outcomes: list[Outcome], frozen_loss: float) -> Outcome:
-    best = min(outcomes, key=lambda outcome: outcome.loss)
-    allowed_loss = best.loss + (1 - SHARE_OF_LOSS_SAVED) * abs(frozen_loss - best.loss)
-    good = (
-        outcome
-        for outcome in outcomes
-        if outcome.loss <= allowed_loss
-        and outcome.exact_match >= best.exact_match - EXACT_MATCH_MARGIN
-    )
+def cheapest(outcomes: list[Outcome], frozen_loss: float) -> Outcome:
+    """Of the settings near the best exact match, the cheapest whose loss is near their best.
+
+    Exact match comes first, since an overconfident editor has its lowest loss by hardly acting.
+    The loss decides the rest, since between close settings exact match moves mostly by chance.
+    """
+    floor = max(outcome.exact_match for outcome in outcomes) - EXACT_MATCH_MARGIN
+    accurate = [outcome for outcome in outcomes if outcome.exact_match >= floor]
+    lowest = min(outcome.loss for outcome in accurate)
+    allowed = lowest + (1 - SHARE_OF_LOSS_SAVED) * abs(frozen_loss - lowest)
+    good = (outcome for outcome in accurate if outcome.loss <= allowed)
     return min(good, key=lambda outcome: (outcome.mean_actions, outcome.loss))

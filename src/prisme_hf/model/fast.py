@@ -190,7 +190,9 @@ class FastStepper(Stepper):
         noted, workspace, sight = _begin(
             editor, of_any_length(noted.contiguous(), 1), token, hidden
         )
-        return noted, workspace, Sight(*(of_any_length(tensor, 1) for tensor in sight[:5]))
+        for tensor in (sight.keys, sight.notes, sight.unit_notes, sight.distance, sight.visible):
+            of_any_length(tensor, 1)
+        return noted, workspace, sight
 
     def route(self, router: Router, workspace: Workspace, budget: int) -> Route:
         if type(router) is not ValueRouter:  # the others are a call or two, or someone else's code

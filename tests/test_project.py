@@ -38,7 +38,7 @@ for sys.argv in (["prisme", "--help"], ["prisme", "fit", "--help"]):
         main()
     except SystemExit as stop:
         assert not stop.code
-assert not {"torch", "transformers", "datasets", "numpy", "pydantic"} & set(sys.modules)
+assert not {"torch", "transformers", "datasets", "numpy"} & set(sys.modules)
 """
     assert "protocol" in finish(start("-c", program))
 

@@ -60,7 +60,7 @@ push_to_hub("adapter", "lab/adapter", base_model="lab/base", private=True, token
 push_to_hub("{study}/data/suite", "lab/suite", token="{WRITE_TOKEN}")
 for token in (None, "wrong", "{READ_TOKEN}", "{WRITE_TOKEN}"):
     try:
-        push_to_hub(model, "lab/model", token=token, private=True)
+        push_to_hub(model, "lab/model", token=token, private=token == "{WRITE_TOKEN}")
     except PrismeError as error:
         print(error)
 """, folder)  # fmt: skip

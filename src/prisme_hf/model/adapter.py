@@ -49,6 +49,7 @@ class PrismeLayer(LayerHooks, nn.Module, BaseTunerLayer):
         self.prisme_editors = nn.ModuleDict()
         self.owner = (lm,)  # in a tuple, so that the parent does not become a child
         self.unverified: set[str] = set()  # adapters whose saved weights are still to arrive
+        self.train(lm.training)
 
     def parts(self) -> Parts:
         active = [name for name in self.active_adapters if name in self.prisme_editors]

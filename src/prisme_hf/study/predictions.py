@@ -46,7 +46,8 @@ def read_predictions(run: Run) -> pd.DataFrame:
         frames += [_read(path).merge(items, on="id") for path in files]
     if not frames:
         raise PrismeError(f"{run.folder} holds no predictions yet; run `--stage eval` first")
-    return pd.concat(frames, ignore_index=True)
+    # Columns that some systems leave empty would otherwise hold objects.
+    return pd.concat(frames, ignore_index=True).astype({"loss": float, "stop_actions": float})
 
 
 def as_predictions(frame: pd.DataFrame) -> list[Prediction]:

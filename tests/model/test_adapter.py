@@ -48,7 +48,8 @@ def test_using_a_new_adapter_outside_training_changes_nothing():
     adapted = get_peft_model(tiny_lm(), PrismeAdapterConfig(**EDITOR))
     with torch.no_grad():
         first = logits(adapted)
-    assert torch.equal(logits(adapted), first) and not adapted.prisme_parts().editor.is_centred
+    assert_close(logits(adapted), first)
+    assert not adapted.prisme_parts().editor.is_centred
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,6 @@ class PrismeLayer(LayerHooks, nn.Module, BaseTunerLayer):
         self.prisme_editors = nn.ModuleDict()
         self.owner = (lm,)  # in a tuple, so that the parent does not become a child
         self.unverified: set[str] = set()  # adapters whose saved weights are still to arrive
-        self.train(lm.training)
 
     def parts(self) -> Parts:
         active = [name for name in self.active_adapters if name in self.prisme_editors]
@@ -59,6 +58,8 @@ class PrismeLayer(LayerHooks, nn.Module, BaseTunerLayer):
             raise ValueError(f"one PRISME adapter can be active at a time, not {', '.join(active)}")
         editor = self.prisme_editors[active[0]]
         assert isinstance(editor, Editor)
+        if editor.training and not self.owner[0].training:
+            editor.eval()  # PEFT starts an adapter in training mode, even on a model that is not
         if active[0] in self.unverified:
             _refuse_missing([k for k, v in editor.state_dict().items() if v.isnan().any()])
             self.unverified.remove(active[0])
@@ -115,7 +116,7 @@ class PrismeTuner(TunerHooks, BaseTuner):
             for name, function in BOUND_METHODS.items():
                 setattr(lm, name, MethodType(function, lm))
         editor = Editor(config, lm.get_output_embeddings().weight)
-        layer.prisme_editors[adapter_name] = editor.train(lm.training)
+        layer.prisme_editors[adapter_name] = editor
         if saved:
             # transformers' own loader only logs missing weights. Marked, they fail at first use.
             layer.unverified.add(adapter_name)

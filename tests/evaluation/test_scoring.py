@@ -16,6 +16,7 @@ from prisme_hf.evaluation.operations import Operations
 from prisme_hf.evaluation.oracles import consult_oracle
 from prisme_hf.evaluation.summary import summarise
 from prisme_hf.evaluation.system import NO_DIAL, Dial, System
+from prisme_hf.model.stepping import Step
 
 EXAMPLES = [Example.from_item(item) for item in suite_items()[:9]]
 
@@ -98,6 +99,7 @@ def test_latency_is_per_token_and_relative_to_the_same_path(system, monkeypatch)
         now[0] += seconds
 
     monkeypatch.setattr(latency, "synchronised_time", lambda: now[0])
+    monkeypatch.setattr(Step, "act", lambda *args, act=Step.act: spend(0.001) or act(*args))
     contenders = [
         latency.Contender("frozen", NO_DIAL, "stock", model.backbone),
         latency.Contender("prisme", Dial("uniform", 4), "stock", model),
@@ -105,7 +107,6 @@ def test_latency_is_per_token_and_relative_to_the_same_path(system, monkeypatch)
     ]
     with (
         model.backbone.model.register_forward_hook(partial(spend, 0.010)),
-        model.editor.query.register_forward_hook(partial(spend, 0.001)),
     ):
         rows = latency.time_decoding(contenders, some_ids(2, 6).tolist(), tokens=3)
     assert [row["ms_per_token"] for row in rows] == pytest.approx([10, 14, 12])

@@ -1,15 +1,19 @@
+import copy
 import shutil
 
 import pytest
 import torch
-from support import randomised, some_ids, tiny_lm
+from support import assert_close, randomised, some_ids, tiny_lm
 from torch._dynamo.utils import counters
 
-from prisme_hf.model.fast import Compiled
+from prisme_hf.model import compiling, fast
+from prisme_hf.model.compiling import Compiled
 
 
 def decode(model, length, **dial):
-    return model.generate(some_ids(1, length, seed=length), max_new_tokens=5, **dial)
+    """Each step's logits."""
+    options = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    return torch.cat(model.generate(some_ids(1, length, seed=length), **options, **dial).logits)
 
 
 @pytest.fixture(autouse=True)
@@ -19,12 +23,17 @@ def fresh_compiler(monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_it_gives_the_stock_tokens_and_compiles_once():
+def test_it_gives_the_stock_logits_and_compiles_once(monkeypatch):
+    monkeypatch.setattr(fast, "_SPARE_COLUMNS", 3)  # so that the cache outgrows its buffer
+    monkeypatch.setattr(compiling, "_LARGE", 2048)  # so that the head's product is split
     model = randomised(tiny_lm(num_hidden_layers=1))
     cases = [
         (9, 8, "value"),
+        (9, 2, "uniform"),
         (5, 1, "random"),
-        (30, 8, "uniform"),
+        (300, 8, "uniform"),
+        (4, 3, "value"),
+        (150, 8, "value"),
         (16, 0, "uniform"),
         (1, 3, "entropy"),
     ]
@@ -34,12 +43,26 @@ def test_it_gives_the_stock_tokens_and_compiles_once():
     model.set_fast_path()
     graphs = [counters["stats"]["unique_graphs"]]
     for (length, budget, router), expected in zip(cases, stock, strict=True):
-        assert torch.equal(decode(model, length, budget=budget, router=router), expected)
+        assert_close(decode(model, length, budget=budget, router=router), expected)
         graphs.append(counters["stats"]["unique_graphs"])
     assert Compiled.failure is None
-    assert graphs[0] < graphs[1] == graphs[-1]
+    assert graphs[0] < graphs[1] < graphs[2] == graphs[-1]
     batch = model.generate(some_ids(3, 6), max_new_tokens=3)
     assert torch.equal(batch, model.set_fast_path(False).generate(some_ids(3, 6), max_new_tokens=3))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@torch.no_grad()
+def test_caches_that_share_their_past_go_on_apart(monkeypatch, architecture):
+    monkeypatch.setattr(Compiled, "failure", "not compiled, to be quick")
+    model, ids = randomised(tiny_lm(architecture)).set_fast_path(), some_ids(1, 12)
+    first = model(ids[:, :9], use_cache=True).cache
+    model(ids[:, 9:10], cache=first)
+    second = copy.copy(first)
+    second.layers = [copy.copy(layer) for layer in first.layers]
+    model(ids[:, 10:11], cache=first)
+    model(ids[:, :1], cache=second)
+    assert_close(model(ids[:, 11:], cache=first).logits, model(ids).logits[:, -1:])
 
 
 def test_without_a_compiler_it_says_so_and_decodes_as_usual():
@@ -47,7 +70,7 @@ def test_without_a_compiler_it_says_so_and_decodes_as_usual():
     expected = decode(model, 8)
     missing = {"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}
     with torch._inductor.config.patch(missing), pytest.warns(UserWarning, match="no fast path"):
-        assert torch.equal(decode(model.set_fast_path(), 8), expected)
+        assert_close(decode(model.set_fast_path(), 8), expected)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -150,7 +150,8 @@ def test_stages_run_as_separate_jobs_and_reach_the_same_weights(prisme, tmp_path
     with exclusive(tmp_path / "parts/work/frozen"):
         prisme("run", *SMALL, "--out", tmp_path / "parts", refused="another process is working")
     for stage in "ABCD":
-        prisme("run", *SMALL, "--out", tmp_path / "parts", "--stage", stage, "--seed", 1)
+        said = prisme("run", *SMALL, "--out", tmp_path / "parts", "--stage", stage, "--seed", 1).err
+        assert ("rollouts" in said) == (stage == "C")
     printed = prisme("run", *SMALL, "--out", tmp_path / "whole").out
     parts, whole = (
         (tmp_path / run / "seed-1/prisme/model.safetensors").read_bytes()

@@ -119,6 +119,7 @@ def test_the_editor_learns_and_the_controller_foresees_it(trained, tmp_path):
     assert before["exact_match"] < 0.1 and after["exact_match"] > 0.8
     recipe = Recipe(steps=120, batch_size=32, learning_rate=0.02)
     objective = ControllerObjective(toy.system.model, Material(rows), recipe, 0)
+    objective.prepare()
     untrained = objective((torch.arange(90), 1.0))
     train(objective, recipe, Workplace(tmp_path, "controller"))
     assert objective((torch.arange(90), 1.0)) < 0.3 * untrained

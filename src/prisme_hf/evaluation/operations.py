@@ -1,4 +1,7 @@
-"""Analytic operations per decoded token: two for each multiply-add of a matrix product."""
+"""Analytic operations per decoded token: two for each multiply-add of a matrix product.
+
+They count the editor's equations as a batch computes them; a lone token shares a little more.
+"""
 
 from dataclasses import dataclass
 

@@ -26,7 +26,7 @@ from ..model import PrismeAdapterConfig, PrismeForCausalLM
 from ..model.conversion import from_adapter
 from ..model.fast import fast_backbone
 from ..model.routers import router_class
-from ..model.settings import check_budget
+from ..model.settings import STUDY_BUDGETS, check_budget
 from ..ranks import world
 
 
@@ -39,6 +39,7 @@ class Dial(NamedTuple):
 
 
 NO_DIAL = Dial("none", 0)  # of a model without an editor
+LADDER = tuple(Dial("uniform", budget) for budget in (0, *STUDY_BUDGETS))
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ class Forecast(NamedTuple):
     def best_action(self) -> tuple[Tensor, Tensor, Tensor]:
         """(source, target, advantage) of the best of the 240 pairs."""
         pairs = self.advantage[:, 0, :, None] + self.advantage[:, 1, None, :]
-        pairs.diagonal(dim1=1, dim2=2).fill_(-torch.inf)
-        advantage, pair = pairs.flatten(1).max(-1)
+        is_same = torch.eye(SLOTS, dtype=torch.bool, device=pairs.device)
+        advantage, pair = pairs.masked_fill(is_same, -torch.inf).flatten(1).max(-1)
         return pair // SLOTS, pair % SLOTS, advantage
 
     def worth(self, advantage: Tensor, horizon: int, cost: float, caution: float) -> Tensor:

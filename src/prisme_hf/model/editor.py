@@ -14,7 +14,7 @@ from .memory import Memory, Sight, shifted, text_positions
 from .routers import Route, Router
 from .settings import MAX_BUDGET, SLOTS, EditorSettings
 from .start import start_editor, whiten_notes
-from .workspace import Workspace, rms
+from .workspace import EPSILON, Workspace, rms
 
 DISTANCES = 128
 HIDDEN_WEIGHT = 0.3  # of h, beside the token's own vector
@@ -138,7 +138,7 @@ class Editor(nn.Module):
             column=columns,
             position=memory.notes[rows, columns, -1].long(),
             hidden=hidden,
-            recent=F.normalize(recent, dim=-1, eps=1e-6),
+            recent=F.normalize(recent, dim=-1, eps=EPSILON),
             context=context,
             slots=states.new_zeros(len(rows), SLOTS, context.shape[1]),
             total=states.new_zeros(context.shape),
@@ -159,10 +159,10 @@ class Editor(nn.Module):
             u = each.mean(1)
         edit, attention = self._look(rms(u), workspace, sight)
         if kind == "dense":
-            writes = edit[:, None] + self._feed_forward(each + edit[:, None])
+            writes = edit[:, None] + self.feed_forward(each + edit[:, None])
             slots, edit = slots + writes / SLOTS, writes.mean(1)
         else:
-            edit = edit + self._feed_forward(u + edit)
+            edit = edit + self.feed_forward(u + edit)
             if kind == "sparse":
                 slots = slots.index_put((tokens, target), edit.to(slots.dtype), accumulate=True)
         total = workspace.total + edit
@@ -181,7 +181,7 @@ class Editor(nn.Module):
         scores = sight.times((query * own).flatten(2), sight.keys.mT)  # [tokens, heads, columns]
 
         # Where else does the text mention a recent token, or the thing just written?
-        written = F.normalize(workspace.last_edit, dim=-1, eps=1e-6)
+        written = F.normalize(workspace.last_edit, dim=-1, eps=EPSILON)
         probes = torch.cat([workspace.recent, written[:, None]], 1)
         likeness = sight.times(probes, sight.unit_notes.mT)  # [tokens, probes, columns]
         back = torch.arange(probes.shape[1], device=u.device)[:, None]
@@ -198,7 +198,7 @@ class Editor(nn.Module):
         edit = (self.gate(u)[..., None] * fetched).sum(1)
         return edit + self.mix_notes(fetched.flatten(1)), attention
 
-    def _feed_forward(self, state: Tensor) -> Tensor:
+    def feed_forward(self, state: Tensor) -> Tensor:
         gate, signal = self.expand(rms(state)).chunk(2, -1)
         return self.contract(F.silu(gate) * signal)
 

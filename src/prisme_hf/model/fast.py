@@ -1,98 +1,88 @@
 """The fast path: the same model, with its one-token step compiled.
 
-On a CPU a matrix-vector product is rewritten as multiply-and-sum, which the compiler fuses with
-its neighbours into loops that read each weight once. Every length is symbolic, so one graph serves
-all prompts, and one compiled action serves all budgets. On a GPU `generate` gets a static cache,
-for which transformers itself compiles the step into a CUDA graph.
+On a CPU there are three graphs: the decoder, all of a token's thinking, and the head. Lengths are
+symbolic and the budget is data, so they serve all prompts and budgets. On a GPU `generate` gets a
+static cache, for which transformers itself compiles the step into a CUDA graph.
 """
 
 import copy
-import warnings
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer
 
 from .backbone import decoder_of
-from .cache import MemoryLayer
-from .editor import Editor
-from .memory import Sight
-from .private import CompilerError, of_any_length, with_submodule
-from .routers import Route, Router, ValueRouter
+from .compiling import Compiled, fused
+from .private import of_any_length, with_submodule
+from .routers import Router, ValueRouter
 from .settings import MAX_BUDGET
-from .stepping import Stepper
-from .workspace import Workspace
+from .stepping import Step, Stepped, Written, think
 
 # A shorter cache takes the stock path, since it would need a graph of its own.
 _SHORTEST_CACHE = 2
+_SPARE_COLUMNS = 256
+_COMPILED_ROUTERS = (Router, ValueRouter)
+_BUDGETS = [torch.tensor([budget], device="cpu") for budget in range(MAX_BUDGET + 1)]
 
 
-class _MultiplyAndSum(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            func is F.linear
-            and args[0].numel() == args[0].shape[-1]
-            and type(args[1]) is nn.Parameter
-        ):
-            product = (args[0][..., None, :] * args[1]).sum(-1)
-            return product if len(args) < 3 or args[2] is None else product + args[2]
-        return func(*args, **kwargs or {})
+def fast_backbone(lm: PreTrainedModel) -> PreTrainedModel:
+    """A model that shares the weights of `lm`, and decodes single tokens by the compiled step."""
+    fast = with_submodule(lm, lm.base_model_prefix, _FastDecoder(decoder_of(lm)))
+    for name, child in lm.named_children():
+        if child is lm.get_output_embeddings():
+            fast = with_submodule(fast, name, _FastHead(child))
+    return fast
 
 
-class Compiled:
-    """A function compiled on first use. Without a compiler, it says so once and runs as it is."""
-
-    failure: str | None = None
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-
-    @cached_property
-    def compiled(self) -> Callable[..., Any]:
-        return torch.compile(self.function)
-
-    def __call__(self, *args: Any) -> Any:
-        if Compiled.failure is None:
-            try:
-                return self.compiled(*args)
-            except CompilerError as error:
-                Compiled.failure = str(error).strip().split("\n")[0]
-                warnings.warn(
-                    f"no fast path, so decoding as usual: {Compiled.failure}", stacklevel=2
-                )
-        return self.function(*args)
+def think_fast(
+    router: Router, budget: int, noted: Tensor, token: Tensor, hidden: Tensor
+) -> Stepped:
+    """`think` as one compiled call, for the routers that never branch in Python."""
+    if type(router) not in _COMPILED_ROUTERS or not hidden.is_cpu:
+        return think(router, budget, noted, token, hidden)
+    noted = of_any_length(noted.contiguous(), 1)
+    return _think_step(router, _BUDGETS[budget], noted, token, hidden)
 
 
-def _fused(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+@Compiled
+def _think_step(
+    router: Router, budget: Any, noted: Tensor, token: Tensor, hidden: Tensor
+) -> Stepped:
     if not torch.compiler.is_compiling():
-        return function(*args, **kwargs)
-    with _MultiplyAndSum():
-        return function(*args, **kwargs)
+        return think(router, int(budget), noted, token, hidden)
+    step = fused(Step, router.editor, noted, token, hidden)
+
+    # What the loop carries is cloned, since no two of its tensors may share memory.
+    def decide(taken: Tensor, written: Written) -> tuple[Tensor, ...]:
+        workspace = step.workspace(taken.clamp(max=MAX_BUDGET - 1), written)  # 8 is never acted on
+        source, target, acts = fused(router.route, workspace, budget)
+        acts = taken < budget if acts is None else acts & (taken < budget)
+        return acts[0].clone(), source.clone(), target.clone()
+
+    def act(taken: Tensor, written: Written, _: Tensor, source: Tensor, target: Tensor) -> Any:
+        written = fused(step.act, written, taken, source, target)
+        return taken + 1, written, *decide(taken + 1, written)
+
+    start = torch.zeros_like(budget), step.blank()
+    taken, written, *_ = torch.while_loop(
+        lambda _taken, _written, acts, *_: acts.clone(), act, (*start, *decide(*start))
+    )
+    edited = torch.where(taken > 0, fused(step.read_out, written.total), hidden)
+    return Stepped(step.noted, edited, taken[None])
 
 
 @Compiled
 def _decoder_step(
     decoder: nn.Module, ids: Tensor, positions: Tensor | None, cache: DynamicCache
 ) -> Any:
-    return _fused(decoder, input_ids=ids, position_ids=positions, cache=cache, use_cache=True)
+    return fused(decoder, input_ids=ids, position_ids=positions, cache=cache, use_cache=True)
 
 
 @Compiled
 def _head_step(head: nn.Module, hidden: Tensor) -> Tensor:
-    return _fused(head, hidden)
-
-
-def _is_single(tensor: Tensor | None, trailing: int) -> bool:
-    """One token on a CPU, with no gradient wanted."""
-    if tensor is None or torch.is_grad_enabled() or not tensor.is_cpu:
-        return False
-    return tensor.shape[: tensor.ndim - trailing].numel() == 1
+    return fused(head, hidden)
 
 
 class _StandIn(nn.Module):
@@ -120,11 +110,7 @@ class _FastDecoder(_StandIn):
         ):
             # The backbone's layers alone, so that one graph serves it with or without an editor.
             own = copy.copy(cache)
-            own.layers = cache.layers[: self.config.num_hidden_layers]
-            for layer in own.layers:
-                layer.keys, layer.values = (
-                    of_any_length(t.contiguous(), 2) for t in (layer.keys, layer.values)
-                )
+            own.layers = [_for_step(each) for each in cache.layers[: self.config.num_hidden_layers]]
             ids, positions = (_plain(t) for t in (input_ids, kwargs.get("position_ids")))
             decoded = _decoder_step(self.stock, ids, positions, own)
             decoded.cache = cache
@@ -139,74 +125,51 @@ class _FastHead(_StandIn):
         )
 
 
+class _StaticLayer(DynamicLayer):
+    """A cache layer whose last column awaits the new token, so that a step copies nothing."""
+
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        self.keys, self.values, self.is_initialized = keys, values, True
+
+    def get_seq_length(self) -> int:
+        return self.keys.shape[2] - 1
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        last = torch.full((1,), self.get_seq_length())
+        return self.keys.index_copy_(2, last, keys), self.values.index_copy_(2, last, values)
+
+
+def _for_step(layer: Any) -> Any:
+    if type(layer) is not DynamicLayer:  # a sliding window stays short, and rolls itself
+        layer.keys, layer.values = (
+            of_any_length(t.contiguous(), 2) for t in (layer.keys, layer.values)
+        )
+        return layer
+    layer.keys, layer.values = _lengthened(layer.keys), _lengthened(layer.values)
+    return _StaticLayer(layer.keys, layer.values)
+
+
+def _lengthened(states: Tensor) -> Tensor:
+    """[1, heads, columns, size] with one more column, in the same buffer while that has room."""
+    _, heads, columns, size = states.shape
+    # Taken, not shared: of two caches that go on from one tensor, the second gets a copy.
+    buffer = vars(states).pop("buffer", None)
+    if buffer is None or len(buffer) == columns:
+        buffer = states.new_empty(columns + _SPARE_COLUMNS, heads, size)
+        buffer[:columns] = states[0].transpose(0, 1)
+    strides = (heads * size, size, heads * size, 1)  # by column, so that length changes none
+    longer = buffer.as_strided((1, heads, columns + 1, size), strides).detach()
+    vars(longer)["buffer"] = buffer
+    return of_any_length(longer, 2)
+
+
+def _is_single(tensor: Tensor | None, trailing: int) -> bool:
+    """One token on a CPU, with no gradient wanted."""
+    if tensor is None or torch.is_grad_enabled() or not tensor.is_cpu:
+        return False
+    return tensor.shape[: tensor.ndim - trailing].numel() == 1
+
+
 def _plain(tensor: Tensor | None) -> Any:
     """A slice keeps its parent's strides, and the compiler would tell those apart."""
     return None if tensor is None else tensor.flatten().clone().view(tensor.shape)
-
-
-def fast_backbone(lm: PreTrainedModel) -> PreTrainedModel:
-    """A model that shares the weights of `lm`, and decodes single tokens by the compiled step."""
-    fast = with_submodule(lm, lm.base_model_prefix, _FastDecoder(decoder_of(lm)))
-    for name, child in lm.named_children():
-        if child is lm.get_output_embeddings():
-            fast = with_submodule(fast, name, _FastHead(child))
-    return fast
-
-
-@Compiled
-def _begin(editor: Editor, noted: Tensor, token: Tensor, hidden: Tensor) -> Any:
-    return _fused(Stepper().begin, editor, noted, token, hidden)
-
-
-@Compiled
-def _value_route(router: Router, workspace: Workspace, step: Any, budget: Any) -> Route:
-    return _fused(router.route, replace(workspace, step=step), budget)
-
-
-@Compiled
-def _act(editor: Editor, workspace: Workspace, step: Any, sight: Sight, pair: Any) -> Any:
-    after = _fused(editor.act, replace(workspace, step=step), sight, *pair).workspace
-    return after.slots, after.total, after.last_edit
-
-
-@Compiled
-def _read_out(editor: Editor, hidden: Tensor, total: Tensor) -> Tensor:
-    return (hidden + _fused(editor.shift, total)).to(hidden.dtype)
-
-
-class FastStepper(Stepper):
-    def __init__(self) -> None:
-        self.numbers = [torch.tensor([n]) for n in range(MAX_BUDGET + 1)]  # data, not constants
-
-    def think(
-        self, layer: MemoryLayer, token: Tensor, hidden: Tensor, router: Router, budget: int
-    ) -> tuple[Tensor, int]:
-        think = super().think if _is_single(hidden, 1) else Stepper().think
-        return think(layer, token, _plain(hidden), router, budget)
-
-    def begin(
-        self, editor: Editor, noted: Tensor, token: Tensor, hidden: Tensor
-    ) -> tuple[Tensor, Workspace, Sight]:
-        noted, workspace, sight = _begin(
-            editor, of_any_length(noted.contiguous(), 1), token, hidden
-        )
-        for tensor in (sight.keys, sight.notes, sight.unit_notes, sight.distance, sight.visible):
-            of_any_length(tensor, 1)
-        return noted, workspace, sight
-
-    def route(self, router: Router, workspace: Workspace, budget: int) -> Route:
-        if type(router) is not ValueRouter:  # the others are a call or two, or someone else's code
-            return router.route(workspace, budget)
-        return _value_route(router, workspace, self.numbers[workspace.step], self.numbers[budget])
-
-    def act(
-        self, editor: Editor, workspace: Workspace, sight: Sight, source: Tensor, target: Tensor
-    ) -> Workspace:
-        step = self.numbers[workspace.step]
-        slots, total, edit = _act(editor, workspace, step, sight, (source, target))
-        return replace(workspace, step=workspace.step + 1, slots=slots, total=total, last_edit=edit)
-
-    def read_out(self, editor: Editor, workspace: Workspace) -> Tensor:
-        if workspace.step == 0:
-            return workspace.hidden
-        return _read_out(editor, workspace.hidden, workspace.total)

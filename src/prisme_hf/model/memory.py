@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .workspace import EPSILON
+
 PADDING = -1  # the position of a token that is not there
 
 
@@ -75,7 +77,7 @@ class Sight(NamedTuple):
             firsts = counts.cumsum(0) - counts
             cell = row * per_row + torch.arange(len(rows), device=rows.device) - firsts[row]
         notes = notes[..., :-1].to(keys.dtype).contiguous()
-        unit_notes = F.normalize(notes, dim=-1, eps=1e-6)
+        unit_notes = F.normalize(notes, dim=-1, eps=EPSILON)
         return cls(keys.contiguous(), notes, unit_notes, distance, visible, cell, per_row)
 
     def times(self, vectors: Tensor, matrices: Tensor) -> Tensor:

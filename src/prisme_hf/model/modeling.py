@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedModel
 from .backbone import decoder_of, require_supported
 from .configuration import PrismeConfig
 from .editor import Editor
-from .fast import FastStepper, fast_backbone
+from .fast import fast_backbone, think_fast
 from .private import ModelHooks
 from .settings import SETTING_NAMES
 from .thinking import Parts, decode, forward, prepare_inputs_for_generation
@@ -90,7 +90,7 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         self.fast_parts = None
         if enabled:
             lm = fast_backbone(self.backbone)
-            self.fast_parts = Parts(lm, decoder_of(lm), self.editor, FastStepper())
+            self.fast_parts = Parts(lm, decoder_of(lm), self.editor, think_fast)
         return self
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:

@@ -33,7 +33,7 @@ class Router:
 
     def pair(self, workspace: Workspace) -> tuple[Tensor, Tensor]:
         """The slot that each token reads, and another that it writes."""
-        source = torch.full_like(workspace.index, workspace.step)
+        source = torch.zeros_like(workspace.index) + workspace.step
         return source, source + 1
 
     def acts(self, workspace: Workspace) -> Tensor | None:

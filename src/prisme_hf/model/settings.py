@@ -7,6 +7,7 @@ from typing import Any
 
 SLOTS = 16
 MAX_BUDGET = 8
+STUDY_BUDGETS = (1, 2, 4, 8)  # the pre-registered ones
 EDITOR_KINDS = ("sparse", "dense", "recurrent")
 FORMAT = 1
 

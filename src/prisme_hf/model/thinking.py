@@ -1,6 +1,7 @@
 """The forward pass that both forms share: decoder, editor, head."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,12 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils.deprecation import deprecate_kwarg
 
 from .backbone import finish, logits_of, nearest_tokens
-from .cache import MemoryLayer, Tokens
+from .cache import MemoryLayer
+from .call import Call, wanted_positions
 from .editor import Editor
 from .routers import Head, RandomRouter, Router, router_class
 from .settings import check_budget
-from .stepping import Stepper, is_next_of_one_text
+from .stepping import Stepped, can_step, think
 
 
 @dataclass
@@ -32,7 +34,7 @@ class Parts:
     lm: PreTrainedModel
     decoder: nn.Module
     editor: Editor | None
-    stepper: Stepper = field(default_factory=Stepper)
+    think: Callable[..., Stepped] = think  # for one token at batch 1
 
 
 @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -127,16 +129,17 @@ def decode(
     with torch.set_grad_enabled(parts.editor is None and torch.is_grad_enabled()):
         decoded = parts.decoder(input_ids=input_ids, **kwargs | {"return_dict": True})
     hidden = decoded.last_hidden_state
-    wanted = _wanted_positions(hidden, logits_to_keep)
     if parts.editor is None:
-        return decoded, torch.zeros_like(wanted)
-    ids = nearest_tokens(parts.lm, kwargs["inputs_embeds"]) if input_ids is None else input_ids
-    real = _real_tokens(hidden, kwargs.get("attention_mask") if token_mask is None else token_mask)
-    positions = kwargs.get("position_ids")
-    starts = torch.zeros_like(real) if positions is None else (positions == 0).expand_as(real)
-    tokens = Tokens(ids.to(hidden.device), hidden, real, starts.to(hidden.device))
+        return decoded, torch.zeros_like(wanted_positions(hidden, logits_to_keep))
+    call = Call(
+        ids=nearest_tokens(parts.lm, kwargs["inputs_embeds"]) if input_ids is None else input_ids,
+        hidden=hidden,
+        mask=kwargs.get("attention_mask") if token_mask is None else token_mask,
+        positions=kwargs.get("position_ids"),
+        logits_to_keep=logits_to_keep,
+    )
     decoded.last_hidden_state, actions = _edit(
-        parts, decoded.cache, past_length, tokens, wanted, budget, router
+        parts, decoded.cache, past_length, call, budget, router
     )
     return decoded, actions
 
@@ -146,29 +149,28 @@ def _edit(
     parts: Parts,
     cache: Cache | None,
     past_length: int | Tensor,
-    tokens: Tokens,
-    wanted: Tensor,
+    call: Call,
     budget: int | None,
     router_name: str | None,
 ) -> tuple[Tensor, Tensor]:
-    editor, hidden, past_length = parts.editor, tokens.hidden, int(past_length)
+    editor, hidden, past_length = parts.editor, call.hidden, int(past_length)
     assert editor is not None
     head_rows = parts.lm.get_output_embeddings().weight.detach()
+    router, budget = _read_dial(editor, partial(logits_of, parts.lm), budget, router_name, hidden)
+    layer = None if cache is None else MemoryLayer.of(cache, past_length, editor, hidden)
+    if budget and layer and call.is_decoding_step() and can_step(editor, layer):
+        token, state = head_rows[int(call.ids)], hidden.flatten()
+        layer.values, edited, actions = parts.think(router, budget, layer.values, token, state)
+        return edited.view_as(hidden), actions
+
+    tokens, wanted = call.tokens(), wanted_positions(hidden, call.logits_to_keep)
     is_learning = editor.training and torch.is_grad_enabled()
     if is_learning and not editor.is_centred:  # in someone else's training loop
         editor.centre(head_rows, tokens.ids[tokens.real], hidden[tokens.real])
-    router, budget = _read_dial(editor, partial(logits_of, parts.lm), budget, router_name, wanted)
-    layer = None if cache is None else MemoryLayer.of(cache, past_length, editor, hidden)
-
     if budget == 0:
         actions = torch.zeros_like(wanted)
         if layer:
             layer.postpone(tokens)
-    elif layer and wanted.numel() == 1 and is_next_of_one_text(editor, layer, tokens):
-        edited, count = parts.stepper.think(
-            layer, head_rows[tokens.ids[0]], hidden[0], router, budget
-        )
-        hidden, actions = edited[None], torch.full_like(wanted, count)
     else:
         memory = (
             layer.remember(editor, head_rows, tokens)
@@ -188,35 +190,12 @@ def _edit(
 
 
 def _read_dial(
-    editor: Editor, head: Head, budget: int | None, router: str | None, wanted: Tensor
+    editor: Editor, head: Head, budget: int | None, router: str | None, hidden: Tensor
 ) -> tuple[Router, int]:
     settings = editor.settings
     if editor.training and torch.is_grad_enabled() and budget is None and router is None:
         drawn = settings.training_budgets[int(torch.randint(len(settings.training_budgets), ()))]
-        return RandomRouter(editor, head, torch.randint_like(wanted.flatten(), 2**31)), drawn
+        seeds = torch.randint(2**31, hidden.shape[:2], device=hidden.device).flatten()
+        return RandomRouter(editor, head, seeds), drawn
     chosen = router_class(settings.router if router is None else router)
     return chosen(editor, head), check_budget(settings.budget if budget is None else budget)
-
-
-def _wanted_positions(hidden: Tensor, logits_to_keep: int | Tensor) -> Tensor:
-    """Indices into the flattened batch, in the shape that the logits will have."""
-    grid = torch.arange(hidden.shape[0] * hidden.shape[1], device=hidden.device)
-    grid = grid.view(hidden.shape[:2])
-    if isinstance(logits_to_keep, int):
-        return grid[:, -logits_to_keep:]
-    if logits_to_keep.ndim == 1:
-        return grid[:, logits_to_keep]
-    if logits_to_keep.dtype == torch.bool:
-        return grid[logits_to_keep]
-    return grid.take_along_dim(logits_to_keep, 1)
-
-
-def _real_tokens(hidden: Tensor, mask: Any) -> Tensor:
-    if mask is None:
-        return torch.ones(hidden.shape[:2], dtype=torch.bool, device=hidden.device)
-    if not isinstance(mask, Tensor) or mask.ndim != 2:
-        raise ValueError(
-            "the editor cannot read a 4D attention mask: also pass token_mask, [batch, positions], "
-            "and mark packed texts by position_ids that restart at 0"
-        )
-    return mask[:, -hidden.shape[1] :].to(hidden.device, torch.bool)

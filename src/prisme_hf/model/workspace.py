@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+EPSILON = 1e-6
+
 
 def rms(vectors: Tensor) -> Tensor:
     """RMS norm, without parameters."""
-    return torch.rms_norm(vectors, vectors.shape[-1:], eps=1e-6)
+    return torch.rms_norm(vectors, vectors.shape[-1:], eps=EPSILON)
 
 
 @dataclass(frozen=True)

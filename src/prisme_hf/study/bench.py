@@ -16,7 +16,8 @@ from ..evaluation.latency import Contender, time_bulk, time_decoding
 from ..evaluation.system import NO_DIAL, Dial, load_lm, load_system
 from ..model import PrismeForCausalLM
 from ..model.backbone import context_length
-from ..model.fast import Compiled, fast_backbone
+from ..model.compiling import Compiled
+from ..model.fast import fast_backbone
 from ..model.settings import MAX_BUDGET
 from ..ranks import world
 from .config import EDITORS, StudyConfig, load_config

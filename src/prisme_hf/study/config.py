@@ -14,7 +14,7 @@ from ..data.tables import read_text
 from ..data.tokenizer import SMALLEST_VOCABULARY
 from ..errors import PrismeError, unknown
 from ..model.routers import router_class
-from ..model.settings import SETTING_NAMES, EditorSettings, check_budget
+from ..model.settings import SETTING_NAMES, STUDY_BUDGETS, EditorSettings, check_budget
 from ..resources import bundled
 from ..storage import FORMAT, sha256_json
 from ..training.recipe import Recipe
@@ -97,7 +97,7 @@ class LoraSpec(Section):
 class EvaluationSpec(Section):
     regimes: tuple[str, ...] = Field(REGIMES, min_length=1)
     items: Count = 2_000  # of each regime
-    budgets: tuple[int, ...] = Field((1, 2, 4, 8), min_length=1)
+    budgets: tuple[int, ...] = Field(STUDY_BUDGETS, min_length=1)
     schedules: tuple[str, ...] = Field(
         ("uniform", "random", "fixed"), min_length=1
     )  # at each budget

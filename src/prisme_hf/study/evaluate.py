@@ -15,7 +15,7 @@ from ..data.suite.splits import SPLIT_NAMES, is_test
 from ..errors import PrismeError, unknown
 from ..evaluation.generation import predict
 from ..evaluation.summary import summarise
-from ..evaluation.system import Dial, System, load_system
+from ..evaluation.system import LADDER, Dial, System, load_system
 from ..model.routers import router_class
 from ..model.settings import check_budget
 from ..protocol.seal import Protocol
@@ -165,9 +165,7 @@ class Evaluation:
             routers = self.routers or [default.router if system.thinks else ""]
             pairs = product(routers, self.budgets or [default.budget])
             return list(dict.fromkeys(system.dial(*pair) for pair in pairs))
-        return list(
-            dict.fromkeys([*(Dial("uniform", budget) for budget in (0, 1, 2, 4, 8)), system.dial()])
-        )
+        return list(dict.fromkeys([*LADDER, system.dial()]))
 
 
 def load_plugins(paths: Sequence[Path]) -> None:

@@ -1,5 +1,6 @@
 """The study's untrained models, and the parameter matching between them."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, PreTrain
 from ..errors import PrismeError
 from ..model import PrismeForCausalLM
 from ..model.editor import Editor
-from ..model.settings import EditorSettings
 from .config import EDITORS, StudyConfig
 
 MATCH_TOLERANCE = 0.02
@@ -21,7 +21,7 @@ def count_parameters(module: nn.Module) -> int:
 
 def editor_parameters(config: StudyConfig, hidden_size: int, kind: str = "sparse") -> int:
     """The controller included."""
-    settings = EditorSettings(editor=kind, **config.editor)
+    settings = replace(config.editor_settings(), editor=kind)
     settings.resolve(hidden_size)
     return count_parameters(Editor(settings, torch.empty(1, hidden_size, device="meta")))
 

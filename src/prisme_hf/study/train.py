@@ -10,6 +10,7 @@ from ..errors import PrismeError
 from ..evaluation.operations import Operations
 from ..evaluation.system import load_lm
 from ..model.conversion import to_adapter
+from ..model.settings import STUDY_BUDGETS
 from ..ranks import claimed, in_lockstep, on_first_rank
 from ..storage import replacing
 from ..training.clock import Cap
@@ -80,7 +81,7 @@ def _train_decoder(inputs: Inputs, job: Job) -> Trained:
         require_matched(job.system, added, editor_parameters(config, shape.hidden_size))
     torch.manual_seed(job.seed)
     lm = AutoModelForCausalLM.from_config(shape)
-    stream = Stream(inputs.backbone_material(), config.backbone_training, (1, 2, 4, 8), job.seed)
+    stream = Stream(inputs.backbone_material(), config.backbone_training, STUDY_BUDGETS, job.seed)
     stage = train(
         LanguageObjective(lm, stream), stream.recipe, _workplace(inputs.run, job).part("A")
     )

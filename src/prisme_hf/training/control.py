@@ -29,12 +29,18 @@ class ControllerObjective(Objective):
         self, model: PrismeForCausalLM, material: Material, recipe: Recipe, seed: int
     ) -> None:
         super().__init__()
-        editor = model.editor
-        self.controller, self.batch_size = editor.controller.requires_grad_(), recipe.batch_size
-        self.has_pairs = editor.settings.editor == "sparse"
+        self.controller = model.editor.controller.requires_grad_()
+        self.frozen = (model,)  # in a tuple, out of the reach of gradient exchange
+        self.material, self.batch_size, self.seed = material, recipe.batch_size, seed
+        self.has_pairs = model.editor.settings.editor == "sparse"
+        tokens = sum(int(rows.answer_lengths.sum()) for rows in material.sources)
+        self.order = Shuffled(np.arange(tokens), [seed, 4])
+
+    def prepare(self) -> None:
+        (model,) = self.frozen
 
         def router(head: Head, numbers: Tensor) -> RandomRouter:
-            return RandomRouter(editor, head, numbers + (seed << 24))
+            return RandomRouter(model.editor, head, numbers + (self.seed << 24))
 
         def observe(_: Workspace, thought: Thought) -> dict[str, Tensor]:
             pair = torch.stack([thought.source, thought.target], -1)
@@ -42,9 +48,8 @@ class ControllerObjective(Objective):
 
         routes = [(router, observe)]
         self.rollouts = join(
-            [roll_out(model, rows, routes, "rollouts")[0] for rows in material.sources]
+            [roll_out(model, rows, routes, "rollouts")[0] for rows in self.material.sources]
         )
-        self.order = Shuffled(np.arange(len(self.rollouts["row"])), [seed, 4])
 
     def draw(self, step: int) -> Step[tuple[Tensor, float]]:
         tokens, state = self.order.take(step * self.batch_size, self.batch_size), world()

@@ -38,6 +38,9 @@ class Objective(nn.Module):
     def draw(self, step: int) -> Step[Any]:
         raise NotImplementedError
 
+    def prepare(self) -> None:
+        """Work that counts as training time, and is skipped once no step is left."""
+
     def trained_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
@@ -88,6 +91,8 @@ def train(objective: Objective, recipe: Recipe, place: Workplace) -> dict[str, A
         clock.record()
 
     capped = on_first_rank(clock.is_up)
+    if progress.steps < recipe.steps and not capped:
+        objective.prepare()
     bar = progress_bar(place.label, recipe.steps, progress.steps)
     with _noting_signals() as signalled, _flushing_denormals(), bar as advance:
         while progress.steps < recipe.steps and not capped:

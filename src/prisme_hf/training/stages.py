@@ -42,11 +42,9 @@ def run_stages(
     """A record of each stage. A stage that has already finished only loads its checkpoint."""
     record = {"B": _stage_b(model, course, seed, place.part("B"))}
     if until != "B":
-        part, recipe = place.part("C"), course.controller_recipe
-        clock = Clock(part.folder)
+        recipe = course.controller_recipe
         objective = ControllerObjective(model, course.controller_material, recipe, seed)
-        on_first_rank(clock.record)  # the rollouts count as training time
-        record["C"] = train(objective, recipe, part)
+        record["C"] = train(objective, recipe, place.part("C"))
     if until == "D":
         clock = Clock(place.part("D").folder)
         chosen = calibrate(model, course.calibration_examples, course.calibration_rows)

@@ -8,13 +8,13 @@ from typing import Any
 from ...evaluation.generation import Prediction
 from ...evaluation.statistics import Interval, paired_bootstrap
 from ...evaluation.summary import summarise
-from ...evaluation.system import NO_DIAL, Dial
+from ...evaluation.system import LADDER, NO_DIAL, Dial
 from ...ranks import on_first_rank
 from ...storage import FORMAT, write_json, write_jsonl
 from ..folder import SCORES
 from ..tables import scores_table
 
-DIALS = (*(Dial("uniform", budget) for budget in (0, 1, 2, 4, 8)), Dial("value", 8))
+DIALS = (*LADDER, Dial("value", 8))
 Scored = Mapping[tuple[str, Dial], Sequence[Prediction]]  # by system and dial
 
 

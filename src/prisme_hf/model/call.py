@@ -1,0 +1,55 @@
+"""The new tokens of one forward pass, as its caller described them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .cache import Tokens
+
+
+class Call(NamedTuple):
+    ids: Tensor
+    hidden: Tensor
+    mask: Any
+    positions: Tensor | None
+    logits_to_keep: int | Tensor
+
+    def tokens(self) -> Tokens:
+        hidden, positions = self.hidden, self.positions
+        if self.mask is None:
+            real = torch.ones(hidden.shape[:2], dtype=torch.bool, device=hidden.device)
+        else:
+            real = self._plain_mask()[:, -hidden.shape[1] :].to(hidden.device, torch.bool)
+        starts = torch.zeros_like(real) if positions is None else (positions == 0).expand_as(real)
+        return Tokens(self.ids.to(hidden.device), hidden, real, starts.to(hidden.device))
+
+    def is_decoding_step(self) -> bool:
+        """One real token that goes on with its text, and whose logits are wanted."""
+        return (
+            self.ids.numel() == 1
+            and isinstance(self.logits_to_keep, int)
+            and (self.mask is None or bool(self._plain_mask()[0, -1]))
+            and (self.positions is None or bool(self.positions))
+        )
+
+    def _plain_mask(self) -> Tensor:
+        if not isinstance(self.mask, Tensor) or self.mask.ndim != 2:
+            raise ValueError(
+                "the editor cannot read a 4D attention mask: also pass token_mask, "
+                "[batch, positions], and mark packed texts by position_ids that restart at 0"
+            )
+        return self.mask
+
+
+def wanted_positions(hidden: Tensor, logits_to_keep: int | Tensor) -> Tensor:
+    """Indices into the flattened batch, in the shape that the logits will have."""
+    grid = torch.arange(hidden.shape[0] * hidden.shape[1], device=hidden.device)
+    grid = grid.view(hidden.shape[:2])
+    if isinstance(logits_to_keep, int):
+        return grid[:, -logits_to_keep:]
+    if logits_to_keep.ndim == 1:
+        return grid[:, logits_to_keep]
+    if logits_to_keep.dtype == torch.bool:
+        return grid[logits_to_keep]
+    return grid.take_along_dim(logits_to_keep, 1)

@@ -50,7 +50,7 @@ def main(folder: Path) -> None:
             "editor, first pass": stepper(EditorObjective(model, stream("muon"), [recomputed])),
             "LoRA": stepper(LanguageObjective(adapted, stream("adamw"))),
         },
-        repeats=4,
+        repeats=3,
     )
     for name, taken in seconds.items():
         print(

@@ -6,7 +6,7 @@ import torch
 from support import assert_close, randomised, some_ids, tiny_lm
 from torch._dynamo.utils import counters
 
-from prisme_hf.model import compiling, fast
+from prisme_hf.model import compiling, static
 from prisme_hf.model.compiling import Compiled
 
 
@@ -24,7 +24,7 @@ def fresh_compiler(monkeypatch):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_it_gives_the_stock_logits_and_compiles_once(monkeypatch):
-    monkeypatch.setattr(fast, "_SPARE_COLUMNS", 3)  # so that the cache outgrows its buffer
+    monkeypatch.setattr(static, "_SPARE_COLUMNS", 3)  # so that the cache outgrows its buffer
     monkeypatch.setattr(compiling, "_LARGE", 2048)  # so that the head's product is split
     model = randomised(tiny_lm(num_hidden_layers=1))
     cases = [
@@ -58,11 +58,13 @@ def test_caches_that_share_their_past_go_on_apart(monkeypatch, architecture):
     model, ids = randomised(tiny_lm(architecture)).set_fast_path(), some_ids(1, 12)
     first = model(ids[:, :9], use_cache=True).cache
     model(ids[:, 9:10], cache=first)
-    second = copy.copy(first)
+    second, third = copy.copy(first), copy.deepcopy(first)
     second.layers = [copy.copy(layer) for layer in first.layers]
-    model(ids[:, 10:11], cache=first)
+    for cache in (first, third):
+        model(ids[:, 10:11], cache=cache)
     model(ids[:, :1], cache=second)
-    assert_close(model(ids[:, 11:], cache=first).logits, model(ids).logits[:, -1:])
+    for cache in (first, third):
+        assert_close(model(ids[:, 11:], cache=cache).logits, model(ids).logits[:, -1:])
 
 
 def test_without_a_compiler_it_says_so_and_decodes_as_usual():

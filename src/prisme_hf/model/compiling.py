@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from .private import CompilerError
 
 # A large matrix is read at this many places at once, which keeps more of the memory bus busy.
-_STREAMS, _LARGE = 4, 2**15
+_STREAMS, _LARGE = 4, 2**19
 
 
 class Compiled:

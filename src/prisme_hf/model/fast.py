@@ -11,18 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer
 
 from .backbone import decoder_of
 from .compiling import Compiled, fused
 from .private import of_any_length, with_submodule
 from .routers import Router, ValueRouter
 from .settings import MAX_BUDGET
+from .static import for_step
 from .stepping import Step, Stepped, Written, think
 
 # A shorter cache takes the stock path, since it would need a graph of its own.
 _SHORTEST_CACHE = 2
-_SPARE_COLUMNS = 256
 _COMPILED_ROUTERS = (Router, ValueRouter)
 _BUDGETS = [torch.tensor([budget], device="cpu") for budget in range(MAX_BUDGET + 1)]
 
@@ -110,7 +109,7 @@ class _FastDecoder(_StandIn):
         ):
             # The backbone's layers alone, so that one graph serves it with or without an editor.
             own = copy.copy(cache)
-            own.layers = [_for_step(each) for each in cache.layers[: self.config.num_hidden_layers]]
+            own.layers = [for_step(each) for each in cache.layers[: self.config.num_hidden_layers]]
             ids, positions = (_plain(t) for t in (input_ids, kwargs.get("position_ids")))
             decoded = _decoder_step(self.stock, ids, positions, own)
             decoded.cache = cache
@@ -123,44 +122,6 @@ class _FastHead(_StandIn):
         return (
             _head_step(self.stock, _plain(hidden)) if _is_single(hidden, 1) else self.stock(hidden)
         )
-
-
-class _StaticLayer(DynamicLayer):
-    """A cache layer whose last column awaits the new token, so that a step copies nothing."""
-
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        self.keys, self.values, self.is_initialized = keys, values, True
-
-    def get_seq_length(self) -> int:
-        return self.keys.shape[2] - 1
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        last = torch.full((1,), self.get_seq_length())
-        return self.keys.index_copy_(2, last, keys), self.values.index_copy_(2, last, values)
-
-
-def _for_step(layer: Any) -> Any:
-    if type(layer) is not DynamicLayer:  # a sliding window stays short, and rolls itself
-        layer.keys, layer.values = (
-            of_any_length(t.contiguous(), 2) for t in (layer.keys, layer.values)
-        )
-        return layer
-    layer.keys, layer.values = _lengthened(layer.keys), _lengthened(layer.values)
-    return _StaticLayer(layer.keys, layer.values)
-
-
-def _lengthened(states: Tensor) -> Tensor:
-    """[1, heads, columns, size] with one more column, in the same buffer while that has room."""
-    _, heads, columns, size = states.shape
-    # Taken, not shared: of two caches that go on from one tensor, the second gets a copy.
-    buffer = vars(states).pop("buffer", None)
-    if buffer is None or len(buffer) == columns:
-        buffer = states.new_empty(columns + _SPARE_COLUMNS, heads, size)
-        buffer[:columns] = states[0].transpose(0, 1)
-    strides = (heads * size, size, heads * size, 1)  # by column, so that length changes none
-    longer = buffer.as_strided((1, heads, columns + 1, size), strides).detach()
-    vars(longer)["buffer"] = buffer
-    return of_any_length(longer, 2)
 
 
 def _is_single(tensor: Tensor | None, trailing: int) -> bool:

@@ -105,10 +105,8 @@ def test_latency_is_per_token_and_relative_to_the_same_path(system, monkeypatch)
         latency.Contender("prisme", Dial("uniform", 4), "stock", model),
         latency.Contender("prisme", Dial("uniform", 2), "fast", model),
     ]
-    with (
-        model.backbone.model.register_forward_hook(partial(spend, 0.010)),
-    ):
-        rows = latency.time_decoding(contenders, some_ids(2, 6).tolist(), tokens=3)
+    with model.backbone.model.register_forward_hook(partial(spend, 0.010)):
+        rows = latency.time_decoding(contenders, some_ids(2, 9).tolist(), tokens=3)
     assert [row["ms_per_token"] for row in rows] == pytest.approx([10, 14, 12])
     assert [row["ratio"] for row in rows] == pytest.approx([1, 1.4, 1])
     assert [row["mean_actions"] for row in rows] == [0, 4, 2]

@@ -4,7 +4,7 @@ Here time goes on calls, not on arithmetic. So there are no masks, modules or ba
 what a token's actions share is computed once. Tests hold the result equal to `Editor`'s.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, addmv, mm, mv
@@ -70,7 +70,7 @@ class Step:
         width = len(self.context)
         return Written(*(self.context.new_zeros(size) for size in ((SLOTS, width), width, width)))
 
-    def workspace(self, step: Index, written: Written) -> Workspace:
+    def workspace(self, step: Any, written: Written) -> Workspace:
         """As routers know it: a batch of one."""
         zero, column = self.distance[-1:], self.distance[:1]
         tensors = (self.hidden, self.recent, self.context, *written)

@@ -2,12 +2,14 @@ import json
 import shlex
 import shutil
 
+import pandas as pd
 import pytest
 from safetensors.torch import load_file
 from support import ROOT, finish, read_jsonl, start, write_jsonl
 
 from prisme_hf.evaluation.system import load_system
 from prisme_hf.storage import exclusive
+from prisme_hf.study.sections import score
 from prisme_hf.study.tables import Table
 
 SMALL = ["smoke", "systems=[frozen,prisme]", "evaluation.regimes=[iid]"]
@@ -103,6 +105,11 @@ def test_a_recurrent_win_is_in_the_first_lines_and_outputs_stay_text(prisme, cop
     page = (copied / "report.html").read_text()
     assert page.index("The recurrent adapter beats PRISME") < page.index("Verdicts")
     assert "<script>" not in page and "&lt;script&gt;" in page
+
+
+def test_an_interval_of_a_score_stays_a_percentage():
+    frame = pd.DataFrame({"seed": [1, 1, 2, 2], "correct": [True, True, True, False]})
+    assert score(frame, interval=True) == "75.0 [0.0, 100.0]"
 
 
 def test_tables_escape_their_cells():

@@ -11,7 +11,10 @@ from .evidence import Condition, Evidence
 from .tables import Table, number, percent
 from .verdicts import Verdict
 
-INTERVALS = "Intervals are 95 %: across seeds where there are several, and else over items."
+INTERVALS = (
+    "Intervals are 95 %: across seeds where there are several, and else over items. All seeds "
+    "answer the same items, so an interval across seeds leaves out the sampling of items."
+)
 _EXAMPLES = 8
 
 
@@ -23,8 +26,8 @@ def score(frame: pd.DataFrame, interval: bool = False) -> str:
     if not interval:
         return percent(across.mean)
     bounds = (
-        (across.low, across.high)
-        if across.count > 1
+        (max(0, across.low), min(1, across.high))
+        if across.low is not None and across.high is not None
         else share_interval(int(frame["correct"].sum()), len(frame))
     )
     return f"{percent(across.mean)} [{', '.join(map(percent, bounds))}]"
@@ -183,7 +186,7 @@ def language_table(evidence: Evidence) -> Table:
                 [
                     str(Condition(*key)),
                     number(loss, 4),
-                    f"{loss / frozen - 1:+.2%}",
+                    f"{loss / frozen - 1:+z.2%}",
                     number(actions),
                 ]
             )

@@ -10,6 +10,7 @@ from prisme_hf import SuiteBuilder, load_suite
 from prisme_hf.data.corpus import open_part
 from prisme_hf.data.examples import read_examples
 from prisme_hf.data.suite.folder import read_split
+from prisme_hf.data.suite.splits import SPLIT_NAMES, is_test
 from prisme_hf.evaluation.system import load_system
 from prisme_hf.protocol.seal import Protocol, SealedError
 from prisme_hf.training.states import weights_digest
@@ -61,7 +62,9 @@ def test_the_life_of_a_protocol(prisme, study, tmp_path):
     prisme(*score)
 
     reads = [entry for entry in read_jsonl(folder / "test_access.jsonl") if entry["scored"]]
-    assert {"test_iid", "test_compose", "test.bin"} < {entry["read"] for entry in reads}
+    assert sorted(entry["read"] for entry in reads) == sorted(
+        ["test.bin", *filter(is_test, SPLIT_NAMES)]
+    )
     weights = weights_digest(load_system(run / "seed-1/prisme").model)
     assert all(
         entry["scored"]["weights"] == weights and entry["scored"]["thresholds"] for entry in reads
@@ -85,3 +88,5 @@ def test_an_override_or_other_test_data_is_a_change(prisme, study, tmp_path):
         ).out
     )
     prisme(*score)
+    (entry,) = read_jsonl(tmp_path / "test_access.jsonl")
+    assert entry["hashes"].keys() == {"test_iid", "config:smoke"} and entry["scored"]["weights"]

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import chain
@@ -85,18 +85,13 @@ def build_corpus(
     return state
 
 
-def open_part(
-    folder: Path,
-    part: str,
-    protocol: Protocol | None = None,
-    scored: Mapping[str, Any] | None = None,
-) -> NDArray[np.integer]:
+def open_part(folder: Path, part: str, protocol: Protocol | None = None) -> NDArray[np.integer]:
     """A part's token ids, memory-mapped. `test` opens only if the seal allows."""
     if part not in PARTS:
         raise unknown("corpus part", part, PARTS)
     manifest, path = read_json(folder / MANIFEST), folder / f"{part}.bin"
     if part == "test":
-        (protocol or Protocol()).authorise(path.name, {path.name: sha256_file(path)}, scored)
+        (protocol or Protocol()).authorise(path.name, sha256_file(path))
     dtype, tokens = np.dtype(manifest["dtype"]), manifest["parts"][part]["tokens"]
     if path.stat().st_size != tokens * dtype.itemsize:
         raise PrismeError(f"{path} is not the size that {MANIFEST} gives; rebuild the corpus")

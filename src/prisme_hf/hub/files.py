@@ -75,7 +75,7 @@ def suite_files(folder: Path, repo_id: str, protocol: Protocol) -> Files:
         "README.md": suite_card(repo_id, manifest, names).encode(),
     }
     for name in names:
-        items = read_split(folder, name, protocol, {"published_to": repo_id})
+        items = read_split(folder, name, protocol.reading_for({"published_to": repo_id}))
         if hash_items(items) != manifest["splits"][name]["sha256"]:
             raise PrismeError(f"{name} does not match its hash in {folder / MANIFEST}")
         parquet = io.BytesIO()

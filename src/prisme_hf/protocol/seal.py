@@ -32,6 +32,16 @@ class Protocol:
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self.folder = Path(folder or os.environ.get("PRISME_PROTOCOL") or "protocol")
+        self._purpose: Mapping[str, Any] | None = None
+        self._relied_on: Mapping[str, str] = {}
+
+    def reading_for(
+        self, purpose: Mapping[str, Any], relied_on: Mapping[str, str] | None = None
+    ) -> "Protocol":
+        """The same protocol, whose every read logs `purpose` and checks `relied_on` too."""
+        protocol = Protocol(self.folder)
+        protocol._purpose, protocol._relied_on = purpose, relied_on or {}
+        return protocol
 
     def read(self) -> dict[str, Any]:
         """The manifest. A folder without one is a draft."""
@@ -123,13 +133,13 @@ class Protocol:
                 f"`prisme protocol unseal`, both with --protocol {self.folder}"
             )
 
-    def authorise(
-        self, what: str, hashes: Mapping[str, str], scored: Mapping[str, Any] | None = None
-    ) -> None:
+    def authorise(self, what: str, digest: str) -> None:
         """The one door to test data: refuse, or log the read along with what it will score."""
         self.require_unsealed(what)
+        hashes = {what: digest, **self._relied_on}
         self._require_unchanged(hashes)
-        entry = {"format": FORMAT, "time": _now(), "read": what, "hashes": hashes, "scored": scored}
+        entry = {"format": FORMAT, "time": _now(), "read": what, "hashes": hashes}
+        entry |= {"scored": self._purpose}
         with exclusive(self.folder, LOCK_WAIT_SECONDS), (self.folder / ACCESS_LOG).open("a") as log:
             log.write(json.dumps(entry) + "\n")
 

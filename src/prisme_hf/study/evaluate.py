@@ -104,18 +104,17 @@ class Evaluation:
 
     def _items(self, split: str) -> list[Any]:
         protocol = Protocol(self.protocol)
-        scored: dict[str, Any] = {}
         if is_test(split):
             scored = (
                 {"file": sha256_file(Path(self.source))}
                 if self._is_file
                 else scored_hashes(self._system)
             )
-            hashes = config_hash(self._run.config) if self._run else {}
-            on_first_rank(lambda: protocol.authorise(split, hashes, scored))
+            relied_on = config_hash(self._run.config) if self._run else None
+            protocol = protocol.reading_for(scored, relied_on)
         if self._run:
-            return study_items(Inputs(self._run), split, protocol, scored)
-        return on_first_rank(lambda: load_suite(split, protocol=self.protocol).to_list())
+            return study_items(Inputs(self._run), split, protocol)
+        return on_first_rank(lambda: load_suite(split, protocol=protocol).to_list())
 
     @property
     def _is_file(self) -> bool:

@@ -1,8 +1,6 @@
 """The data stage, and the rows that each later stage is handed."""
 
-from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
@@ -77,11 +75,9 @@ class Inputs:
         pattern = "first-word" if self.config.backbone.pretrained else None
         return Prompting(False, stops, self.config.evaluation.max_new_tokens, pattern)
 
-    def items(
-        self, split: str, protocol: Protocol | None = None, scored: Mapping[str, Any] | None = None
-    ) -> list[Item]:
+    def items(self, split: str, protocol: Protocol | None = None) -> list[Item]:
         """A split, less the families that this study leaves out."""
-        items = suite.read_split(self.run.suite, split, protocol, scored)
+        items = suite.read_split(self.run.suite, split, protocol)
         return [item for item in items if item["family"] in (*self.use.families, "compose")]
 
     def backbone_material(self) -> Material:
@@ -104,10 +100,8 @@ class Inputs:
         items = self.items("calibration")[: self.use.calibration_items]
         return [Example.from_item(item) for item in items], self._encode(items)
 
-    def held_out_text(
-        self, part: str, protocol: Protocol | None = None, scored: Mapping[str, Any] | None = None
-    ) -> TokenRows:
-        ids = corpus.open_part(self.run.corpus, part, protocol, scored)
+    def held_out_text(self, part: str, protocol: Protocol | None = None) -> TokenRows:
+        ids = corpus.open_part(self.run.corpus, part, protocol)
         windows = TokenRows.windows(ids, self.config.adapter_training.text_length)
         if not len(windows):
             raise PrismeError(f"the corpus is too small: {part}.bin has only {len(ids)} tokens")

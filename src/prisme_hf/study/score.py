@@ -32,13 +32,11 @@ def dials_of(config: StudyConfig, system: str) -> list[Dial]:
     ]
 
 
-def study_items(
-    inputs: Inputs, split: str, protocol: Protocol | None, scored: dict[str, object]
-) -> list[Item]:
+def study_items(inputs: Inputs, split: str, protocol: Protocol | None) -> list[Item]:
     """The items of a split on which every system of the run is compared."""
     spec = inputs.config.evaluation
     count = spec.selection_items if split == "calibration" else spec.items
-    return on_first_rank(lambda: inputs.items(split, protocol, scored)[:count])
+    return on_first_rank(lambda: inputs.items(split, protocol)[:count])
 
 
 def open_system(inputs: Inputs, job: Job) -> System:
@@ -58,16 +56,14 @@ def score_system(inputs: Inputs, job: Job, protocol: Protocol | None = None) -> 
         wants_text = inputs.config.corpus and not on_first_rank(run.language(part, job).exists)
         if not (splits or wants_text):
             return
-        system, dials, scored = open_system(inputs, job), dials_of(inputs.config, job.system), {}
+        system, dials = open_system(inputs, job), dials_of(inputs.config, job.system)
         if protocol:
             scored = {"system": str(job), **scored_hashes(system)}
-            on_first_rank(
-                lambda: protocol.authorise("test splits", config_hash(inputs.config), scored)
-            )
+            protocol = protocol.reading_for(scored, config_hash(inputs.config))
         for split in splits:
-            _score_split(inputs, job, system, split, study_items(inputs, split, protocol, scored))
+            _score_split(inputs, job, system, split, study_items(inputs, split, protocol))
         if wants_text:
-            losses = cross_entropy(system, inputs.held_out_text(part, protocol, scored), dials)
+            losses = cross_entropy(system, inputs.held_out_text(part, protocol), dials)
             rows = [
                 job._asdict() | dial._asdict() | {"part": part} | losses[dial] for dial in dials
             ]

@@ -42,7 +42,7 @@ class SuiteBuilder(datasets.GeneratorBasedBuilder):
     def __init__(
         self,
         config_name: str = "dev_iid",
-        protocol: str | os.PathLike[str] | None = None,
+        protocol: str | os.PathLike[str] | Protocol | None = None,
         **kwargs: Any,
     ) -> None:
         if config_name not in SPLIT_NAMES:
@@ -52,10 +52,9 @@ class SuiteBuilder(datasets.GeneratorBasedBuilder):
         )
         if is_test(config_name):
             # Here rather than in generation, which rows cached earlier would skip.
-            seal = Protocol(protocol)
+            seal = protocol if isinstance(protocol, Protocol) else Protocol(protocol)
             seal.require_unsealed(config_name)
-            digest = generate_split(self.spec, config_name).summary["sha256"]
-            seal.authorise(config_name, {config_name: digest})
+            seal.authorise(config_name, generate_split(self.spec, config_name).summary["sha256"])
         # The cache of `datasets` ignores changes of code, so the code goes into its key.
         sources = [sha256_file(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
         fingerprint = sha256_json([self.spec.model_dump(), sources])
@@ -72,7 +71,7 @@ class SuiteBuilder(datasets.GeneratorBasedBuilder):
 
 
 def load_suite(
-    split: str, *, protocol: str | os.PathLike[str] | None = None, **kwargs: Any
+    split: str, *, protocol: str | os.PathLike[str] | Protocol | None = None, **kwargs: Any
 ) -> datasets.Dataset:
     """One split, with columns id, family, template, depth, prompt and answer.
 

@@ -29,7 +29,7 @@ def write_suite(folder: Path, spec: SuiteSpec, protocol: Protocol | None = None)
             if is_test(split.name):
                 if protocol is None or protocol.state != "unsealed":
                     continue
-                protocol.authorise(split.name, {split.name: split.summary["sha256"]})
+                protocol.authorise(split.name, split.summary["sha256"])
             path = folder / f"{split.name}.jsonl"
             if path.exists() and sha256_file(path) != split.summary["sha256"]:
                 raise PrismeError(f"{path} holds other data; move it, or choose a new folder")
@@ -44,12 +44,7 @@ def locked_hashes(manifest: Mapping[str, Any]) -> dict[str, str]:
     return {name: entry["sha256"] for name, entry in manifest["splits"].items() if is_test(name)}
 
 
-def read_split(
-    folder: Path,
-    split: str,
-    protocol: Protocol | None = None,
-    scored: Mapping[str, Any] | None = None,
-) -> list[Item]:
+def read_split(folder: Path, split: str, protocol: Protocol | None = None) -> list[Item]:
     """One split, checked against the manifest. A test split is regenerated, if the seal allows."""
     if split not in SPLIT_NAMES:
         raise unknown("split", split, SPLIT_NAMES)
@@ -58,7 +53,7 @@ def read_split(
         protocol = protocol or Protocol()
         protocol.require_unsealed(split)
         generated = generate_split(SuiteSpec(**manifest["spec"]), split)
-        protocol.authorise(split, {split: generated.summary["sha256"]}, scored)
+        protocol.authorise(split, generated.summary["sha256"])
         return generated.items
     path = folder / f"{split}.jsonl"
     if sha256_file(path) != manifest["splits"][split]["sha256"]:

@@ -107,6 +107,22 @@ def test_a_recurrent_win_is_in_the_first_lines_and_outputs_stay_text(prisme, cop
     assert "<script>" not in page and "&lt;script&gt;" in page
 
 
+def test_a_control_does_not_lose_because_calibration_gave_it_a_smaller_budget(prisme, copied):
+    for system in ("prisme", "recurrent"):
+        for path in copied.glob(f"predictions/*/{system}.*.jsonl"):
+            enough = 1 if path.parent.name == "calibration" else 4
+            rows = [
+                row | {"correct": row["budget"] >= enough, "actions": row["budget"]}
+                for row in read_jsonl(path)
+            ]
+            write_jsonl(path, rows)
+    prisme("report", copied)
+    figures = {v["comparator"]: v["figures"] for v in results(copied)["verdicts"]}
+    assert "minus recurrent value 4: +0.0" in figures["recurrent"]
+    assert " 4: +0.0" in figures["prisme"]
+    assert any("recurrent adapter ties" in line for line in results(copied)["headline"])
+
+
 def test_an_interval_of_a_score_stays_a_percentage():
     frame = pd.DataFrame({"seed": [1, 1, 2, 2], "correct": [True, True, True, False]})
     assert score(frame, interval=True) == "75.0 [0.0, 100.0]"

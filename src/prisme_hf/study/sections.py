@@ -54,7 +54,8 @@ def verdict_table(verdicts: list[Verdict]) -> Table:
         [verdict.claim, verdict.status, verdict.reason, verdict.figures] for verdict in verdicts
     ]
     note = (
-        "Pooled over the iid, template and depth regimes, with comparators chosen on calibration. "
+        "Pooled over the iid, template and depth regimes. A comparator has the setting that was "
+        "best on calibration, or PRISME's own budget and router if that is more accurate. "
         "H5 holds by construction, and so do the latency conditions wherever the editor is small "
         "beside the backbone. The other hypotheses' texts are not available, and get no verdict."
     )

@@ -12,6 +12,8 @@ from . import decisions
 from .decisions import Status
 from .evidence import Condition, Evidence
 
+_IN_WORDS = {"dense": "The dense editor", "recurrent": "The recurrent adapter"}
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -31,14 +33,11 @@ def judge(evidence: Evidence) -> list[Verdict]:
     for system in dict.fromkeys(others):
         if system == "prisme":
             schedules = [c for c in candidates if c.router in evidence.config.evaluation.schedules]
-            verdicts += _compare(
-                evidence, ours, evidence.best(schedules), system, "its best fixed schedule"
-            )
+            theirs, name = _rival(evidence, ours, schedules), "its best fixed schedule"
         else:
-            theirs = evidence.best(
-                [c for c in evidence.attainable(system) if c.budget or c.router == "none"]
-            )
-            verdicts += _compare(evidence, ours, theirs, system, system)
+            settings = [c for c in evidence.attainable(system) if c.budget or c.router == "none"]
+            theirs, name = _rival(evidence, ours, settings), system
+        verdicts += _compare(evidence, ours, theirs, system, name)
     return [*verdicts, _routing(evidence, ours), _preservation(evidence)]
 
 
@@ -60,7 +59,7 @@ def headline(evidence: Evidence, verdicts: list[Verdict]) -> list[str]:
                 and spread.high is not None
                 and spread.low <= 0
             ):
-                name = "The recurrent adapter" if name == "recurrent" else name
+                name = _IN_WORDS.get(name, name)
                 outcome = "beats" if spread.high < 0 else "ties"
                 lines.append(
                     f"{name} {outcome} PRISME: PRISME minus it is {spread.format(100)} points."
@@ -68,6 +67,20 @@ def headline(evidence: Evidence, verdicts: list[Verdict]) -> list[str]:
     if evidence.tier == "dev":
         lines.append("These are development splits, so every verdict is exploratory.")
     return lines
+
+
+def _rival(
+    evidence: Evidence, ours: Condition | None, settings: list[Condition]
+) -> Condition | None:
+    """The more accurate of two settings fixed beforehand: calibration's best, and one like ours.
+
+    Calibration has no deep problems. Left to it alone, a control could get a smaller budget than
+    PRISME has, and lose for that reason only.
+    """
+    as_deep = [c for c in settings if ours and c.budget == ours.budget]
+    alike = [c for c in as_deep if ours and c.router == ours.router] or as_deep
+    named = filter(None, (evidence.best(settings), evidence.best(alike)))
+    return max(named, key=lambda c: evidence.select(c)["correct"].mean(), default=None)
 
 
 def _compare(

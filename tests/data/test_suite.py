@@ -14,7 +14,8 @@ from prisme_hf.data.suite.splits import FAMILIES, SPLIT_NAMES, SuiteSpec
 from prisme_hf.storage import sha256_file
 
 
-@pytest.mark.parametrize(("family", "template"), product(FAMILIES, range(5)))
+@pytest.mark.parametrize("template", range(5))
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_solver_that_reads_the_text_finds_exactly_the_answer(family, template):
     for depth, turn in product(range(1, 7), range(40)):
         problem = FAMILIES[family](Random(f"{depth} {turn}"), template, depth, turn)

@@ -3,11 +3,10 @@
 Each group of weights is one block of memory, which all cores sum, in the order of decoding.
 """
 
-import time
-from statistics import median
+from functools import partial
 
 import torch
-from shared import begin, random_backbone
+from shared import begin, interleaved, random_backbone
 from torch import Tensor, nn
 
 from prisme_hf import PrismeForCausalLM
@@ -22,11 +21,9 @@ def block(*modules: nn.Module) -> Tensor:
     return torch.cat([weight.flatten() for module in modules for weight in module.parameters()])
 
 
-def seconds_to_read(blocks: list[Tensor]) -> float:
-    started = time.perf_counter()
+def read(blocks: list[Tensor]) -> None:
     for weights in blocks:
         weights.sum()
-    return time.perf_counter() - started
 
 
 @torch.no_grad()
@@ -43,8 +40,8 @@ def main() -> None:
         "value, two actions": [token, decision, action, decision, action, decision],
     }
     for name, blocks in readings.items():
-        rounds = [(seconds_to_read([backbone]), seconds_to_read(blocks)) for _ in range(ROUNDS)]
-        bare, extra = (1000 * median(seconds) for seconds in zip(*rounds, strict=True))
+        works = {"backbone": partial(read, [backbone]), name: partial(read, blocks)}
+        bare, extra = (1000 * seconds for seconds in interleaved(works, ROUNDS).values())
         print(f"{name}: {extra:.2f} ms after the backbone's {bare:.1f}: {1 + extra / bare:.3f}")
 
 

@@ -15,9 +15,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from prisme_hf import PrismeForCausalLM, to_adapter
 from prisme_hf.cli import app
-from prisme_hf.data.suite.generate import generate_splits
-from prisme_hf.data.suite.splits import SuiteSpec
 from prisme_hf.data.tokenizer import train_tokenizer
+from prisme_hf.tasks.suite.generate import generate_splits
+from prisme_hf.tasks.suite.splits import SuiteSpec
 
 ROOT = Path(__file__).parents[1]
 ROUTERS = ("random", "uniform", "fixed", "entropy", "norm", "value")

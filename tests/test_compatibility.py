@@ -6,15 +6,23 @@ import shutil
 
 import pytest
 import torch
+import yaml
 from peft import PeftModel
-from support import ROOT, assert_close, flags_of
+from safetensors.torch import load_file
+from support import ROOT, assert_close, flags_of, read_jsonl
 from transformers import AutoModelForCausalLM
 
 import prisme_hf
-from prisme_hf.evaluation.system import load_system
+from prisme_hf.config.loading import load_config
+from prisme_hf.config.study import StudyConfig
+from prisme_hf.data.corpus import open_part
+from prisme_hf.migrate import migrate
+from prisme_hf.protocol.seal import Protocol
+from prisme_hf.scoring.loading import load_system
 
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
 PUBLIC = json.loads((ROOT / "tests/fixtures/public.json").read_text())
+EXPECTED = json.loads((FORMAT_1 / "expected-more.json").read_text())
 
 
 def parameters_of(name):
@@ -61,7 +69,91 @@ def test_a_format_1_run_opens_whole(prisme, tmp_path):
     after = json.loads((run / "results.json").read_text())["rows"]
     assert len(after) == len(before)
     for old, new in zip(before, after, strict=True):
-        for key, value in old.items():
-            assert new[key] == (
-                pytest.approx(value, rel=1e-3) if isinstance(value, float) else value
-            )
+        assert_keeps(old, new)
+
+
+def assert_keeps(old, new):
+    for key, value in old.items():
+        assert new[key] == (pytest.approx(value, rel=1e-3) if isinstance(value, float) else value)
+
+
+def assert_gives(folder, logits_by_router):
+    model = load_system(folder).model
+    for router, logits in logits_by_router.items():
+        output = model(input_ids=torch.tensor([EXPECTED["ids"]]), router=router, budget=8)
+        assert_close(output.logits[0, -1, : len(logits)], torch.tensor(logits))
+
+
+@pytest.mark.parametrize("kind", ["dense", "recurrent"])
+def test_format_1_controls_give_the_logits_that_they_gave(kind, tmp_path):
+    folder = shutil.copytree(FORMAT_1 / kind, tmp_path / kind)
+    shutil.copytree(FORMAT_1 / "stopped/data/corpus/tokenizer", folder, dirs_exist_ok=True)
+    assert_gives(folder, EXPECTED[kind])
+
+
+def test_a_format_1_run_goes_on_from_half_way_and_through_its_protocol(prisme, tmp_path):
+    run = shutil.copytree(FORMAT_1 / "stopped", tmp_path / "run")
+    protocol = shutil.copytree(FORMAT_1 / "protocol", tmp_path / "protocol")
+    assert "resuming after step 6" in prisme("run", run).err
+    assert_gives(run / "seed-1/prisme", EXPECTED["finished"])
+    rows = json.loads((run / "results.json").read_text())["rows"]
+    for old, new in zip(EXPECTED["finished_rows"], rows, strict=True):
+        assert_keeps(old, new)
+
+    prisme("run", run, "--test", "--system", "prisme", "--protocol", protocol)
+    results = json.loads((run / "results.json").read_text())
+    assert not results["exploratory"] and len(results["deviations"]) == 1
+    said = prisme("protocol", "deviate", run, "--reason", "None.", "--protocol", protocol).out
+    assert "no hashed input" in said
+
+
+def test_a_format_1_corpus_opens(tmp_path):
+    corpus = FORMAT_1 / "stopped/data/corpus"
+    protocol = Protocol(shutil.copytree(FORMAT_1 / "protocol", tmp_path / "protocol"))
+    for name, part in json.loads((corpus / "manifest.json").read_text())["parts"].items():
+        assert len(open_part(corpus, name, protocol)) == part["tokens"] > 0
+
+
+def test_a_format_1_fit_is_taken_up_without_training_again(tmp_path):
+    out = shutil.copytree(FORMAT_1 / "fit", tmp_path / "fit")
+    for path in out.rglob("*.json"):
+        path.write_text(path.read_text().replace("/srv/format-1", str(FORMAT_1)))
+    assert load_system(out).thinks and not load_system(out / "lora").thinks
+    before = json.loads((out / "results.json").read_text())
+    result = prisme_hf.fit(
+        FORMAT_1 / "run/backbone", FORMAT_1 / "rows.jsonl", out, steps=8, batch_size=8,
+        learning_rate=0.02, compare="lora", width=8, heads=2, head_size=4, controller_size=8,
+    )  # fmt: skip
+    for name in ("adapter_model.safetensors", "lora/adapter_model.safetensors"):
+        torch.testing.assert_close(
+            load_file(out / name), load_file(FORMAT_1 / "fit" / name), atol=0, rtol=0
+        )
+    for old, new in zip(before["rows"], result.rows, strict=True):
+        assert_keeps(old, new)
+    assert result.folder == out and result.seconds.keys() == before["seconds"].keys()
+    assert result.lora_difference.mean == before["lora_difference"]["mean"]
+    lines = (read_jsonl(folder / "predictions.jsonl") for folder in (FORMAT_1 / "fit", out))
+    for old, new in zip(*lines, strict=True):
+        assert_keeps(old, new)
+    for path in (FORMAT_1 / "fit").glob("*.json"):
+        assert (
+            json.loads(path.read_text()).keys() <= json.loads((out / path.name).read_text()).keys()
+        )
+
+
+def test_migration_names_every_setting_that_format_1_did_not_store():
+    """So a new setting, or a new default, cannot change what a stored config trains."""
+
+    def keys(settings, prefix=""):
+        for key, value in settings.items():
+            yield from keys(value, f"{prefix}{key}.") if isinstance(value, dict) else [prefix + key]
+
+    stored = yaml.safe_load((FORMAT_1 / "run/config.yaml").read_text())
+    assert set(keys(migrate(stored))) == set(keys(StudyConfig().model_dump()))
+    assert set(keys(stored)) < set(keys(migrate(stored)))
+
+
+def test_presets_have_the_hashes_that_format_1_froze():
+    frozen = json.loads((FORMAT_1 / "preset-hashes.json").read_text())
+    for name, digest in frozen.items():
+        assert digest in load_config(FORMAT_1 / "presets" / f"{name}.yaml").digests()

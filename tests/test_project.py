@@ -9,7 +9,8 @@ from support import ROOT, SMALL_SUITE, copy_task, finish, flags_of, start, write
 
 from prisme_hf.model.settings import SETTING_NAMES
 
-LAYERS = ["model", "protocol", "data", "evaluation", "training", "hub", "study", "cli"]
+LAYERS = ["model", "protocol", "data", "tasks", "training", "scoring", "config", "systems"]
+LAYERS += ["report", "study", "hub", "tools", "cli"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -49,7 +50,7 @@ assert not {"torch", "transformers", "datasets", "numpy"} & set(sys.modules)
 def test_the_python_examples_run(page, study, base, tmp_path, monkeypatch):
     """With a tiny model in place of each real one, and a small suite."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("prisme_hf.data.suite.builder.SuiteSpec", type("Small", (), {
+    monkeypatch.setattr("prisme_hf.tasks.suite.builder.SuiteSpec", type("Small", (), {
         "model_fields": {}, "__new__": lambda _: SMALL_SUITE,
     }))  # fmt: skip
     write_jsonl(tmp_path / "examples.jsonl", copy_task(20))

@@ -14,17 +14,17 @@ from safetensors.torch import save_file
 from support import EDITOR, copy_task, small_tokenizer, tiny_lm
 
 from prisme_hf import PrismeForCausalLM
-from prisme_hf.data.examples import read_examples
 from prisme_hf.data.prompting import Prompting
-from prisme_hf.evaluation.generation import predict
-from prisme_hf.evaluation.system import Dial, System
 from prisme_hf.ranks import on_first_rank, world
+from prisme_hf.scoring.generation import predict
+from prisme_hf.scoring.system import Dial, System
+from prisme_hf.tasks.sources import read_examples
 from prisme_hf.training import checkpoint
 from prisme_hf.training.editing import EditorObjective
-from prisme_hf.training.loop import Workplace, train
+from prisme_hf.training.loop import TrainingJob, train
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
-from prisme_hf.training.stream import Material, Stream
+from prisme_hf.training.stream import Stream, TrainingRows
 
 RECIPE = Recipe(steps=8, batch_size=7, micro_tokens=48, checkpoint_seconds=0, learning_rate=0.003)
 
@@ -39,7 +39,9 @@ class Toy:
         self.examples = read_examples(copy_task(45))
         rows = self.system.prompting.encode(tokenizer, self.examples)
         states = [StateStore(lm, rows, folder / "states", cap_gb)]
-        self.objective = EditorObjective(model, Stream(Material(rows), recipe, [1, 2], 1), states)
+        self.objective = EditorObjective(
+            model, Stream(TrainingRows(rows), recipe, [1, 2], 1), states
+        )
 
     def at_step(self, when, action):
         """Do something just before the loop draws a step."""
@@ -48,7 +50,7 @@ class Toy:
         return self
 
     def train(self, **place):
-        self.record = train(self.objective, self.recipe, Workplace(self.folder, "toy", **place))
+        self.record = train(self.objective, self.recipe, TrainingJob(self.folder, "toy", **place))
         return self.system.model.editor.state_dict()
 
 
@@ -62,7 +64,7 @@ def kill_mid_write():
 
 
 def main(folder):
-    from prisme_hf.evaluation import generation
+    from prisme_hf.scoring import generation
 
     rank, fault = world().process_index, os.environ.get("FAULT")
     toy = Toy(folder)

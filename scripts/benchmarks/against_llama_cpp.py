@@ -11,12 +11,12 @@ from statistics import median
 
 import gguf
 import torch
-from shared import begin, random_backbone
+from harness import begin, random_backbone
 from transformers import PreTrainedModel
 
 from prisme_hf import PrismeForCausalLM
-from prisme_hf.evaluation.latency import Contender, time_decoding
-from prisme_hf.evaluation.system import Dial
+from prisme_hf.scoring.latency import Contender, time_decoding
+from prisme_hf.scoring.system import Dial
 
 PROMPT, TOKENS, ROUNDS = 40, 32, 5
 

@@ -11,14 +11,14 @@ from statistics import median
 
 import numpy as np
 import torch
-from shared import begin, random_backbone
+from harness import begin, random_backbone
 from transformers import PrinterCallback, Trainer, TrainingArguments
 
 from prisme_hf.data.rows import TokenRows
 from prisme_hf.training.language import LanguageObjective
-from prisme_hf.training.loop import Workplace, make_optimiser, train
+from prisme_hf.training.loop import TrainingJob, make_optimiser, train
 from prisme_hf.training.recipe import Recipe
-from prisme_hf.training.stream import Material, Stream
+from prisme_hf.training.stream import Stream, TrainingRows
 
 ROUNDS = 3
 
@@ -32,12 +32,12 @@ def tokens_per_second(ours: bool, preset: str, batch: int, length: int, steps: i
     )
     ids = np.random.default_rng(0).integers(lm.config.vocab_size, size=steps * batch * length + 1)
     objective = LanguageObjective(
-        lm, Stream(Material(TokenRows.windows(ids, length)), recipe, [1], 0)
+        lm, Stream(TrainingRows(TokenRows.windows(ids, length)), recipe, [1], 0)
     )
     lm.model.register_forward_pre_hook(lambda *_: times.append(time.perf_counter()))
     with tempfile.TemporaryDirectory() as folder:
         if ours:
-            train(objective, recipe, Workplace(Path(folder), "stage A"))
+            train(objective, recipe, TrainingJob(Path(folder), "stage A"))
         else:
             rows = [
                 {"input_ids": row, "labels": row}

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
-from shared import begin
+from harness import begin
 
 from prisme_hf.data.corpus import CorpusSpec, build_corpus
 from prisme_hf.data.documents import DocumentSource
 from prisme_hf.data.tokenizer import train_tokenizer
-from prisme_hf.study.memory import PeakMemory
+from prisme_hf.training.peak_memory import PeakMemory
 
 SIZES = (10_000_000, 100_000_000)
 SHARD_DOCUMENTS, PARAGRAPHS_EACH, BARE_BATCH = 10_000, 10, 1_000

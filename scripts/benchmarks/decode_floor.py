@@ -6,7 +6,7 @@ Each group of weights is one block of memory, which all cores sum, in the order 
 from functools import partial
 
 import torch
-from shared import begin, interleaved, random_backbone
+from harness import begin, interleaved, random_backbone
 from torch import Tensor, nn
 
 from prisme_hf import PrismeForCausalLM

@@ -3,16 +3,16 @@
 from functools import partial
 
 import torch
-from shared import begin, interleaved
+from harness import begin, interleaved
 from torch import Tensor
 
 from prisme_hf import Router
-from prisme_hf.evaluation.latency import peak_bytes
 from prisme_hf.model.editor import Editor
 from prisme_hf.model.memory import Memory
 from prisme_hf.model.settings import EditorSettings
-from prisme_hf.model.stepping import think
+from prisme_hf.model.stepping import think_step
 from prisme_hf.model.workspace import Workspace
+from prisme_hf.scoring.latency import peak_bytes
 
 HIDDEN, BATCH = 768, 256
 
@@ -34,8 +34,8 @@ def main() -> None:
         return editor.memorise(hidden, hidden, torch.ones(batch, context, dtype=torch.bool))
 
     def one_token(context: int) -> partial[object]:
-        noted = torch.cat(remembered(1, context), -1)
-        return partial(think, Router(editor, None), 8, noted, *torch.randn(2, HIDDEN))
+        past = remembered(1, context)
+        return partial(think_step, Router(editor, None), 8, past, *torch.randn(2, 1, HIDDEN))
 
     def many_tokens(router: type[Router]) -> partial[object]:
         last = (torch.arange(BATCH), torch.full((BATCH,), 199), torch.randn(BATCH, HIDDEN))
@@ -43,7 +43,7 @@ def main() -> None:
 
     by_context = {f"context {context}": one_token(context) for context in (200, 2000)}
     for name, seconds in interleaved(by_context, 50).items():
-        cache = by_context[name].args[2].nbytes
+        cache = sum(part.nbytes for part in by_context[name].args[2])
         working = peak_bytes(by_context[name], editor) - weights
         print(
             f"{name}: {1000 * seconds:.2f} ms for 8 actions, "

@@ -4,16 +4,17 @@ import tempfile
 from pathlib import Path
 
 import torch
-from shared import begin, random_backbone, random_rows
+from harness import begin, random_backbone, random_rows
 
 from prisme_hf import PrismeForCausalLM
-from prisme_hf.evaluation.latency import peak_bytes
-from prisme_hf.study.systems import count_parameters
+from prisme_hf.scoring.latency import peak_bytes
+from prisme_hf.systems.sizing import count_parameters
 from prisme_hf.training.editing import EditorObjective
-from prisme_hf.training.language import LanguageObjective, matched_lora
+from prisme_hf.training.language import LanguageObjective
+from prisme_hf.training.lora import lora_of_size
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
-from prisme_hf.training.stream import Material, Stream
+from prisme_hf.training.stream import Stream, TrainingRows
 
 
 def main(folder: Path) -> None:
@@ -22,19 +23,17 @@ def main(folder: Path) -> None:
         random_rows(1, 50, 1000, 150_000),
     )
     stream, model = (
-        Stream(Material(rows), Recipe(batch_size=1), [8], 0),
+        Stream(TrainingRows(rows), Recipe(batch_size=1), [8], 0),
         PrismeForCausalLM.from_backbone(lm),
     )
-    (lesson,), ids = stream[0].parts, torch.tensor(rows.ids[None]).long()
+    (part,), ids = stream[0].parts, torch.tensor(rows.ids[None]).long()
     editing = EditorObjective(model, stream, [StateStore(lm, rows, folder, 0)])
     peaks = {
-        "editor at budget 8, states recomputed": peak_bytes(
-            lambda: editing(lesson).backward(), model
-        )
+        "editor at budget 8, states recomputed": peak_bytes(lambda: editing(part).backward(), model)
     }
-    matched_lora(lm, count_parameters(model.editor))
+    lora_of_size(lm, count_parameters(model.editor))
     chunked = LanguageObjective(lm, stream)
-    peaks["LoRA with our chunked loss"] = peak_bytes(lambda: chunked(lesson).backward(), lm)
+    peaks["LoRA with our chunked loss"] = peak_bytes(lambda: chunked(part).backward(), lm)
     peaks["LoRA with the model's own loss"] = peak_bytes(
         lambda: lm(ids, labels=ids).loss.backward(), lm
     )

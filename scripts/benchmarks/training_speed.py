@@ -5,16 +5,17 @@ import tempfile
 from itertools import count
 from pathlib import Path
 
-from shared import begin, interleaved, random_backbone, random_rows
+from harness import begin, interleaved, random_backbone, random_rows
 
 from prisme_hf import PrismeForCausalLM
-from prisme_hf.study.systems import count_parameters
+from prisme_hf.systems.sizing import count_parameters
 from prisme_hf.training.editing import EditorObjective
-from prisme_hf.training.language import LanguageObjective, matched_lora
+from prisme_hf.training.language import LanguageObjective
 from prisme_hf.training.loop import Objective, make_optimiser
+from prisme_hf.training.lora import lora_of_size
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
-from prisme_hf.training.stream import Material, Stream
+from prisme_hf.training.stream import Stream, TrainingRows
 
 BATCH = 64
 
@@ -22,7 +23,7 @@ BATCH = 64
 def main(folder: Path) -> None:
     lm, rows = random_backbone(), random_rows(BATCH, 33, 2, 32768)
     adapted, model = copy.deepcopy(lm), PrismeForCausalLM.from_backbone(lm)
-    matched_lora(adapted, count_parameters(model.editor))
+    lora_of_size(adapted, count_parameters(model.editor))
 
     def stream(optimiser: str) -> Stream:
         recipe = Recipe(
@@ -30,14 +31,14 @@ def main(folder: Path) -> None:
             optimiser=optimiser,
             micro_tokens=1200 if optimiser == "adamw" else 8192,
         )
-        return Stream(Material(rows), recipe, [4, 8], 0)
+        return Stream(TrainingRows(rows), recipe, [4, 8], 0)
 
     def stepper(objective: Objective) -> object:
         optimiser, steps = make_optimiser(objective, objective.stream.recipe), count()
 
         def step() -> None:
-            for lesson in objective.draw(next(steps)).parts:
-                objective(lesson).backward()
+            for part in objective.draw(next(steps)).parts:
+                objective(part).backward()
             optimiser.step()
             optimiser.zero_grad()
 

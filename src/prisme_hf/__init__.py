@@ -11,22 +11,24 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "ExactMatch": "evaluation.metric",
+    "ExactMatch": "tasks.exact_match",
     "PrismeAdapterConfig": "model",
     "PrismeConfig": "model",
     "PrismeError": "errors",
     "PrismeForCausalLM": "model",
     "Router": "model.routers",
-    "SuiteBuilder": "data.suite.builder",
-    "fit": "study.fitting.run",
+    "SuiteBuilder": "tasks.suite.builder",
+    "SystemSpec": "systems",
+    "fit": "study.fit",
     "from_adapter": "model.conversion",
-    "load_suite": "data.suite.builder",
-    "paired_bootstrap": "evaluation.statistics",
-    "push_to_hub": "study.publish",
+    "load_suite": "tasks.suite.builder",
+    "paired_bootstrap": "scoring.statistics",
+    "push_to_hub": "hub.publish",
     "register_router": "model.routers",
-    "seed_interval": "evaluation.statistics",
+    "register_system": "systems",
+    "seed_interval": "scoring.statistics",
     "to_adapter": "model.conversion",
-    "trace": "study.trace",
+    "trace": "tools.trace",
 }
 __all__ = [
     "ExactMatch",
@@ -36,28 +38,31 @@ __all__ = [
     "PrismeForCausalLM",
     "Router",
     "SuiteBuilder",
+    "SystemSpec",
     "fit",
     "from_adapter",
     "load_suite",
     "paired_bootstrap",
     "push_to_hub",
     "register_router",
+    "register_system",
     "seed_interval",
     "to_adapter",
     "trace",
 ]
 
 if TYPE_CHECKING:
-    from .data.suite.builder import SuiteBuilder, load_suite
     from .errors import PrismeError
-    from .evaluation.metric import ExactMatch
-    from .evaluation.statistics import paired_bootstrap, seed_interval
+    from .hub.publish import push_to_hub
     from .model import PrismeAdapterConfig, PrismeConfig, PrismeForCausalLM
     from .model.conversion import from_adapter, to_adapter
     from .model.routers import Router, register_router
-    from .study.fitting.run import fit
-    from .study.publish import push_to_hub
-    from .study.trace import trace
+    from .scoring.statistics import paired_bootstrap, seed_interval
+    from .study.fit import fit
+    from .systems import SystemSpec, register_system
+    from .tasks.exact_match import ExactMatch
+    from .tasks.suite.builder import SuiteBuilder, load_suite
+    from .tools.trace import trace
 
 
 def __getattr__(name: str) -> Any:

@@ -13,3 +13,7 @@ def unknown(what: str, name: object, choices: Iterable[object]) -> PrismeError:
 
 class InterruptedRunError(PrismeError):
     """A signal stopped training, after a checkpoint."""
+
+
+class DivergedError(PrismeError):
+    """The training loss is no longer finite."""

@@ -14,6 +14,7 @@ from accelerate.utils import broadcast_object_list, gather_object
 
 from .errors import PrismeError
 from .storage import exclusive, remove_partials
+from .terminal import progress
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -33,7 +34,8 @@ def world() -> PartialState:
 
 def require_world_size(expected: int | None) -> None:
     """A misconfigured launch runs unconnected copies, and says nothing."""
-    expected, found = expected or int(os.environ.get("WORLD_SIZE", 1)), world().num_processes
+    expected = expected or int(os.environ.get("WORLD_SIZE", 1))
+    found = world().num_processes
     if found != expected:
         raise PrismeError(
             f"expected {expected} connected processes, but found {found}; "
@@ -55,20 +57,15 @@ def in_lockstep() -> bool:
     return os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
-def map_shared(work: Callable[[T], R], things: Sequence[T]) -> list[R]:
-    """`work` on every thing, once, in order, and the results on all ranks."""
+def map_shared(work: Callable[[T], R], things: Sequence[T], label: str = "") -> list[R]:
+    """`work` on every thing, once, and the results in order on all ranks. `label` adds a bar."""
     state = world()
-    if state.num_processes == 1 or in_lockstep():
-        return [work(thing) for thing in things]
-    mine = range(state.process_index, len(things), state.num_processes)
-    numbered = dict(gather_object([(number, work(things[number])) for number in mine]))
+    is_shared_out = state.num_processes > 1 and not in_lockstep()
+    mine = list(enumerate(things))
+    mine = mine[state.process_index :: state.num_processes] if is_shared_out else mine
+    done = [(number, work(thing)) for number, thing in (progress(label, mine) if label else mine)]
+    numbered = dict(gather_object(done) if is_shared_out else done)
     return [numbered[number] for number in range(len(things))]
-
-
-def share_size(count: int) -> int:
-    """How many of `count` things `map_shared` gives this rank."""
-    state = world()
-    return count if in_lockstep() else len(range(state.process_index, count, state.num_processes))
 
 
 def on_first_rank(work: Callable[[], R]) -> R:

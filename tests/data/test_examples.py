@@ -1,17 +1,23 @@
 import csv
+import gzip
 import io
 import json
+import lzma
+import zipfile
 
 import datasets
+import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
-from support import small_tokenizer
+from support import small_tokenizer, write_jsonl
 
 from prisme_hf import PrismeError
-from prisme_hf.data.examples import Columns, Example, read_examples
-from prisme_hf.data.partition import partition
+from prisme_hf.data.examples import Columns, Example
 from prisme_hf.data.prompting import Prompting, require_fit
+from prisme_hf.data.text import decode
+from prisme_hf.tasks.partition import partition
+from prisme_hf.tasks.sources import read_examples
 
 PAIRS = [
     ("Agent?", "007"),
@@ -44,6 +50,11 @@ SPELLINGS = {
     "header.CSV": table((" Question ", "ANSWER")),
     "blank.csv": "\n" + table(rows=[PAIRS[0], (), ("", ""), *PAIRS[1:]]) + "\n\n",
     "title.csv": "My examples, December\n\n" + table(),
+    "utf32.csv": table().encode("utf-32"),
+    "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "rows.csv.gz": gzip.compress(table().encode()),
+    "rows.jsonl.xz": lzma.compress(LINES.encode()),
+    "indented.jsonl": "".join(json.dumps(row, indent=1) for row in ROWS),
     "clean.jsonl": LINES,
     "utf16.jsonl": LINES.replace("\n", "\r\n\r\n").encode("utf-16"),
     "number.jsonl": LINES.replace('"1.50"', "1.50"),
@@ -63,6 +74,66 @@ def test_parquet_datasets_and_named_columns(tmp_path):
     for source in (path, path.parent, ROWS):
         assert [(e.prompt, e.answer) for e in read_examples(source)] == EXPECTED
     assert read(tmp_path, "a.csv", table(("In", "Out")), prompt="in", answer="out") == EXPECTED
+
+
+def test_windows_1252_is_read_even_where_two_bytes_look_like_utf_8(tmp_path, capsys):
+    content = "prompt,completion\nthe “CAFÉ”,Zoë\n".encode("cp1252")
+    assert read(tmp_path, "a.csv", content) == [("the “CAFÉ”", "Zoë")]
+    assert "read as Windows-1252" in capsys.readouterr().err
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff"), min_size=1))
+@example("\x91")
+@example("¿¡Qué!? “é”")
+def test_valid_utf_8_is_never_taken_for_anything_else(text):
+    assert decode(text.encode(), "a.txt") == text
+
+
+def test_quotes_are_text_in_a_table_of_bare_tabs(tmp_path):
+    content = 'prompt\tcompletion\n"Stop," said who?\t"Up" (2009)\n'
+    assert read(tmp_path, "a.tsv", content) == [('"Stop," said who?', '"Up" (2009)')]
+
+
+def test_float32_keeps_its_short_form(tmp_path):
+    numbers = pyarrow.array([0.1, 2.0], pyarrow.float32())
+    columns = pyarrow.table({"prompt": ["a", "b"], "completion": numbers})
+    pyarrow.parquet.write_table(columns, tmp_path / "a.parquet")
+    for source in (tmp_path / "a.parquet", datasets.Dataset(columns)):
+        assert [example.answer for example in read_examples(source)] == ["0.1", "2.0"]
+
+
+def test_a_folder_reads_its_shards_as_files_and_names_the_rest(tmp_path, capsys):
+    (tmp_path / "train-0.csv").write_text(table(rows=PAIRS[:2]))
+    write_jsonl(tmp_path / "train-1.jsonl", ROWS[2:])
+    write_jsonl(tmp_path / "test.jsonl", ROWS)
+    (tmp_path / "notes.md").touch()
+    assert [(e.prompt, e.answer) for e in read_examples(tmp_path)] == EXPECTED
+    assert "notes.md, test.jsonl" in capsys.readouterr().err
+
+
+def test_a_workbook_is_read_as_it_is_shown(tmp_path):
+    def row(*cells):
+        kinds = {str: '"string"><text:p>{}</text:p>', int: '"float" office:value="{}">'}
+        inner = (kinds[type(cell)].format(cell) for cell in cells)
+        tags = (f"<table:table-cell office:value-type={c}</table:table-cell>" for c in inner)
+        return f"<table:table-row>{''.join(tags)}</table:table-row>"
+
+    rows = row("My examples") + row("Prompt", "Answer") + row("Agent?", "007") + row("Days?", 7)
+    with zipfile.ZipFile(tmp_path / "a.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="One">{rows}</table:table>')
+    assert [(e.answer, e.where[-16:]) for e in read_examples(tmp_path / "a.ods")] == [
+        (" 007", "sheet One, row 3"),
+        (" 7", "sheet One, row 4"),
+    ]
+
+
+@pytest.mark.parametrize("name", ["clean.csv", "clean.jsonl"])
+def test_the_limit_on_rows_holds_for_files(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("prisme_hf.data.records.MAX_RECORDS", 3)
+    with pytest.raises(PrismeError, match="more than the limit of 3 rows"):
+        read(tmp_path, name, SPELLINGS[name])
 
 
 def test_completions_chats_and_plain_text():
@@ -88,7 +159,16 @@ def test_completions_chats_and_plain_text():
         ("a.csv", "prompt,answer,Answer\nx,y,z\n", "two columns are named"),
         ("a.csv", "prompt,answer\n", "no examples"),
         ("a.parquet", "text", "not a readable Parquet"),
-        ("a.xlsx", "", r"choose from: \.jsonl"),
+        ("a.xlsx", "", "not a readable workbook"),
+        ("a.jsonl.gz", LINES, "cannot be read"),
+        (
+            "a.csv",
+            "prompt,answer".encode("utf-16-le"),
+            "line 1: a NUL byte; save the file as UTF-8",
+        ),
+        ("a.docx", "", r"choose from: \.jsonl"),
+        ("a.jsonl", LINES + '{"prompt": "x", "answer": NaN}', "line 5: 'answer' is empty"),
+        ("a.jsonl", "[" * 100_000, "nested too deeply"),
     ],
 )
 def test_broken_input_names_file_line_and_cause(tmp_path, name, content, message):
@@ -119,8 +199,8 @@ def test_parts_share_no_prompt_and_lose_no_row(numbers):
 
 def test_evaluation_prompts_are_not_trained_on():
     examples = [Example(str(n), f"q{n}", "a") for n in range(12)]
-    parts = partition(examples, examples[:2])
-    assert parts.pop("held-out") == examples[:2]
+    parts = partition(examples, {"a": examples[:1], "b": examples[1:2]})
+    assert parts.pop("a") + parts.pop("b") == examples[:2]
     assert {e.id for part in parts.values() for e in part} == {str(n) for n in range(2, 12)}
 
 

@@ -133,7 +133,7 @@ def test_adapter_and_model_load_where_it_is(hub, tmp_path):
 from transformers import AutoModelForCausalLM
 assert type(AutoModelForCausalLM.from_pretrained("lab/model")) is prisme_hf.PrismeForCausalLM
 print(prisme_hf.trace("lab/adapter", "x").router)
-from prisme_hf.data.examples import read_examples
+from prisme_hf.tasks.sources import read_examples
 import datasets
 datasets.config.USE_PARQUET_EXPORT = False
 print(len(read_examples("lab/suite:dev_iid:validation")))

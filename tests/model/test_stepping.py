@@ -1,4 +1,4 @@
-"""One token at batch 1 has its own statement of the equations, which must equal the editor's."""
+"""One token at batch 1 skips a batch's bookkeeping, and must get the same results."""
 
 from unittest import mock
 
@@ -19,7 +19,10 @@ def test_a_step_equals_the_whole_text(editor, key_window, context_window, length
         tiny_lm(), editor=editor, key_window=key_window, context_window=context_window
     )
     ids = some_ids(1, length + 2)
-    with torch.no_grad(), mock.patch.object(stepping, "Step", wraps=stepping.Step) as steps:
+    with (
+        torch.no_grad(),
+        mock.patch.object(stepping, "begin_step", wraps=stepping.begin_step) as steps,
+    ):
         for router in ROUTERS:
             dial = {"budget": 8, "router": router}
             whole = model(ids, logits_to_keep=2, **dial)
@@ -37,5 +40,5 @@ def test_padding_and_a_new_text_are_left_to_the_editor(odd):
     model, ids = randomised(tiny_lm()), some_ids(1, 10)
     cache = model(ids[:, :9], use_cache=True).cache
     model(ids[:, 9:], cache=cache, **{key: torch.tensor(value) for key, value in odd.items()})
-    position = cache.layers[-1].values[0, -1, -1]
+    position = cache.layers[-1].memory.positions[0, -1]
     assert position == (0 if "position_ids" in odd else -1)

@@ -8,11 +8,11 @@ from support import ROOT, SMALL_SUITE, read_jsonl
 
 from prisme_hf import SuiteBuilder, load_suite
 from prisme_hf.data.corpus import open_part
-from prisme_hf.data.examples import read_examples
-from prisme_hf.data.suite.folder import read_split
-from prisme_hf.data.suite.splits import SPLIT_NAMES, is_test
-from prisme_hf.evaluation.system import load_system
 from prisme_hf.protocol.seal import Protocol, SealedError
+from prisme_hf.scoring.loading import load_system
+from prisme_hf.tasks.sources import read_examples
+from prisme_hf.tasks.suite.folder import read_split
+from prisme_hf.tasks.suite.splits import SPLIT_NAMES, is_test
 from prisme_hf.training.states import weights_digest
 
 

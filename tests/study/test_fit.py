@@ -1,36 +1,129 @@
 import json
+import shutil
 
 import pytest
 from peft import AutoPeftModelForCausalLM
-from support import EDITOR, copy_task, documents, save_base, write_jsonl
+from support import EDITOR, copy_task, documents, read_jsonl, save_base, tiny_lm, write_jsonl
 
 import prisme_hf
-from prisme_hf.evaluation.system import load_system
+from prisme_hf.scoring.loading import load_system
 
 CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"  # noqa: E501
+QUICK = {"steps": 2, "batch_size": 4, **EDITOR}
+
+
+def stored(path):
+    return json.loads(path.read_text())
+
+
+@pytest.fixture(scope="module")
+def compared(base, tmp_path_factory):
+    """Two seeds against three rivals, on two splits. Do not change it."""
+
+    def same_length(prediction, reference):
+        return len(prediction) == len(reference)
+
+    return prisme_hf.fit(
+        base,
+        copy_task(200),
+        tmp_path_factory.mktemp("compared"),
+        eval_data={"near": copy_task(20, seed=1), "far": copy_task(12, seed=2)},
+        steps=75,
+        batch_size=16,
+        learning_rate=0.01,
+        seeds=2,
+        compare="lora-tuned,recurrent,five-shot",
+        metrics=[same_length, prisme_hf.ExactMatch()],
+        **EDITOR | {"training_budgets": [2]},
+    )
+
+
+def test_there_are_rows_and_predictions_for_each_seed_system_and_split(compared):
+    assert stored(compared.folder / "results.json")["rows"] == compared.rows
+    jobs = {("frozen", 1), ("five-shot", 1)}
+    jobs |= {(system, seed) for system in ("prisme", "recurrent", "lora-tuned") for seed in (1, 2)}
+    assert {(row["system"], row["seed"]) for row in compared.rows} == jobs
+    lines = read_jsonl(compared.folder / "predictions.jsonl")
+    for row in compared.rows:
+        keys = ("system", "router", "budget", "seed", "split")
+        own = [line for line in lines if all(line[key] == row[key] for key in keys)]
+        assert len(own) == row["items"] == {"near": 20, "far": 12}[row["split"]]
+        share = sum(line["prediction"] == line["answer"] for line in own) / len(own)
+        lengths = sum(len(line["prediction"]) == len(line["answer"]) for line in own) / len(own)
+        assert row["exact_match"] == pytest.approx(share)
+        assert row["metrics"] == pytest.approx({"same_length": lengths, "exact_match": share})
+    assert max(row["exact_match"] for row in compared.rows) > 0.5
+
+
+def test_differences_are_paired_and_are_in_the_report(compared):
+    def mean(system, key):
+        rows = [r for r in compared.rows if (r["system"], r["split"]) == (system, "near")]
+        values = [r[key] for r in rows if r["router"] in ("value", "none")]
+        return sum(values) / len(values)
+
+    near = [c for c in compared.comparisons if (c["router"], c["split"]) == ("value", "near")]
+    assert {c["metric"] for c in near} == {"exact_match", "token_f1", "loss", "same_length"}
+    for c in (c for c in near if c["metric"] != "same_length"):
+        expected = mean("prisme", c["metric"]) - mean(c["against"], c["metric"])
+        assert c["low"] <= c["mean"] == pytest.approx(expected) and c["mean"] <= c["high"]
+    gain = mean("prisme", "exact_match") - mean("lora-tuned", "exact_match")
+    assert compared.lora_difference.mean == pytest.approx(gain)
+    page = (compared.folder / "report.html").read_text()
+    assert compared.lora_difference.format(100) in page and "frozen trails PRISME" in page
+
+
+def test_results_say_what_they_were_made_from(compared, prisme, tmp_path):
+    results = stored(compared.folder / "results.json")
+    assert len(results["data_sha256"]) == len(results["backbone"]["sha256"]) == 64
+    assert any(version.startswith("transformers 5") for version in results["versions"])
+    copy = shutil.copytree(compared.folder, tmp_path / "copy")
+    (copy / "results.json").unlink()
+    prisme("report", copy)
+    assert stored(copy / "results.json") == results
+
+
+def test_every_system_is_checked_and_only_lora_is_spared_its_search(compared):
+    records = {
+        (r["system"], r["seed"]): r for r in stored(compared.folder / "results.json")["systems"]
+    }
+    tuned = records["lora-tuned", 1]["stages"]["B"]
+    assert tuned["learning_rate"] == min(tuned["trials"], key=lambda t: t["loss"])["learning_rate"]
+    assert len({trial["loss"] for trial in tuned["trials"]}) == 3
+    assert records["lora-tuned", 1]["core_seconds"] == tuned["best"]["core_seconds"]
+    editors = [records[system, seed] for system in ("prisme", "recurrent") for seed in (1, 2)]
+    assert all(len(record["stages"]["B"]["checks"]) == 3 for record in editors)
+    # The states were computed once, and every editor is charged for them.
+    (states,) = {record["stages"]["states"]["core_seconds"] for record in editors}
+    assert 0 < states < editors[-1]["core_seconds"] - editors[-1]["stages"]["B"]["core_seconds"]
+
+
+def test_five_shot_reads_five_training_examples_before_each_prompt(base, tmp_path):
+    task = copy_task(30)
+    prisme_hf.fit(base, task, tmp_path / "shots", compare="five-shot", **QUICK)
+    shots = [row for row in read_jsonl(tmp_path / "shots/predictions.jsonl") if not row["budget"]]
+    losses = [[r["loss"] for r in shots if r["system"] == name] for name in ("frozen", "five-shot")]
+    assert len(losses[0]) == len(losses[1]) == 3 and losses[0] != losses[1]
+    long = [row | {"prompt": "x " * 12 + row["prompt"]} for row in task]
+    with pytest.raises(prisme_hf.PrismeError, match="do not fit the model's context"):
+        prisme_hf.fit(base, long, tmp_path / "long", compare="five-shot", **QUICK)
+    assert not (tmp_path / "long/seed-1").exists()
 
 
 def test_fit_learns_compares_and_is_used_by_every_command(prisme, base, tmp_path):
-    data, out = write_jsonl(tmp_path / "rows.jsonl", copy_task(300)), tmp_path / "adapter"
+    data = write_jsonl(tmp_path / "rows.jsonl", copy_task(300))
+    out = tmp_path / "adapter"
     command = ["fit", "--model", base, "--data", data, "--out", out, "--steps", 100, "--width", 24]
     outcome = prisme(*command, "--learning-rate", 0.01, "--compare", "lora")
     assert "210 training, 30 held-out, 30 calibration, 30 controller" in outcome.err
-    assert (
-        "<|endoftext|>]]" in outcome.err
-        and "minus LoRA" in outcome.out
-        and "lora trained in" in outcome.out
+    assert "<|endoftext|>]]" in outcome.err
+    assert "lora trails PRISME" in outcome.out and "core-seconds" in outcome.out
+    frozen, _, _, at_four, _, _, lora = stored(out / "results.json")["rows"]
+    assert frozen["exact_match"] < 0.1 < 0.7 < at_four["exact_match"]
+    assert lora["loss"] < frozen["loss"]
+    streams = (
+        stored(f / "training.json")["stages"]["B"]["stream_hash"] for f in (out, out / "lora")
     )
-    rows = {
-        (r["system"], r["budget"], r["router"]): r
-        for r in json.loads((out / "results.json").read_text())["rows"]
-    }
-    assert (
-        rows["frozen", 0, "none"]["exact_match"]
-        < 0.1
-        < 0.7
-        < rows["prisme", 4, "uniform"]["exact_match"]
-    )
-    assert rows["lora", 0, "none"]["loss"] < rows["frozen", 0, "none"]["loss"]
+    assert len(set(streams)) == 1
 
     assert AutoPeftModelForCausalLM.from_pretrained(out).active_peft_config.router == "value"
     example = copy_task(1)[0]
@@ -38,20 +131,18 @@ def test_fit_learns_compares_and_is_used_by_every_command(prisme, base, tmp_path
     prisme("generate", out, "x", "--budget", "lots", refused="budget 'lots'; choose from: 0, 1")
     prisme("generate", out, "x", "--router", "best", refused="router 'best'; choose from: random")
     prisme("generate", out, "x " * 200, refused="context of 128")
-    prisme(
-        "eval",
-        out,
-        "--eval-data",
-        data,
-        "--budget",
-        4,
-        "--items",
-        50,
-        "--json",
-        tmp_path / "e.json",
-    )
-    assert json.loads((tmp_path / "e.json").read_text())["rows"][0]["exact_match"] > 0.7
+    (tmp_path / "mine.py").write_text("def letters(prediction, reference): return len(reference)")
+    flags = ["--budget", 4, "--items", 50, "--metric", f"{tmp_path}/mine.py:letters"]
+    prisme("eval", out, "--eval-data", data, *flags, "--json", tmp_path / "e.json")
+    (row,) = stored(tmp_path / "e.json")["rows"]
+    assert row["exact_match"] > 0.7 and row["metrics"] == {"letters": 1}
     assert "lora" in prisme("eval", out / "lora", "--eval-data", data, "--items", 5).out
+
+    items = read_jsonl(out / "predictions/held_out/items.jsonl")
+    right = write_jsonl(tmp_path / "right.jsonl", [i | {"prediction": i["answer"]} for i in items])
+    prisme("eval", right, "--run", out, "--name", "perfect")
+    assert "perfect" in prisme("report", out).out
+    prisme("run", out)
 
     weights = (out / "adapter_model.safetensors").read_bytes()
     prisme(*command, refused="other training settings")
@@ -59,37 +150,81 @@ def test_fit_learns_compares_and_is_used_by_every_command(prisme, base, tmp_path
     assert (out / "adapter_model.safetensors").read_bytes() == weights
 
 
-def test_worked_solutions_through_a_chat_template(prisme, tmp_path):
-    base = save_base(tmp_path / "base", "gpt2", CHAT)
-    turns = [
-        (row["prompt"], f"It is {row['answer']}.\n#### {row['answer']}") for row in copy_task(30)
-    ]
-    rows = [
-        {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]}
-        for q, a in turns
-    ]
-    options = {"steps": 2, "answer_pattern": "####", "max_new_tokens": 3, "states_cap_gb": 0}
-    result = prisme_hf.fit(
-        base, rows[:24], tmp_path / "out", eval_data=rows[24:], **options, **EDITOR
-    )
-    assert {(row["items"], row["cut_short"], row["exact_match"]) for row in result.rows} == {
-        (6, 1, 0)
+def test_a_second_call_redoes_only_what_it_changes(base, tmp_path):
+    def call(**changes):
+        result = prisme_hf.fit(base, copy_task(20), tmp_path, **QUICK | changes)
+        paths = [*tmp_path.glob("seed-*/*/*.safetensors"), *tmp_path.glob("predictions/*/*seed*")]
+        return result, {path: path.stat().st_mtime_ns for path in paths}
+
+    def changed(before, after):
+        return {
+            str(path.relative_to(tmp_path)) for path in after if before.get(path) != after[path]
+        }
+
+    _, first = call(compare="lora")
+    _, second = call(compare="lora", lora_learning_rate=0.1)
+    assert changed(first, second) == {
+        "seed-1/lora/adapter_model.safetensors",
+        "predictions/held_out/lora.seed-1.jsonl",
     }
+    result, third = call(seeds=2)
+    assert second.keys() < third.keys() and all("seed-2" in path for path in changed(second, third))
+    assert "lora" not in {row["system"] for row in result.rows}
+    _, fourth = call(seeds=2, max_new_tokens=1)
+    assert {path.split("/")[0] for path in changed(third, fourth)} == {"predictions"}
+    assert load_system(tmp_path).prompting.max_new_tokens == 1
+
+
+def test_a_backbone_whose_weights_have_changed_is_refused(tmp_path):
+    base = save_base(tmp_path / "base")
+    prisme_hf.fit(base, copy_task(20), tmp_path / "out", **QUICK)
+    vocabulary = stored(base / "config.json")["vocab_size"]
+    tiny_lm(seed=1, vocab_size=vocabulary).save_pretrained(base)
+    with pytest.raises(prisme_hf.PrismeError, match=r"weights of the backbone .* have changed"):
+        prisme_hf.fit(base, copy_task(20), tmp_path / "out", **QUICK)
+    with pytest.raises(prisme_hf.PrismeError, match="is an adapter"):
+        prisme_hf.fit(tmp_path / "out", copy_task(20), tmp_path / "other", **QUICK)
+
+
+def test_worked_solutions_through_a_chat_template(tmp_path):
+    """The reference's working differs from what is trained, so only the pattern can match them."""
+    base = save_base(tmp_path / "base", "gpt2", CHAT)
+
+    def chats(rows, working):
+        return [
+            {
+                "messages": [
+                    {"role": "user", "content": row["prompt"]},
+                    {"role": "assistant", "content": f"{working}\n#### 7"},
+                ]
+            }
+            for row in rows
+        ]
+
+    options = {"steps": 40, "batch_size": 8, "learning_rate": 0.03, "answer_pattern": "####"}
+    held_out = chats(copy_task(6, seed=1), "Another way of putting it")
+    result = prisme_hf.fit(
+        base, chats(copy_task(30), "So"), tmp_path / "out", eval_data=held_out, states_cap_gb=0,
+        **options, **EDITOR,
+    )  # fmt: skip
+    frozen, *_, at_eight, _ = ((row["exact_match"], row["cut_short"]) for row in result.rows)
+    assert frozen == (0, 1) and at_eight == (1, 0)
     system = load_system(tmp_path / "out")
     assert system.prompting.chat and system.prompting.answer_pattern == "####"
     assert system.tokenizer.decode(system.prompting.stop_token_ids[:1]) == "<end>"
     assert "".join(prisme_hf.trace(tmp_path / "out", "Hi").prompt) == "user: Hi<end>assistant: "
 
 
-def test_plain_text_is_scored_by_its_loss(base, tmp_path):
+def test_plain_text_is_scored_by_its_loss_and_bfloat16_trains(base, tmp_path):
     rows = [{"text": text[:60]} for text in documents(40)]
+    options = {"steps": 30, "batch_size": 8, "learning_rate": 0.02, "lora_learning_rate": 0.02}
     result = prisme_hf.fit(
-        base, rows, tmp_path, steps=30, batch_size=8, learning_rate=0.02, **EDITOR
+        base, rows, tmp_path, compare="lora", dtype="bfloat16", **options, **EDITOR
     )
-    assert (
-        result.rows[0]["exact_match"] is None
-        and result.rows[3]["loss"] < 0.8 * result.rows[0]["loss"]
-    )
+    frozen, _, _, at_four, _, value, lora = result.rows
+    assert frozen["exact_match"] is None
+    assert max(at_four["loss"], lora["loss"]) < 0.9 * frozen["loss"]
+    assert result.lora_difference.mean == pytest.approx(value["loss"] - lora["loss"])
 
 
 @pytest.mark.parametrize(
@@ -98,30 +233,24 @@ def test_plain_text_is_scored_by_its_loss(base, tmp_path):
         ([*copy_task(20), {"prompt": "x"}], [], "rows.jsonl, line 21"),
         (copy_task(3), [], "at least 8"),
         (copy_task(20), ["--answer-pattern", "("], "neither a regular expression"),
-        (copy_task(20), ["--compare", "dora"], "choose from: lora"),
+        (copy_task(20), ["--compare", "lora,lore"], "'lore'; choose from: continued"),
+        (copy_task(20), ["--compare", "matched"], "no matched decoder"),
         (copy_task(20), ["--steps", 0], "steps"),
+        (copy_task(20), ["--seeds", 0], "from 1 to 100"),
+        (copy_task(20), ["--dtype", "int8"], "'float32' or 'bfloat16'"),
+        (copy_task(20), ["--metric", "absent.py:score"], "no function 'score'"),
+        (copy_task(20), ["--data", "suite:dev_iid"], "cannot be trained or calibrated on"),
     ],
 )
 def test_bad_input_is_refused_before_any_model_loads(prisme, tmp_path, rows, flags, message):
     data = write_jsonl(tmp_path / "rows.jsonl", rows)
-    prisme(
-        "fit",
-        "--model",
-        tmp_path / "absent",
-        "--data",
-        data,
-        "--out",
-        tmp_path / "out",
-        *flags,
-        refused=message,
-    )
+    places = ["--model", tmp_path / "absent", "--data", data, "--out", tmp_path / "out"]
+    prisme("fit", *places, *flags, refused=message)
     assert not (tmp_path / "out").exists()
 
 
 def test_a_long_example_is_reported_and_other_files_are_kept(prisme, base, tmp_path):
-    data = write_jsonl(
-        tmp_path / "rows.jsonl", [*copy_task(20), {"prompt": "x " * 200, "answer": "y"}]
-    )
-    command = ["fit", "--model", base, "--data", data, "--out"]
-    prisme(*command, tmp_path / "out", refused="line 21: 203 tokens do not fit")
-    prisme(*command, tmp_path, refused="already holds other files")
+    rows = [*copy_task(20), {"prompt": "x " * 200, "answer": "y"}]
+    command = ["fit", "--model", base, "--data", write_jsonl(tmp_path / "rows.jsonl", rows)]
+    prisme(*command, "--out", tmp_path / "out", refused="line 21: 203 tokens do not fit")
+    prisme(*command, "--out", tmp_path, "--max-examples", 20, refused="already holds other files")

@@ -1,16 +1,21 @@
 import json
 import shlex
 import shutil
+from unittest import mock
 
+import numpy as np
 import pandas as pd
 import pytest
 from safetensors.torch import load_file
 from support import ROOT, finish, read_jsonl, start, write_jsonl
 
-from prisme_hf.evaluation.system import load_system
+from prisme_hf import PrismeError, SystemSpec, register_system
+from prisme_hf.report.sections import score
+from prisme_hf.report.table import Table
+from prisme_hf.scoring.loading import load_system
+from prisme_hf.scoring.operations import Operations
 from prisme_hf.storage import exclusive
-from prisme_hf.study.sections import score
-from prisme_hf.study.tables import Table
+from prisme_hf.systems.registry import SYSTEMS
 
 SMALL = ["smoke", "systems=[frozen,prisme]", "evaluation.regimes=[iid]"]
 
@@ -43,7 +48,10 @@ def test_the_results_cover_every_system_and_rest_on_the_predictions(study):
         assert row["exact_match"] == pytest.approx(
             sum(p["text"].strip() == p["answer"] for p in own) / len(own)
         )
-        assert row["router"] == "value" or row["mean_actions"] in (0, row["budget"])
+        tokens = sum(p["tokens"] for p in own)
+        assert row["mean_actions"] == pytest.approx(sum(p["actions"] for p in own) / max(1, tokens))
+        if row["router"] != "value":
+            assert row["mean_actions_with_eos"] == row["budget"]
 
 
 def test_systems_share_their_stream_and_their_size(study):
@@ -87,7 +95,9 @@ def test_the_report_is_rebuilt_from_predictions_alone(prisme, study, copied):
 
 def test_an_incomplete_stage_withholds_only_what_rests_on_it(prisme, copied):
     path = copied / "seed-2/dense/training.json"
-    path.write_text(path.read_text().replace('"complete": true', '"complete": false', 1))
+    record = json.loads(path.read_text())
+    record["stages"]["B"]["complete"] = False
+    path.write_text(json.dumps(record))
     prisme("report", copied)
     withheld = [v for v in results(copied)["verdicts"] if v["status"] == "withheld"]
     assert {(v["comparator"], v["reason"]) for v in withheld} == {
@@ -97,14 +107,14 @@ def test_an_incomplete_stage_withholds_only_what_rests_on_it(prisme, copied):
 
 def test_a_recurrent_win_is_in_the_first_lines_and_outputs_stay_text(prisme, copied):
     for path in copied.glob("predictions/*/recurrent*.jsonl"):
-        hostile = {"correct": True, "text": "<script>alert(1)</script>"}
+        hostile = {"correct": True, "text": "<script>alert(1)</script>\x1b"}
         write_jsonl(
             path, [row | hostile | {"prediction": row["answer"]} for row in read_jsonl(path)]
         )
     prisme("report", copied)
     page = (copied / "report.html").read_text()
     assert page.index("The recurrent adapter beats PRISME") < page.index("Verdicts")
-    assert "<script>" not in page and "&lt;script&gt;" in page
+    assert "<script>" not in page and "&lt;script&gt;" in page and "\x1b" not in page
 
 
 def test_a_control_does_not_lose_because_calibration_gave_it_a_smaller_budget(prisme, copied):
@@ -123,6 +133,47 @@ def test_a_control_does_not_lose_because_calibration_gave_it_a_smaller_budget(pr
     assert any("recurrent adapter ties" in line for line in results(copied)["headline"])
 
 
+@pytest.mark.parametrize(("saving", "status"), [(0.05, "supported"), (-0.05, "refuted")])
+def test_h3_meets_the_controller_with_a_schedule_of_the_same_cost(prisme, copied, saving, status):
+    """Loss falls in line with operations, and the controller is `saving` below that line."""
+    record = json.loads((copied / "seed-1/prisme/training.json").read_text())
+    operations = Operations(**record["operations"])
+    full = operations.extra("uniform", 4, 4)
+    for path in copied.glob("predictions/*/prisme.*.jsonl"):
+        rows = read_jsonl(path)
+        for row in rows:
+            is_value = row["router"] == "value"
+            # The controller takes 3 actions on the answer and 1 on EOS, so 2 a token.
+            row |= {"tokens": 1, "actions": 3, "stop_actions": 1} if is_value else {}
+            cost = operations.extra(row["router"], row["budget"], 2 if is_value else row["budget"])
+            row["loss"] = 2 - cost / full - is_value * saving * (1 + row["seed"] / 1000)
+        write_jsonl(path, rows)
+    prisme("report", copied)
+    (h3,) = (verdict for verdict in results(copied)["verdicts"] if verdict["claim"][:2] == "H3")
+    assert h3["status"] == status
+    assert h3["numbers"]["loss"]["mean"] == pytest.approx(-saving * 1.0015, abs=1e-9)
+
+
+def test_a_plugins_system_is_trained_scored_and_judged(prisme, tmp_path):
+    study = ["run", *SMALL, "systems=[frozen,prisme,dora]", "--out", tmp_path]
+    with mock.patch.dict(SYSTEMS):
+        prisme(*study, refused="unknown system 'dora'")
+        prisme(*study, "--plugin", ROOT / "examples/dora_system.py")
+    before = results(tmp_path)
+    records = {record["system"]: record for record in before["systems"]}
+    assert len({records[name]["stages"]["B"]["stream_hash"] for name in ("prisme", "dora")}) == 1
+    losses = {row["system"]: row["loss"] for row in before["rows"] if row["split"] == "dev_iid"}
+    assert losses["dora"] != losses["frozen"] and records["dora"]["added_parameters"] > 0
+    prisme("report", tmp_path)  # without the plugin
+    assert results(tmp_path) == before and "dora" in {v["comparator"] for v in before["verdicts"]}
+
+
+def test_a_systems_name_cannot_be_taken_or_leave_its_folder():
+    for name, message in (("lora", "already named"), ("../up", "letters, digits")):
+        with pytest.raises(PrismeError, match=message):
+            register_system(type("Mine", (SystemSpec,), {"name": name}))
+
+
 def test_an_interval_of_a_score_stays_a_percentage():
     frame = pd.DataFrame({"seed": [1, 1, 2, 2], "correct": [True, True, True, False]})
     assert score(frame, interval=True) == "75.0 [0.0, 100.0]"
@@ -131,7 +182,7 @@ def test_an_interval_of_a_score_stays_a_percentage():
 def test_tables_escape_their_cells():
     table = Table("T", ["a"], [["x|y_<b>50%\n"]])
     assert r"| x\|y\_\<b\>50%\\n |" in table.markdown()
-    assert r"x\textbar{}y\_\textless{}b\textgreater{}50\%" in table.latex()
+    assert r"y\_\ensuremath{<}b\ensuremath{>}50\%\textbackslash{}n" in table.latex()
 
 
 def test_other_peoples_methods_join_the_report(prisme, copied, tmp_path):
@@ -172,6 +223,9 @@ def test_stages_run_as_separate_jobs_and_reach_the_same_weights(prisme, tmp_path
     prisme("run", *SMALL, "--out", tmp_path / "parts", "--stage", "B", refused="--stage A")
     with exclusive(tmp_path / "parts/work/frozen"):
         prisme("run", *SMALL, "--out", tmp_path / "parts", refused="another process is working")
+    # No stage of training, calibration included, may need a split that is scored.
+    for path in tmp_path.glob("parts/data/suite/dev_*"):
+        path.unlink()
     for stage in "ABCD":
         said = prisme("run", *SMALL, "--out", tmp_path / "parts", "--stage", stage, "--seed", 1).err
         assert ("rollouts" in said) == (stage == "C")
@@ -208,6 +262,8 @@ def test_a_pretrained_backbone_gets_adapters(prisme, base, tmp_path):
         "run",
         "smoke",
         systems,
+        "seeds=[1,2]",
+        "evaluation.latency_items=0",
         f"backbone.pretrained={base}",
         "evaluation.regimes=[iid]",
         "--out",
@@ -218,6 +274,12 @@ def test_a_pretrained_backbone_gets_adapters(prisme, base, tmp_path):
         (tmp_path / "seed-1" / name / "adapter_config.json").exists()
         for name in ("prisme", "lora-time")
     )
+    stages = {(r["system"], r["seed"]): r["stages"] for r in results(tmp_path)["systems"]}
+    assert stages["prisme", 2]["states"] == stages["prisme", 1]["states"]
+    assert stages["prisme", 2]["states"]["seconds"] > 0
+    allowed = sum(stage["seconds"] for stage in stages["prisme", 2].values())
+    pace = stages["lora", 2]["B"]["steps"] / stages["lora", 2]["B"]["seconds"]
+    assert stages["lora-time", 2]["B"]["steps"] == round(allowed * pace)
 
 
 @pytest.mark.parametrize("source", ["smoke", "seed-1/prisme"])
@@ -241,7 +303,10 @@ def test_bench(prisme, study, tmp_path, source):
         {"system", "router", "budget", "path", "ms_per_token", "ratio"} <= row.keys()
         for row in rows
     )
-    assert rows[0]["system"] == "frozen" and rows[0]["ratio"] == 1
+    assert rows[0]["system"] == "frozen"
+    for row in rows[1:]:
+        by_item = np.divide(row["item_ms"], rows[0]["item_ms"])
+        assert row["ratio"] == pytest.approx(np.median(by_item), rel=1e-3)
     assert rows[1]["peak_memory_mb"] > rows[0]["peak_memory_mb"] > 0
     assert source != "smoke" or {
         row["mean_actions"] for row in rows if row["router"] == "value"

@@ -14,8 +14,8 @@ from prisme_hf import PrismeError
 from prisme_hf.errors import InterruptedRunError
 from prisme_hf.storage import write_json
 from prisme_hf.training import checkpoint
+from prisme_hf.training.checkpoint import CHECKPOINT
 from prisme_hf.training.clock import Cap
-from prisme_hf.training.loop import CHECKPOINT
 from prisme_hf.training.monitor import peak_flops
 
 

@@ -10,43 +10,67 @@ from hypothesis import strategies as st
 from support import assert_close, tiny_lm
 from toy import Toy
 
-from prisme_hf import PrismeError
-from prisme_hf.data.examples import Example
 from prisme_hf.data.rows import TokenRows
-from prisme_hf.evaluation import forcing
-from prisme_hf.evaluation.generation import predict
-from prisme_hf.evaluation.summary import summarise
-from prisme_hf.evaluation.system import Dial
+from prisme_hf.scoring.generation import predict
+from prisme_hf.scoring.prediction import summarise
+from prisme_hf.scoring.system import Dial
+from prisme_hf.training import forcing
 from prisme_hf.training.calibration import Outcome, calibrate, cheapest
 from prisme_hf.training.control import ControllerObjective
-from prisme_hf.training.language import matched_lora
-from prisme_hf.training.loop import Workplace, train
+from prisme_hf.training.language import LanguageObjective
+from prisme_hf.training.loop import TrainingJob, make_optimiser, train
+from prisme_hf.training.lora import lora_of_size
 from prisme_hf.training.optimiser import orthogonalise
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
-from prisme_hf.training.stream import Material, Stream
+from prisme_hf.training.stream import Stream, TrainingRows
 
 ROWS = TokenRows.from_pairs([([1 + n] * (2 + n % 7), [n] * (1 + n % 3)) for n in range(24)])
 DEPTHS = np.arange(24) % 4 + 1
 
 
 def drawn(step):
-    return np.concatenate([lesson.batch.rows for lesson in step.parts])
+    return np.concatenate([part.batch.rows for part in step.parts])
 
 
 @given(st.integers(0, 99), st.sampled_from([1, 3, 8, 24]), st.integers(1, 60))
 def test_an_epoch_has_each_row_once_and_weights_add_up(seed, batch_size, micro_tokens):
     recipe = Recipe(steps=48, batch_size=batch_size, micro_tokens=micro_tokens, prompt_weight=0.25)
-    stream = Stream(Material(ROWS), recipe, [1, 2], seed)
+    stream = Stream(TrainingRows(ROWS), recipe, [1, 2], seed)
     steps = [stream[step] for step in range(24 // batch_size)]
     assert sorted(np.concatenate([drawn(step) for step in steps])) == list(range(24))
-    assert sum(lesson.weights.sum() for lesson in steps[0].parts) == pytest.approx(1.25)
-    assert stream[47].digest == Stream(Material(ROWS), recipe, [1, 2], seed)[47].digest
+    assert sum(part.weights.sum() for part in steps[0].parts) == pytest.approx(1.25)
+    assert stream[47].digest == Stream(TrainingRows(ROWS), recipe, [1, 2], seed)[47].digest
+
+
+@given(st.integers(0, 99), st.sampled_from([2, 3, 6]))
+def test_grouping_by_length_keeps_each_epochs_rows_and_saves_padding(seed, pool):
+    def padded(length_pool):
+        stream = Stream(
+            TrainingRows(ROWS), Recipe(batch_size=4, length_pool=length_pool), [1], seed
+        )
+        batches = [drawn(stream[step]) for step in range(6)]
+        assert sorted(np.concatenate(batches)) == list(range(24))
+        return sum(ROWS.lengths[rows].max() for rows in batches)
+
+    assert padded(pool) <= padded(1) and padded(6) < padded(1)
+
+
+@pytest.mark.parametrize("optimiser", ["muon", "adamw"])
+def test_weight_decay_shrinks_hidden_matrices_and_nothing_else(optimiser):
+    recipe = Recipe(optimiser=optimiser, learning_rate=0.1, weight_decay=0.5)
+    objective = LanguageObjective(tiny_lm(), Stream(TrainingRows(ROWS), recipe, [1], 0))
+    before = {name: weight.detach().clone() for name, weight in objective.named_parameters()}
+    for weight in objective.parameters():
+        weight.grad = torch.zeros_like(weight)
+    make_optimiser(objective, recipe).step()
+    for name, weight in objective.named_parameters():
+        assert_close(weight, before[name] * (0.95 if "proj" in name else 1))
 
 
 def test_the_curriculum_ties_depth_to_budget_and_then_lets_go():
     stream = Stream(
-        Material(ROWS, DEPTHS), Recipe(steps=40, batch_size=12, curriculum=0.5), [1, 2, 8], 0
+        TrainingRows(ROWS, DEPTHS), Recipe(steps=40, batch_size=12, curriculum=0.5), [1, 2, 8], 0
     )
     too_deep = [
         DEPTHS[drawn(stream[step])].max() > stream[step].parts[0].budget for step in range(40)
@@ -82,6 +106,9 @@ def test_states_are_computed_once_for_the_same_weights_tokens_and_dtype(tmp_path
     assert passes(tiny_lm()) and not passes(tiny_lm())
     assert passes(tiny_lm(seed=1)) and passes(tiny_lm().bfloat16()) and passes(tiny_lm(), ROWS[1:])
     for shard in tmp_path.iterdir():
+        shard.write_bytes(shard.read_bytes()[:-64] + bytes(64))
+    assert passes(tiny_lm()) and not passes(tiny_lm())
+    for shard in tmp_path.iterdir():
         os.truncate(shard, 100)
     assert passes(tiny_lm())
 
@@ -99,7 +126,7 @@ def test_the_chunked_loss_equals_the_plain_one(monkeypatch):
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gpt_neox"])
 @pytest.mark.parametrize("parameters", [3_000, 20_011])
 def test_lora_is_matched_to_two_percent(architecture, parameters):
-    trained, _ = matched_lora(tiny_lm(architecture), parameters).get_nb_trainable_parameters()
+    trained, _ = lora_of_size(tiny_lm(architecture), parameters).get_nb_trainable_parameters()
     assert trained == pytest.approx(parameters, rel=0.02)
 
 
@@ -107,7 +134,7 @@ def test_lora_is_matched_to_two_percent(architecture, parameters):
 def trained(tmp_path_factory):
     toy = Toy(tmp_path_factory.mktemp("toy"), Recipe(steps=120, batch_size=16, learning_rate=0.01))
     toy.train()
-    return toy, toy.objective.stream.material.examples
+    return toy, toy.objective.stream.data.examples
 
 
 def test_the_editor_learns_and_the_controller_foresees_it(trained, tmp_path):
@@ -118,16 +145,16 @@ def test_the_editor_learns_and_the_controller_foresees_it(trained, tmp_path):
     )
     assert before["exact_match"] < 0.1 and after["exact_match"] > 0.8
     recipe = Recipe(steps=120, batch_size=32, learning_rate=0.02)
-    objective = ControllerObjective(toy.system.model, Material(rows), recipe, 0)
+    objective = ControllerObjective(toy.system.model, TrainingRows(rows), recipe, 0)
     objective.prepare()
     untrained = objective((torch.arange(90), 1.0))
-    train(objective, recipe, Workplace(tmp_path, "controller"))
+    train(objective, recipe, TrainingJob(tmp_path, "controller"))
     assert objective((torch.arange(90), 1.0)) < 0.3 * untrained
 
 
 def test_calibration_predicts_what_generation_then_does(trained):
     toy, rows = trained
-    chosen = calibrate(toy.system.model, toy.examples, rows)
+    chosen = calibrate(toy.system.model, rows)
     dials = [Dial(router, 8) for router in ("entropy", "norm", "value")]
     for dial, predictions in predict(toy.system, toy.examples, dials).items():
         measured = summarise(predictions)
@@ -149,9 +176,3 @@ def test_calibration_gives_up_neither_accuracy_for_loss_nor_actions_for_noise():
     }
     outcomes = [Outcome({name: 1}, *numbers) for name, numbers in figures.items()]
     assert cheapest(outcomes, frozen_loss=2).settings == {"enough": 1}
-
-
-@pytest.mark.parametrize("split", ["dev_iid", "test_depth"])
-def test_calibration_cannot_read_dev_or_test(trained, split):
-    with pytest.raises(PrismeError, match="calibration cannot read"):
-        calibrate(trained[0].system.model, [Example(f"{split}-bind-0", "q", "a")], trained[1])

@@ -1,12 +1,14 @@
 """Commands that work on one model: fit, generate, trace, eval and publish."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from ..errors import PrismeError
-from .shared import JsonFile, ProtocolFolder, show, store_json, whole_number
+from .options import JsonFile, Metrics, Plugins, ProtocolFolder, whole_number
+from .output import show, store_json
 
 Model = Annotated[
     str, Argument(metavar="DIR", help="A model or an adapter: a folder or a Hub name.")
@@ -24,14 +26,16 @@ Size = Annotated[int | None, Option(min=1, help="Of the editor; see docs/method.
 
 def fit(
     model: Annotated[str, Option(help="A causal LM: a Hub name or a folder.")],
-    data: Annotated[str, Option(help="A file, a Hub dataset, or 'suite'.")],
+    data: Annotated[str, Option(help="A file, a folder, a Hub dataset, or 'suite'.")],
     out: Annotated[Path, Option(help="Gets the adapter.")],
     steps: int = 600,
     batch_size: int = 32,
     learning_rate: float = 1e-3,
-    seed: Annotated[int, Option(min=0, max=2**31 - 1)] = 1,
+    seed: Annotated[int, Option(min=0, max=2**31 - 1, help="The first seed.")] = 1,
+    seeds: Annotated[int, Option(help="How many seeds to train.")] = 1,
     eval_data: Annotated[
-        str | None, Option(help="Held-out rows; by default a tenth of the data.")
+        list[str] | None,
+        Option(help="Held-out rows; by default a tenth of the data. Repeat it for more splits."),
     ] = None,
     max_examples: Annotated[int | None, Option(min=1, help="Use only the first so many.")] = None,
     prompt_column: Column = None,
@@ -41,8 +45,14 @@ def fit(
     chat: Annotated[
         bool | None, Option(help="By default, if the model has a chat template.")
     ] = None,
-    compare: Annotated[str | None, Option(help="'lora' trains a LoRA of the same size.")] = None,
-    lora_learning_rate: Annotated[float, Option(min=1e-9)] = 2e-3,
+    compare: Annotated[
+        list[str] | None,
+        Option(help="Systems to train beside it: lora-tuned, lora, five-shot, recurrent, ..."),
+    ] = None,
+    metric: Metrics = None,
+    plugin: Plugins = None,
+    dtype: Annotated[str | None, Option(help="Of the backbone: float32 or bfloat16.")] = None,
+    lora_learning_rate: Annotated[float, Option(min=1e-9, help="Of 'lora'.")] = 2e-3,
     states_dir: Annotated[Path | None, Option(help="Share stored states between fits.")] = None,
     states_cap_gb: Annotated[float, Option(min=0, help="States past it are recomputed.")] = 20,
     width: Size = None,
@@ -53,8 +63,17 @@ def fit(
     ] = None,
 ) -> None:
     """Train an adapter on your model and data, and score it on held-out rows."""
-    from ..study.fitting.run import fit as train
+    from ..study.fit import fit as train
+    from ..systems.registry import load_plugins
+    from ..tasks.partition import HELD_OUT
 
+    load_plugins(plugin or ())
+    sources = eval_data or []
+    names = [HELD_OUT, *(re.sub(r"\W+", "_", Path(source).stem) for source in sources[1:])]
+    if len(set(names)) < len(names):
+        raise PrismeError(
+            "further splits are named after their files, so give those different names"
+        )
     editor = {
         "width": width,
         "key_window": key_window,
@@ -69,20 +88,23 @@ def fit(
         batch_size=batch_size,
         learning_rate=learning_rate,
         seed=seed,
-        eval_data=eval_data,
+        seeds=seeds,
+        eval_data=dict(zip(names, sources, strict=False)),
         max_examples=max_examples,
         prompt_column=prompt_column,
         answer_column=answer_column,
         answer_pattern=answer_pattern,
         max_new_tokens=max_new_tokens,
         chat=chat,
-        compare=compare,
+        compare=",".join(compare or ()),
+        metrics=metric or (),
+        dtype=dtype,
         lora_learning_rate=lora_learning_rate,
         states_dir=states_dir,
         states_cap_gb=states_cap_gb,
         **{name: value for name, value in editor.items() if value},
     )
-    show(result, f"The adapter is in {out}")
+    show(result, f"The adapter is in {out}, and the report in {out / 'report.html'}")
 
 
 def generate(
@@ -94,9 +116,9 @@ def generate(
     fast: Annotated[bool, Option("--fast", help="Compile the decoding step first.")] = False,
 ) -> None:
     """Answer a prompt, greedily."""
-    from ..evaluation.system import load_system
-    from ..study.answer import answer
+    from ..scoring.loading import load_system
     from ..terminal import printable, say
+    from ..tools.answer import answer
 
     system = load_system(model)
     dial = system.dial(router, whole_number(budget))
@@ -118,7 +140,7 @@ def trace(
 ) -> None:
     """Show each generated token's actions."""
     from ..storage import write_text
-    from ..study.trace import trace as follow
+    from ..tools.trace import trace as follow
 
     result = follow(
         model,
@@ -152,16 +174,17 @@ def eval(
     run: Annotated[Path | None, Option(help="Add the predictions to this run's report.")] = None,
     name: Annotated[str | None, Option(help="The system's name in results.")] = None,
     seed: Annotated[int, Option(min=0, help="The system's seed in results.")] = 1,
-    plugin: Annotated[
-        list[Path] | None, Option(help="A Python file that registers routers.")
-    ] = None,
+    plugin: Plugins = None,
+    metric: Metrics = None,
     protocol: ProtocolFolder = None,
     json: JsonFile = None,
 ) -> None:
     """Score a model at several budgets."""
     from ..data.examples import Columns
-    from ..study.evaluate import Evaluation, load_plugins
-    from ..study.tables import scores_table
+    from ..systems.registry import load_plugins
+    from ..tasks.metrics import Scorer
+    from ..tools.evaluate import Evaluation
+    from .listings import scores_table
 
     load_plugins(plugin or ())
     rows = Evaluation(
@@ -178,13 +201,10 @@ def eval(
         name=name,
         seed=seed,
         protocol=protocol,
+        scorer=Scorer(metric or ()),
     ).rows()
     store_json(json, {"rows": rows})
-    show(
-        scores_table(
-            rows[0]["split"] if len({row["split"] for row in rows}) == 1 else "Scores", rows
-        )
-    )
+    show(scores_table(rows))
 
 
 def publish(
@@ -204,7 +224,7 @@ def publish(
     """Publish to the Hugging Face Hub, with a card."""
     if dry_run != bool(out):
         raise PrismeError("--dry-run and --out go together")
-    from ..study.publish import push_to_hub
+    from ..hub.publish import push_to_hub
 
     show(
         push_to_hub(

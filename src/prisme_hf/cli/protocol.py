@@ -4,7 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from .shared import Overrides, ProtocolFolder, show
+from .options import Overrides, ProtocolFolder
+from .output import show
 
 Study = Annotated[
     str | None,
@@ -33,7 +34,8 @@ def freeze(
     from ..protocol.seal import Protocol
     from ..study.lock import study_hashes
 
-    Protocol(protocol).freeze(study_hashes(config, overrides or ()))
+    seal = Protocol(protocol)
+    seal.freeze(study_hashes(seal, config, overrides or ()))
     status(protocol)
 
 
@@ -57,7 +59,6 @@ def deviate(
     from ..protocol.seal import Protocol
     from ..study.lock import study_hashes
 
-    changed = Protocol(protocol).deviate(
-        reason, study_hashes(config, overrides or ()) if config else {}
-    )
+    seal = Protocol(protocol)
+    changed = seal.deviate(reason, study_hashes(seal, config, overrides or ()) if config else {})
     show(f"Recorded. Changed: {', '.join(changed) or 'no hashed input'}")

@@ -9,7 +9,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..errors import PrismeError
-from .shared import Config, JsonFile, Overrides, ProtocolFolder, show, store_json
+from .options import Config, JsonFile, Metrics, Overrides, Plugins, ProtocolFolder
+from .output import show, store_json
 
 
 def run(
@@ -25,14 +26,19 @@ def run(
     test: Annotated[bool, Option("--test", help="Score the test splits, once unsealed.")] = False,
     world_size: Annotated[int | None, Option(help="Fail unless so many processes connect.")] = None,
     protocol: ProtocolFolder = None,
+    plugin: Plugins = None,
+    metric: Metrics = None,
 ) -> None:
     """Run a whole study, or go on where it stopped."""
+    from ..config.loading import load_config
     from ..protocol.seal import Protocol
-    from ..study.config import load_config
-    from ..study.folder import Job, Run
+    from ..study.folder import Run
     from ..study.plan import plan
     from ..study.run import run_study
+    from ..systems.registry import SUBJECT, Job, load_plugins
+    from ..tasks.metrics import Scorer
 
+    load_plugins(plugin or ())
     settings = load_config(config, overrides or ())
     is_run = (Path(config) / "config.yaml").is_file()
     folder = out or (Path(config) if is_run else Path("runs") / settings.name)
@@ -48,10 +54,11 @@ def run(
         systems=system or (),
         test=test,
         world_size=world_size,
+        scorer=Scorer(metric or ()),
     )
     if result:
-        show(result.verdicts, result.results, *result.headline, f"Report: {folder / 'report.html'}")
-        model = Run(folder, settings).model(Job("prisme", settings.seeds[0]))
+        show(*result.summary, f"Report: {folder / 'report.html'}")
+        model = Run.of(folder, settings).model(Job(SUBJECT, settings.seeds[0]))
         if result.example_prompt and model.exists():
             show(f"Try: {shlex.join([_program(), 'generate', str(model), result.example_prompt])}")
 
@@ -70,10 +77,10 @@ def suite(
     protocol: ProtocolFolder = None,
 ) -> None:
     """Build the synthetic suite. Test splits get only hashes while sealed."""
-    from ..data.suite.folder import write_suite
+    from ..config.loading import load_suite_spec
     from ..protocol.seal import Protocol
-    from ..study.config import load_suite_spec
-    from ..study.tables import Table
+    from ..report.table import Table
+    from ..tasks.suite.folder import write_suite
 
     manifest = write_suite(out, load_suite_spec(overrides or ()), Protocol(protocol))
     rows = [
@@ -99,16 +106,17 @@ def corpus(
     out: Annotated[Path | None, Option(help="The run folder; by default runs/NAME.")] = None,
 ) -> None:
     """Build a study's corpus and tokenizer into OUT/data/corpus, or go on where it stopped."""
+    from ..config.loading import load_config
     from ..data.corpus import MANIFEST
     from ..storage import read_json
-    from ..study.config import load_config
+    from ..study.data import build_data
     from ..study.folder import Run
-    from ..study.inputs import build_data
 
     settings = load_config(config, overrides or ())
     if settings.corpus is None:
         raise PrismeError(f"{config} has no corpus; name one with corpus.source=NAME_OR_PATH")
-    study = Run.claim(out or Path("runs") / settings.name, settings)
+    study = Run.of(out or Path("runs") / settings.name, settings)
+    study.claim()
     build_data(study)
     for name, part in read_json(study.corpus / MANIFEST)["parts"].items():
         show(
@@ -117,15 +125,19 @@ def corpus(
 
 
 def report(
-    run: Annotated[Path, Argument(help="A run folder.")], protocol: ProtocolFolder = None
+    run: Annotated[Path, Argument(help="A run folder.")],
+    protocol: ProtocolFolder = None,
+    plugin: Plugins = None,
 ) -> None:
     """Rebuild a run's results, verdicts and report from its stored predictions."""
     from ..protocol.seal import Protocol
     from ..study.folder import Run
-    from ..study.report import build_report
+    from ..study.report import write_report
+    from ..systems.registry import load_plugins
 
-    result = build_report(Run.open(run), Protocol(protocol))
-    show(result.verdicts, result.results, *result.headline, f"Report: {run / 'report.html'}")
+    load_plugins(plugin or ())
+    result = write_report(Run.open(run), Protocol(protocol))
+    show(*result.summary, f"Report: {run / 'report.html'}")
 
 
 def bench(
@@ -140,8 +152,8 @@ def bench(
     json: JsonFile = None,
 ) -> None:
     """Time decoding for each system, router and budget, against the backbone."""
-    from ..study.bench import bench as measure
-    from ..study.tables import bench_table
+    from ..tools.bench import bench as measure
+    from .listings import bench_table
 
     sizes = {"items": items, "tokens": tokens, "prefill_tokens": prefill_tokens, "repeats": repeats}
     measured = measure(source, overrides or (), fast=fast, prompts=prompt or (), **sizes)

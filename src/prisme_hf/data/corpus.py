@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ..errors import PrismeError, unknown
 from ..protocol.seal import Protocol
+from ..schema import Section
 from ..storage import exclusive, read_json, remove_partials, replacing, sha256_file, write_json
 from ..terminal import progress
 from .documents import DocumentSource
@@ -31,9 +32,7 @@ BLOCK_CHARACTERS = 4_000_000  # encoded, written and made durable together
 Document = tuple[bytes, str]  # (content hash, text)
 
 
-class CorpusSpec(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
+class CorpusSpec(Section):
     source: str
     subset: str | None = None
     revision: str | None = None
@@ -89,10 +88,12 @@ def open_part(folder: Path, part: str, protocol: Protocol | None = None) -> NDAr
     """A part's token ids, memory-mapped. `test` opens only if the seal allows."""
     if part not in PARTS:
         raise unknown("corpus part", part, PARTS)
-    manifest, path = read_json(folder / MANIFEST), folder / f"{part}.bin"
+    manifest = read_json(folder / MANIFEST)
+    path = folder / f"{part}.bin"
     if part == "test":
         (protocol or Protocol()).authorise(path.name, sha256_file(path))
-    dtype, tokens = np.dtype(manifest["dtype"]), manifest["parts"][part]["tokens"]
+    dtype = np.dtype(manifest["dtype"])
+    tokens = manifest["parts"][part]["tokens"]
     if path.stat().st_size != tokens * dtype.itemsize:
         raise PrismeError(f"{path} is not the size that {MANIFEST} gives; rebuild the corpus")
     return np.memmap(path, dtype, "r") if tokens else np.zeros(0, dtype)
@@ -156,7 +157,8 @@ def _encode(folder: Path, spec: CorpusSpec, source: DocumentSource, state: dict[
     backend.no_padding()
     dtype = np.dtype("<u2" if len(tokenizer) <= 2**16 else "<u4")
     state |= {"dtype": dtype.name, "vocab_size": len(tokenizer)}
-    parts, skipped = state["parts"], state["documents_read"]
+    parts = state["parts"]
+    skipped = state["documents_read"]
 
     def room() -> float:
         return (spec.max_tokens or np.inf) - sum(part["tokens"] for part in parts.values())
@@ -175,16 +177,14 @@ def _encode(folder: Path, spec: CorpusSpec, source: DocumentSource, state: dict[
         # The next block is read and hashed while this one is encoded, which frees the GIL.
         reader = stack.enter_context(ThreadPoolExecutor(1))
         upcoming: Future[list[tuple[int, Document]]] = reader.submit(next, blocks, [])
-        advance = stack.enter_context(progress("corpus blocks", None))
+        bar = stack.enter_context(progress("corpus", unit=" tokens", unit_scale=True))
         while room() > 0 and (block := upcoming.result()):
             upcoming = reader.submit(next, blocks, [])
             texts = [text for _, (_, text) in block]
             encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
             for (read, (digest, _)), encoding in zip(block, encodings, strict=True):
-                ids, name = (
-                    np.array([*encoding.ids, tokenizer.eos_token_id], dtype),
-                    part_of(digest),
-                )
+                ids = np.array([*encoding.ids, tokenizer.eos_token_id], dtype)
+                name = part_of(digest)
                 files[f"{name}.bin"].write(ids.tobytes())
                 files[HASHES].write(digest)
                 parts[name]["documents"] += 1
@@ -196,6 +196,6 @@ def _encode(folder: Path, spec: CorpusSpec, source: DocumentSource, state: dict[
                 file.flush()
                 os.fsync(file.fileno())
             write_json(folder / PROGRESS, state)
-            advance(f"{parts['train']['tokens']:,} training tokens")
+            bar.update(sum(part["tokens"] for part in parts.values()) - bar.n)
     if not parts["train"]["documents"]:
         raise PrismeError(f"{spec.source} holds no documents to train on")

@@ -15,7 +15,9 @@ from huggingface_hub import HfApi
 
 from ..errors import PrismeError
 from ..storage import sha256_json
-from .tables import MAX_FILE_BYTES, column_key, read_text, stream_lines
+from .files import MAX_FILE_BYTES
+from .records import column_key
+from .text import read_text, stream_lines
 
 SUFFIXES = (".parquet", ".jsonl", ".txt")
 _READ_ROWS = 256
@@ -95,7 +97,7 @@ class DocumentSource:
                 where = f"{file}, line {number}"
                 try:
                     row = json.loads(line)
-                except ValueError as error:
+                except (ValueError, RecursionError) as error:
                     raise PrismeError(f"{where}: invalid JSON ({error})") from None
                 column = self._column_in(list(row) if isinstance(row, dict) else [], where)
                 yield from self._checked([row[column]], where)

@@ -1,25 +1,18 @@
-"""Examples from a file, a Hub dataset or the suite, whatever their columns are called."""
+"""Records as examples, whatever their columns are called."""
 
 import json
-import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import datasets
-
 from ..errors import PrismeError, unknown
-from .suite.builder import load_suite
-from .tables import Record, column_key, make_record, read_records
+from .records import Record, column_key, make_record
 
-MAX_EXAMPLES = 5_000_000
 PROMPT_COLUMNS = ("prompt", "question")
 ANSWER_COLUMNS = ("answer", "completion")
 ROLES = ("system", "user", "assistant", "tool")
 
 Messages = list[dict[str, str]]
-Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -30,10 +23,20 @@ class Example:
     prompt: str | Messages
     answer: str
     where: str = field(default="", compare=False)
+    tags: Mapping[str, Any] = field(default_factory=dict, compare=False)  # such as family and depth
 
     @classmethod
     def from_item(cls, item: Mapping[str, Any]) -> "Example":
-        return cls(item["id"], item["prompt"], item["answer"], item["id"])
+        tags = {key: item[key] for key in item if key not in ("id", "prompt", "answer")}
+        return cls(item["id"], item["prompt"], item["answer"], item["id"], tags)
+
+    def turns(self) -> Messages:
+        """The prompt as a conversation."""
+        prompt = self.prompt
+        return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+    def as_item(self) -> dict[str, Any]:
+        return {"id": self.id, **self.tags, "prompt": self.prompt, "answer": self.answer}
 
 
 @dataclass(frozen=True)
@@ -56,44 +59,13 @@ class Columns:
         return next(([(None, key)] for key in alone if key in keys), [])
 
 
-def read_examples(source: Source, columns: Columns | None = None) -> list[Example]:
-    """Read a file, `suite[:SPLIT]`, a Hub dataset `OWNER/NAME[:CONFIG[:SPLIT]]`, or rows."""
-    columns = columns or Columns()
-    records = _read_source(source, columns)
-    if not records:
-        raise PrismeError(
-            f"{source if isinstance(source, str | Path) else 'the data'} has no examples"
-        )
+def to_examples(records: Sequence[Record], columns: Columns) -> list[Example]:
     return [_to_example(str(number), record, columns) for number, record in enumerate(records)]
 
 
-def _read_source(source: Source, columns: Columns) -> list[Record]:
-    if not isinstance(source, str | os.PathLike):
-        return _from_rows("the data", source)
-    name = os.fspath(source)
-    path = Path(name).expanduser()
-    if path.is_file():
-        return read_records(path, lambda keys: bool(columns.find(keys)))
-    repo, _, rest = name.partition(":")
-    if repo == "suite":
-        return _from_rows(name, load_suite(rest or "train"))
-    looks_local = path.suffix.lower() in (".jsonl", ".json", ".csv", ".tsv", ".txt", ".parquet")
-    if not Path(repo).is_dir() and (looks_local or repo.count("/") != 1):
-        raise PrismeError(f"no such file: {name} (a Hub dataset is named OWNER/NAME)")
-    config, _, split = rest.partition(":")
-    return _from_rows(name, datasets.load_dataset(repo, config or None, split=split or "train"))
-
-
-def _from_rows(name: str, rows: Iterable[Mapping[str, Any]]) -> list[Record]:
-    if isinstance(rows, datasets.Dataset):
-        if len(rows) > MAX_EXAMPLES:
-            raise PrismeError(f"{name} has more than the limit of {MAX_EXAMPLES:,} examples")
-        rows = rows.to_list()
-    return [make_record(f"{name}, row {n}", list(row.items())) for n, row in enumerate(rows, 1)]
-
-
 def _to_example(identifier: str, record: Record, columns: Columns) -> Example:
-    where, fields = record.where, record.fields
+    where = record.where
+    fields = record.fields
     found = columns.find(fields)
     if len(found) != 1:
         problem = "could be read in several ways" if found else "hold no prompt and answer"
@@ -112,7 +84,8 @@ def _to_example(identifier: str, record: Record, columns: Columns) -> Example:
         if last["role"] != "assistant" or not last["content"].strip() or not turns:
             raise PrismeError(f"{where}: a conversation must end with the assistant's answer")
         return Example(identifier, turns, last["content"], where)
-    prompt, answer = _text(record, prompt_key), _text(record, answer_key)
+    prompt = _text(record, prompt_key)
+    answer = _text(record, answer_key)
     # A completion continues its prompt letter for letter. An answer is a new word, and needs its
     # space to tokenise like its mention in the prompt.
     if answer_key != "completion" and not (prompt[-1].isspace() or answer[0].isspace()):
@@ -143,7 +116,7 @@ def _turns(record: Record, key: str) -> Messages:
     if isinstance(turns, str):  # a table's cell
         try:
             turns = json.loads(turns, parse_int=str, parse_float=str)
-        except ValueError:
+        except (ValueError, RecursionError):
             turns = None
     if not turns or not isinstance(turns, list) or not all(isinstance(t, dict) for t in turns):
         raise PrismeError(f"{record.where}: {key!r} must be a list of role and content objects")

@@ -53,6 +53,11 @@ class TokenRows:
     def row(self, index: int) -> NDArray[np.integer]:
         return self.ids[self.starts[index] : self.starts[index] + self.lengths[index]]
 
+    def halves(self, index: int) -> tuple[list[int], list[int]]:
+        """A row's prompt and answer."""
+        ids = self.row(index).tolist()
+        return ids[: self.prompt_lengths[index]], ids[self.prompt_lengths[index] :]
+
     def digest(self) -> str:
         """A hash of the rows' token ids."""
         digest = hashlib.sha256(self.lengths.tobytes())

@@ -7,8 +7,9 @@ from typing import Any
 from huggingface_hub import DatasetCardData, EvalResult, ModelCardData
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from ..data.suite.builder import dataset_split
 from ..resources import bundled
+from ..tasks.suite.builder import dataset_split
+from ..terminal import printable
 
 EXAMPLE_PROMPT = "Code: x = 4; y = 7; z = 1; p = y; q = z; r = x; print q. Answer:"
 
@@ -84,7 +85,7 @@ def suite_card(repo_id: str, manifest: Mapping[str, Any], published: Sequence[st
 
 
 def _as_text(value: object) -> str:
-    return re.sub(r"([\\`*\[\]<>|&#])", r"\\\1", " ".join(str(value).split()))
+    return re.sub(r"([\\`*\[\]<>|&#])", r"\\\1", printable(" ".join(str(value).split())))
 
 
 def _render(template: str, metadata: ModelCardData | DatasetCardData, **values: Any) -> str:

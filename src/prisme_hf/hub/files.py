@@ -9,13 +9,13 @@ from typing import Any
 import datasets
 
 from .. import model
-from ..data.suite.builder import FEATURES
-from ..data.suite.folder import MANIFEST, read_split
-from ..data.suite.generate import hash_items
-from ..data.suite.splits import is_test
 from ..errors import PrismeError
 from ..protocol.seal import Protocol
 from ..storage import read_json
+from ..tasks.suite.builder import FEATURES
+from ..tasks.suite.folder import MANIFEST, read_split
+from ..tasks.suite.generate import hash_items
+from ..tasks.suite.splits import is_test
 from .cards import suite_card
 
 Files = dict[str, Path | bytes]  # by their path in the repository
@@ -68,7 +68,8 @@ def _without_local_keys(settings: dict[str, Any]) -> dict[str, Any]:
 
 def suite_files(folder: Path, repo_id: str, protocol: Protocol) -> Files:
     """Test splits get rows only once unsealed, and only if those match the manifest's hashes."""
-    manifest, is_open = read_json(folder / MANIFEST), protocol.state == "unsealed"
+    manifest = read_json(folder / MANIFEST)
+    is_open = protocol.state == "unsealed"
     names = [name for name in manifest["splits"] if is_open or not is_test(name)]
     files: Files = {
         MANIFEST: folder / MANIFEST,

@@ -11,9 +11,9 @@ from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .backbone import decoder_of, require_supported, signature, signature_mismatch
+from .backbone import decoder_of, require_supported, shallow_copy, signature, signature_mismatch
 from .editor import Editor
-from .private import EDITORS, GENERATION_OVERRIDES, LayerHooks, TunerHooks, with_submodule
+from .private import EDITORS, GENERATION_OVERRIDES, LayerHooks, TunerHooks
 from .settings import EditorSettings
 from .thinking import Parts, decode, forward, prepare_inputs_for_generation
 
@@ -101,8 +101,9 @@ class PrismeTuner(TunerHooks, BaseTuner):
         layer = getattr(lm, getattr(lm, "base_model_prefix", ""), None)
         bare = without_adapter(lm) if isinstance(layer, PrismeLayer) else lm
         require_supported(bare)
-        found, saved = signature(bare), config.backbone_signature if config.inference_mode else None
+        found = signature(bare)
         expected = config.backbone_signature
+        is_being_loaded = expected and config.inference_mode
         if expected and (mismatch := signature_mismatch(expected, found)):
             raise ValueError(
                 f"this adapter belongs to another backbone: {mismatch}. Load the one it was "
@@ -117,7 +118,7 @@ class PrismeTuner(TunerHooks, BaseTuner):
                 setattr(lm, name, MethodType(function, lm))
         editor = Editor(config, lm.get_output_embeddings().weight)
         layer.prisme_editors[adapter_name] = editor
-        if saved:
+        if is_being_loaded:
             # transformers' own loader only logs missing weights. Marked, they fail at first use.
             layer.unverified.add(adapter_name)
             for tensor in editor.state_dict().values():
@@ -150,7 +151,7 @@ def _strip(lm: Any) -> None:
 
 def without_adapter(lm: PreTrainedModel) -> PreTrainedModel:
     """The bare backbone, sharing its weights with `lm`, which keeps its adapter."""
-    bare = with_submodule(lm, lm.base_model_prefix, decoder_of(lm))
+    bare = shallow_copy(lm)
     _strip(bare)
     return bare
 

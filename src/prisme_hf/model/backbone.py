@@ -20,6 +20,11 @@ def decoder_of(lm: PreTrainedModel) -> nn.Module:
     return getattr(lm, lm.base_model_prefix)
 
 
+def shallow_copy(lm: PreTrainedModel) -> PreTrainedModel:
+    """The same weights, in a model that can take an adapter without changing `lm`."""
+    return with_submodule(lm, lm.base_model_prefix, decoder_of(lm))
+
+
 def context_length(lm: PreTrainedModel) -> int | None:
     return getattr(lm.config.get_text_config(), "max_position_embeddings", None)
 
@@ -45,7 +50,8 @@ def logits_of(lm: PreTrainedModel, hidden: Tensor) -> Tensor:
 @torch.no_grad()
 def nearest_tokens(lm: PreTrainedModel, inputs_embeds: Tensor) -> Tensor:
     """The token whose input embedding is closest to each vector: exact for real embeddings."""
-    embed, vectors = lm.get_input_embeddings(), inputs_embeds.float()
+    embed = lm.get_input_embeddings()
+    vectors = inputs_embeds.float()
     best = []
     for ids in torch.arange(embed.num_embeddings, device=vectors.device).split(_VOCABULARY_CHUNK):
         rows = embed(ids).float()  # through the module, since some scale their output
@@ -74,7 +80,8 @@ def _obstacle(lm: PreTrainedModel) -> str | None:
         return "its LM head does not read the final hidden state directly"
     if lm.device.type == "meta":
         return None
-    ids, was_training = torch.arange(1, 4, device=lm.device)[None], lm.training
+    ids = torch.arange(1, 4, device=lm.device)[None]
+    was_training = lm.training
     try:
         lm.eval()
         expected = type(lm).forward(lm, input_ids=ids).logits[0]

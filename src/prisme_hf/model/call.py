@@ -16,7 +16,8 @@ class Call(NamedTuple):
     logits_to_keep: int | Tensor
 
     def tokens(self) -> Tokens:
-        hidden, positions = self.hidden, self.positions
+        hidden = self.hidden
+        positions = self.positions
         if self.mask is None:
             real = torch.ones(hidden.shape[:2], dtype=torch.bool, device=hidden.device)
         else:

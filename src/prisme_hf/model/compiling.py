@@ -64,30 +64,23 @@ def _mv(matrix: Tensor, vector: Tensor) -> Tensor:
     return torch.cat([(rows * vector).sum(1) for rows in matrix.chunk(_STREAMS)])
 
 
-def _addmv(start: Tensor, matrix: Tensor, vector: Tensor, alpha: float = 1) -> Tensor:
-    return start + alpha * _mv(matrix, vector)
-
-
 def _linear(vectors: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if vectors.numel() != vectors.shape[-1] or type(weight) is not nn.Parameter:
+    if vectors.numel() != vectors.shape[-1] or type(weight) not in (nn.Parameter, Tensor):
         return F.linear(vectors, weight, bias)
     product = _mv(weight, vectors.flatten()).view(*vectors.shape[:-1], -1)
     return product if bias is None else product + bias
 
 
-def _mm(left: Tensor, right: Tensor) -> Tensor:
+def _bmm(left: Tensor, right: Tensor) -> Tensor:
     return (left[..., None] * right[..., None, :, :]).sum(-2)
 
 
-def _addmm(start: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    return beta * start + alpha * _mm(left, right)
+def _baddbmm(start: Tensor, left: Tensor, right: Tensor, alpha: float = 1) -> Tensor:
+    return start + alpha * _bmm(left, right)
 
 
 _REWRITES: dict[Any, Callable[..., Tensor]] = {
     F.linear: _linear,
-    torch.mv: _mv,
-    torch.addmv: _addmv,
-    torch.mm: _mm,
-    torch.addmm: _addmm,
-    torch.baddbmm: _addmm,
+    torch.bmm: _bmm,
+    torch.baddbmm: _baddbmm,
 }

@@ -5,16 +5,13 @@ from typing import Any
 from peft import PeftModel, get_peft_model
 
 from .adapter import PrismeAdapterConfig, without_adapter
-from .backbone import decoder_of
+from .backbone import shallow_copy
 from .modeling import PrismeForCausalLM
-from .private import with_submodule
 
 
 def to_adapter(model: PrismeForCausalLM) -> PeftModel:
     """The same editor as a PEFT adapter, which saves without the backbone."""
-    lm = with_submodule(
-        model.backbone, model.backbone.base_model_prefix, decoder_of(model.backbone)
-    )
+    lm = shallow_copy(model.backbone)
     adapted = get_peft_model(lm, PrismeAdapterConfig(**model.config.editor_settings()))
     lm.prisme_parts().editor.load_state_dict(model.editor.state_dict())
     adapted.generation_config = model.generation_config

@@ -1,7 +1,6 @@
 """The editor. docs/method.md gives these equations, in the same order."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,12 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from .attention import AttentionInputs, shifted
 from .controller import Controller
-from .memory import Memory, Sight, shifted, text_positions
-from .routers import Route, Router
+from .memory import Memory, text_positions
+from .routers import Router
 from .settings import MAX_BUDGET, SLOTS, EditorSettings
 from .start import start_editor, whiten_notes
-from .workspace import EPSILON, Workspace, rms
+from .workspace import Workspace, rms, unit
 
 DISTANCES = 128
 HIDDEN_WEIGHT = 0.3  # of h, beside the token's own vector
@@ -24,13 +24,24 @@ QUERY_GAIN, MATCH_GAIN, DISTANCE_GAIN = 2, 4, 8
 CHUNK_PAIRS = 2**17
 
 
-class Thought(NamedTuple):
+class ActionResult(NamedTuple):
     """One action of the tokens that took it."""
 
     workspace: Workspace  # afterwards
     source: Tensor
     target: Tensor
     attention: Tensor  # [tokens, heads, columns]: the weight with which each note was fetched
+
+
+class FixedTerms(NamedTuple):
+    """What all the actions of some tokens share."""
+
+    text: AttentionInputs
+    unit_notes: Tensor  # [rows, w, columns]
+    likeness: Tensor  # to the recent notes: [tokens, context window * key window, columns]
+    bias: Tensor  # [tokens, heads, columns]; minus infinity where a token cannot see
+    head_spans: Tensor  # [heads, heads, 1]: spreads the queries out, and scales them
+    tokens: Tensor  # 0, 1, 2, ...
 
 
 class Editor(nn.Module):
@@ -41,8 +52,11 @@ class Editor(nn.Module):
     def __init__(self, settings: EditorSettings, head_weight: Tensor) -> None:
         super().__init__()
         self.settings = settings
-        d, w, heads = head_weight.shape[1], settings.width, settings.heads
-        inner, has_slots = heads * settings.head_size, settings.editor != "recurrent"
+        d = head_weight.shape[1]
+        w = settings.width
+        heads = settings.heads
+        inner = heads * settings.head_size
+        has_slots = settings.editor != "recurrent"
 
         def linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
             return nn.Linear(inputs, outputs, bias, head_weight.device, torch.float32)
@@ -53,7 +67,8 @@ class Editor(nn.Module):
         self.register_buffer("token_mean", zeros(d))
         self.register_buffer("hidden_mean", zeros(d))
         self.register_buffer("is_centred", zeros())
-        self.note_token, self.note_hidden = linear(d, w), linear(d, w)  # A, B
+        self.note_token = linear(d, w)  # A
+        self.note_hidden = linear(d, w)  # B
         self.key = linear(settings.key_window * w, inner)  # K
         self.context_hidden = linear(d, w)  # C
         self.context_notes = linear(settings.context_window * w, w)  # X
@@ -61,7 +76,8 @@ class Editor(nn.Module):
         self.step = nn.Parameter(zeros(MAX_BUDGET, w))
         if has_slots:
             self.read_slots = linear(2 * w, w)  # R
-            self.source, self.target = nn.Parameter(zeros(SLOTS, w)), nn.Parameter(zeros(SLOTS, w))
+            self.source = nn.Parameter(zeros(SLOTS, w))
+            self.target = nn.Parameter(zeros(SLOTS, w))
         self.query = linear(w, inner)  # Q
         self.match = linear(w, heads * (settings.context_window + 1) * settings.key_window, True)
         self.distance_bias = nn.Parameter(zeros(DISTANCES, heads))
@@ -70,7 +86,8 @@ class Editor(nn.Module):
         self.mix_notes = linear(heads * w, w)  # O
         # Without slots, their parameters go to the feed-forward layer.
         size = 2 * w + (0 if has_slots else round(2 * (w + SLOTS) / 3))
-        self.expand, self.contract = linear(w, 2 * size), linear(size, w)
+        self.expand = linear(w, 2 * size)
+        self.contract = linear(size, w)
         self.write = linear(w, d)  # U
         self.copy_gain = nn.Parameter(zeros())  # gamma
         self.controller = Controller(w, settings.controller_size)
@@ -89,8 +106,9 @@ class Editor(nn.Module):
         with torch.autocast(tokens.device.type, enabled=False):
             whiten_notes(self, rms(tokens - self.token_mean))
         if torch.distributed.is_available() and torch.distributed.is_initialized():
+            # Copy rank 0's results, because each rank computed them from different rows.
             for tensor in (self.token_mean, self.hidden_mean, self.note_token.weight):
-                torch.distributed.broadcast(tensor, 0)  # each rank saw a sample of its own
+                torch.distributed.broadcast(tensor, 0)
 
     def note(self, tokens: Tensor, hidden: Tensor) -> Tensor:
         """m, from LM-head rows and final states, each [tokens, d]."""
@@ -109,9 +127,9 @@ class Editor(nn.Module):
         hidden: Tensor,
         real: Tensor,
         starts: Tensor | None = None,
-        earlier: Tensor | None = None,
+        earlier: Memory | None = None,
     ) -> Memory:
-        """The new tokens' keys, and all notes. `tokens` are LM-head rows, [batch, columns, d]."""
+        """The `earlier` memory and these tokens, which are LM-head rows: [batch, columns, d]."""
         rows, columns = real.nonzero().unbind(1)
         new = self.note(tokens[rows, columns], hidden[rows, columns])
 
@@ -119,36 +137,68 @@ class Editor(nn.Module):
             grid = vectors.new_zeros(*real.shape, vectors.shape[-1])
             return grid.index_put_((rows, columns), vectors)
 
-        positions = text_positions(real, starts, None if earlier is None else earlier[..., -1])
-        notes = torch.cat([on_grid(new).float(), positions[..., None]], -1)
-        notes = notes if earlier is None else torch.cat([earlier, notes], 1)
-        text, at = Memory(notes, notes).without_gaps(rows, columns + notes.shape[1] - real.shape[1])
-        return Memory(on_grid(self.key_of(text.window(rows, at, self.settings.key_window))), notes)
+        notes = on_grid(new).float()
+        positions = text_positions(real, starts, earlier.positions if earlier else None)
+        if earlier:
+            notes = torch.cat([earlier.notes, notes], 1)
+            positions = torch.cat([earlier.positions, positions], 1)
+        keyless = Memory(notes[..., :0], notes, positions)
+        text, at = keyless.without_gaps(rows, columns + notes.shape[1] - real.shape[1])
+        keys = on_grid(self.key_of(text.window(rows, at, self.settings.key_window)))
+        return Memory(torch.cat([earlier.keys, keys], 1) if earlier else keys, notes, positions)
 
     def begin(self, memory: Memory, rows: Tensor, columns: Tensor, hidden: Tensor) -> Workspace:
-        """Empty slots for the tokens at (`rows`, `columns`), whose states are `hidden`."""
+        """The workspaces of the tokens at (`rows`, `columns`), whose states are `hidden`."""
+        recent = memory.window(rows, columns, self.settings.context_window)
+        return self.empty_workspace(recent, hidden, rows, columns, memory.positions[rows, columns])
+
+    def empty_workspace(
+        self, recent: Tensor, hidden: Tensor, row: Tensor, column: Tensor, position: Tensor
+    ) -> Workspace:
+        """c and Z = 0, from each token's last notes, [tokens, context window, w]."""
         states = self._centred(hidden, self.hidden_mean)
-        recent = memory.window(rows, columns, self.settings.context_window).to(states.dtype)
+        recent = recent.to(states.dtype)
         context = self.context_notes(recent.flatten(1))
         context = context.add(self.context_hidden(states), alpha=HIDDEN_WEIGHT)
         return Workspace(
             step=0,
-            index=torch.arange(len(rows), device=rows.device),
-            row=rows,
-            column=columns,
-            position=memory.notes[rows, columns, -1].long(),
+            index=torch.arange(len(row), device=row.device),
+            row=row,
+            column=column,
+            position=position,
             hidden=hidden,
-            recent=F.normalize(recent, dim=-1, eps=EPSILON),
+            recent=unit(recent),
             context=context,
-            slots=states.new_zeros(len(rows), SLOTS, context.shape[1]),
+            slots=states.new_zeros(len(row), SLOTS, context.shape[1]),
             total=states.new_zeros(context.shape),
             last_edit=states.new_zeros(context.shape),
         )
 
-    def act(self, workspace: Workspace, sight: Sight, source: Tensor, target: Tensor) -> Thought:
+    def fixed_terms(self, workspace: Workspace, text: AttentionInputs) -> FixedTerms:
+        """The terms of `like` and `p` that no action changes."""
+        settings = self.settings
+        device = text.keys.device
+        unit_notes = unit(text.notes).mT
+        # Where else does the text mention each recent token? It is never compared with itself.
+        back = torch.arange(settings.context_window, device=device)[:, None]
+        likeness = text.times(workspace.recent, unit_notes) * (text.distance[:, None] != back)
+        likeness = shifted(text.masked(likeness), settings.key_window, later=True).flatten(1, 2)
+        bias = F.embedding(text.distance.clamp(0, DISTANCES - 1), self.distance_bias).mT
+        bias = text.masked(DISTANCE_GAIN * bias, -torch.inf)
+        # Each head's query fills its own span of a full-length vector, so that one product serves
+        # all heads. At these sizes that beats a product per head.
+        head_spans = torch.eye(settings.heads, device=device, dtype=text.keys.dtype)[..., None]
+        head_spans = head_spans * (QUERY_GAIN / settings.head_size**0.5)
+        tokens = torch.arange(len(workspace), device=device)
+        return FixedTerms(text, unit_notes, likeness, bias, head_spans, tokens)
+
+    def act(
+        self, workspace: Workspace, fixed: FixedTerms, source: Tensor, target: Tensor
+    ) -> ActionResult:
         """One action: read a slot, look once into the text, write a slot."""
-        kind, slots = self.settings.editor, workspace.slots
-        tokens = torch.arange(len(workspace), device=source.device)
+        kind = self.settings.editor
+        slots = workspace.slots
+        tokens = fixed.tokens
         u = workspace.context + self.read_total(workspace.total) + self.step[workspace.step]
         if kind == "sparse":
             pair = torch.cat([slots[tokens, source], slots[tokens, target]], -1)
@@ -157,44 +207,35 @@ class Editor(nn.Module):
             pairs = torch.cat([slots[tokens, source, None].expand_as(slots), slots], -1)
             each = self.read_slots(pairs) + (u + self.source[source])[:, None] + self.target
             u = each.mean(1)
-        edit, attention = self._look(rms(u), workspace, sight)
+        edit, attention = self._look(rms(u), workspace.last_edit, fixed)
         if kind == "dense":
             writes = edit[:, None] + self.feed_forward(each + edit[:, None])
-            slots, edit = slots + writes / SLOTS, writes.mean(1)
+            slots = slots + writes / SLOTS
+            edit = writes.mean(1)
         else:
             edit = edit + self.feed_forward(u + edit)
             if kind == "sparse":
                 slots = slots.index_put((tokens, target), edit.to(slots.dtype), accumulate=True)
-        total = workspace.total + edit
-        after = replace(
-            workspace, step=workspace.step + 1, slots=slots, total=total, last_edit=edit
-        )
-        return Thought(after, source, target, attention)
+        after = workspace.at(workspace.step + 1, slots, workspace.total + edit, edit)
+        return ActionResult(after, source, target, attention)
 
-    def _look(self, u: Tensor, workspace: Workspace, sight: Sight) -> tuple[Tensor, Tensor]:
-        heads, head_size = self.settings.heads, self.settings.head_size
-        window, visible = self.settings.key_window, sight.visible[:, None]
-        # Each head's query fills its own stretch of a full-length vector, so that one product
-        # serves all heads. At these sizes that beats a product per head.
-        own = torch.eye(heads, device=u.device, dtype=u.dtype)[..., None]
-        query = rms(self.query(u).view(-1, 1, heads, head_size)) * (QUERY_GAIN / head_size**0.5)
-        scores = sight.times((query * own).flatten(2), sight.keys.mT)  # [tokens, heads, columns]
+    def _look(self, u: Tensor, last_edit: Tensor, fixed: FixedTerms) -> tuple[Tensor, Tensor]:
+        """The edit before its feed-forward layer, and the weight that each note has in it."""
+        heads = self.settings.heads
+        window = self.settings.key_window
+        text = fixed.text
+        # Where does the text mention the thing just written?
+        to_edit = text.masked(text.times(unit(last_edit)[:, None], fixed.unit_notes))
+        like = torch.cat([fixed.likeness, shifted(to_edit[:, 0], window, later=True)], 1)
 
-        # Where else does the text mention a recent token, or the thing just written?
-        written = F.normalize(workspace.last_edit, dim=-1, eps=EPSILON)
-        probes = torch.cat([workspace.recent, written[:, None]], 1)
-        likeness = sight.times(probes, sight.unit_notes.mT)  # [tokens, probes, columns]
-        back = torch.arange(probes.shape[1], device=u.device)[:, None]
-        elsewhere = (sight.distance[:, None] != back) | (back == len(back) - 1)
-        likeness = shifted(likeness * (visible & elsewhere), window, later=True).flatten(1, 2)
+        query = rms(self.query(u).view(len(u), 1, heads, -1)) * fixed.head_spans
+        scores = text.times(query.flatten(2), text.keys.mT) + fixed.bias  # [tokens, heads, columns]
         match = self.match(u).view(len(u), heads, -1)
-        scores = torch.baddbmm(scores, match, likeness, alpha=MATCH_GAIN)
+        p = torch.baddbmm(scores, match, like, alpha=MATCH_GAIN).softmax(-1)
 
-        bias = F.embedding(sight.distance.clamp(0, DISTANCES - 1), self.distance_bias).mT
-        p = scores.add(bias, alpha=DISTANCE_GAIN).masked_fill(~visible, -torch.inf).softmax(-1)
         # A head may fetch a note from earlier in the window that it attends to.
-        attention = (shifted(p, window, later=False) * self.offset).sum(2) * visible
-        fetched = sight.times(attention, sight.notes)  # r: [tokens, heads, w]
+        attention = text.masked((shifted(p, window, later=False) * self.offset).sum(2))
+        fetched = text.times(attention, text.notes)  # r: [tokens, heads, w]
         edit = (self.gate(u)[..., None] * fetched).sum(1)
         return edit + self.mix_notes(fetched.flatten(1)), attention
 
@@ -205,7 +246,7 @@ class Editor(nn.Module):
     def shift(self, total: Tensor) -> Tensor:
         """h' - h."""
         state = rms(total)
-        return self.write(state) + self.copy_gain * (state @ self.note_token.weight)
+        return self.write(state) + self.copy_gain * F.linear(state, self.note_token.weight.T)
 
     def read_out(self, workspace: Workspace) -> Tensor:
         """h'."""
@@ -213,24 +254,27 @@ class Editor(nn.Module):
             return workspace.hidden
         return (workspace.hidden + self.shift(workspace.total)).to(workspace.hidden.dtype)
 
-    def thoughts(
+    def actions(
         self, memory: Memory, workspace: Workspace, router: Router, budget: int
-    ) -> Iterator[Thought]:
+    ) -> Iterator[ActionResult]:
         """Action after action. A token that stops leaves the batch, and costs nothing more."""
-        sight = None
+        fixed = None
         while workspace.step < budget:
-            source, target, acts = route = router.route(workspace, budget)
+            source, target, acts = router.route(workspace, budget)
             if acts is not None and not acts.all():
                 going = acts.nonzero()[:, 0]
                 if not len(going):
                     return
-                workspace, sight = workspace.select(going), None
-                route = Route(source[going], target[going])
-            if sight is None:
-                sight = Sight.of(memory, workspace.row, workspace.column)
-            thought = self.act(workspace, sight, route.source, route.target)
-            workspace = thought.workspace
-            yield thought
+                workspace = workspace.select(going)
+                source = source[going]
+                target = target[going]
+                fixed = None
+            if fixed is None:
+                text = AttentionInputs.of(memory, workspace.row, workspace.column)
+                fixed = self.fixed_terms(workspace, text)
+            result = self.act(workspace, fixed, source, target)
+            workspace = result.workspace
+            yield result
 
     def think(
         self,
@@ -248,9 +292,10 @@ class Editor(nn.Module):
         whole = self.begin(memory, rows, columns, hidden)
 
         def spend(workspace: Workspace) -> tuple[Tensor, Tensor]:
-            total, actions = workspace.total, torch.zeros_like(workspace.index)
-            for thought in self.thoughts(memory, workspace, router, budget):
-                now = thought.workspace
+            total = workspace.total
+            actions = torch.zeros_like(workspace.index)
+            for result in self.actions(memory, workspace, router, budget):
+                now = result.workspace
                 at = now.index - workspace.index[0]
                 total = total.index_copy(0, at, now.total)
                 actions = actions.index_fill(0, at, now.step)

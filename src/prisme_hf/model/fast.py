@@ -14,11 +14,14 @@ from transformers import DynamicCache, PreTrainedModel
 
 from .backbone import decoder_of
 from .compiling import Compiled, fused
+from .memory import Memory
 from .private import of_any_length, with_submodule
 from .routers import Router, ValueRouter
 from .settings import MAX_BUDGET
 from .static import for_step
-from .stepping import Step, Stepped, Written, think
+from .stepping import StepOutput, begin_step, think_step
+
+Written = tuple[Tensor, Tensor, Tensor]  # a workspace's slots, total and last edit
 
 # A shorter cache takes the stock path, since it would need a graph of its own.
 _SHORTEST_CACHE = 2
@@ -36,40 +39,45 @@ def fast_backbone(lm: PreTrainedModel) -> PreTrainedModel:
 
 
 def think_fast(
-    router: Router, budget: int, noted: Tensor, token: Tensor, hidden: Tensor
-) -> Stepped:
-    """`think` as one compiled call, for the routers that never branch in Python."""
+    router: Router, budget: int, past: Memory, token: Tensor, hidden: Tensor
+) -> StepOutput:
+    """`think_step` as one compiled call, for the routers that never branch in Python."""
     if type(router) not in _COMPILED_ROUTERS or not hidden.is_cpu:
-        return think(router, budget, noted, token, hidden)
-    noted = of_any_length(noted.contiguous(), 1)
-    return _think_step(router, _BUDGETS[budget], noted, token, hidden)
+        return think_step(router, budget, past, token, hidden)
+    keys = of_any_length(past.keys.contiguous(), 1)
+    notes = of_any_length(past.notes.contiguous(), 1)
+    past = Memory(keys, notes, past.positions)
+    return _think_step(router, _BUDGETS[budget], past, token, _plain(hidden))
 
 
 @Compiled
 def _think_step(
-    router: Router, budget: Any, noted: Tensor, token: Tensor, hidden: Tensor
-) -> Stepped:
+    router: Router, budget: Any, past: Memory, token: Tensor, hidden: Tensor
+) -> StepOutput:
     if not torch.compiler.is_compiling():
-        return think(router, int(budget), noted, token, hidden)
-    step = fused(Step, router.editor, noted, token, hidden)
+        return think_step(router, int(budget), past, token, hidden)
+    editor = router.editor
+    memory, start, fixed = fused(begin_step, editor, past, token, hidden)
 
-    # What the loop carries is cloned, since no two of its tensors may share memory.
+    # The loop carries (actions taken, what they wrote, the next route). Some of these are cloned,
+    # since no two of them may share memory.
     def decide(taken: Tensor, written: Written) -> tuple[Tensor, ...]:
-        workspace = step.workspace(taken.clamp(max=MAX_BUDGET - 1), written)  # 8 is never acted on
+        workspace = start.at(taken.clamp(max=MAX_BUDGET - 1), *written)  # 8 is never acted on
         source, target, acts = fused(router.route, workspace, budget)
         acts = taken < budget if acts is None else acts & (taken < budget)
         return acts[0].clone(), source.clone(), target.clone()
 
     def act(taken: Tensor, written: Written, _: Tensor, source: Tensor, target: Tensor) -> Any:
-        written = fused(step.act, written, taken, source, target)
+        after = fused(editor.act, start.at(taken, *written), fixed, source, target).workspace
+        written = (after.slots.clone(), after.total, after.last_edit)
         return taken + 1, written, *decide(taken + 1, written)
 
-    start = torch.zeros_like(budget), step.blank()
-    taken, written, *_ = torch.while_loop(
-        lambda _taken, _written, acts, *_: acts.clone(), act, (*start, *decide(*start))
+    first = torch.zeros_like(budget), (start.slots, start.total, start.last_edit)
+    taken, (_, total, _), *_ = torch.while_loop(
+        lambda _taken, _written, acts, *_: acts.clone(), act, (*first, *decide(*first))
     )
-    edited = torch.where(taken > 0, fused(step.read_out, written.total), hidden)
-    return Stepped(step.noted, edited, taken[None])
+    edited = torch.where(taken > 0, hidden + fused(editor.shift, total), hidden)
+    return StepOutput(memory, edited.to(hidden.dtype), taken[None])
 
 
 @Compiled

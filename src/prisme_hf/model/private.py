@@ -28,6 +28,13 @@ def with_submodule(module: Module, name: str, replacement: Any) -> Module:
     return shell
 
 
+def with_own_hooks(module: Module) -> Module:
+    """A shallow copy, on which a forward hook can be registered without touching the original."""
+    shell = copy.copy(module)
+    shell._forward_hooks = copy.copy(module._forward_hooks)
+    return shell
+
+
 def _get_candidate_generator(self: Any, *, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
     """An assistant model is handed generate's keywords, and a plain one would reject ours."""
     theirs = {key: value for key, value in model_kwargs.items() if key not in ("budget", "router")}

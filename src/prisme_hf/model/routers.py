@@ -109,7 +109,8 @@ class ValueRouter(Router):
     def route(self, workspace: Workspace, budget: int) -> Route:
         forecast = self.editor.controller.forecast(workspace)
         source, target, advantage = forecast.best_action()
-        cost, caution = self.settings.value_lambda, self.settings.value_kappa
+        cost = self.settings.value_lambda
+        caution = self.settings.value_kappa
         worth = forecast.worth(advantage, budget - workspace.step, cost, caution)
         return Route(source, target, worth > 0)
 

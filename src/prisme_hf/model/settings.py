@@ -63,6 +63,8 @@ class EditorSettings:
             value = getattr(self, name)
             if type(value) is not int or not (name != "width") <= value <= limit:
                 raise ValueError(f"{name} must be a whole number from 1 to {limit}, not {value!r}")
+        if type(self.route_seed) is not int or abs(self.route_seed) >= 2**40:
+            raise ValueError(f"route_seed must be a whole number, not {self.route_seed!r}")
         for name in _THRESHOLDS:
             if not isinstance(value := getattr(self, name), Real) or not math.isfinite(value):
                 raise ValueError(f"{name} must be a finite number, not {value!r}")

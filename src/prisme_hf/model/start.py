@@ -17,8 +17,9 @@ _WHITENING_FLOOR = 0.1
 
 @torch.no_grad()
 def start_editor(editor: "Editor", head_weight: Tensor) -> None:
-    settings, device = editor.settings, head_weight.device
-    width, window = settings.width, settings.key_window
+    settings = editor.settings
+    width = settings.width
+    window = settings.key_window
     # Until `Editor.centre` has seen data, the whole vocabulary stands in for it.
     editor.token_mean.copy_(head_weight.mean(0, dtype=torch.float32))
     nn.init.orthogonal_(editor.note_token.weight, gain=max(1, width / head_weight.shape[1]) ** 0.5)
@@ -27,7 +28,7 @@ def start_editor(editor: "Editor", head_weight: Tensor) -> None:
             vectors.normal_(std=0.2)  # these break the symmetry between steps and slots
 
     # What was written, and what was just said, become the query; ...
-    identity = torch.eye(width, device=device)
+    identity = torch.eye(width, device=head_weight.device)
     editor.read_total.weight.mul_(0.3).add_(identity, alpha=0.5)
     editor.context_notes.weight.mul_(0.5).add_(
         identity.repeat(1, settings.context_window), alpha=0.4

@@ -12,12 +12,12 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils.deprecation import deprecate_kwarg
 
 from .backbone import finish, logits_of, nearest_tokens
-from .cache import MemoryLayer
+from .cache import EditorCache
 from .call import Call, wanted_positions
 from .editor import Editor
 from .routers import Head, RandomRouter, Router, router_class
 from .settings import check_budget
-from .stepping import Stepped, can_step, think
+from .stepping import StepOutput, can_step, think_step
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Parts:
     lm: PreTrainedModel
     decoder: nn.Module
     editor: Editor | None
-    think: Callable[..., Stepped] = think  # for one token at batch 1
+    think_step: Callable[..., StepOutput] = think_step  # for one token at batch 1
 
 
 @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -153,17 +153,21 @@ def _edit(
     budget: int | None,
     router_name: str | None,
 ) -> tuple[Tensor, Tensor]:
-    editor, hidden, past_length = parts.editor, call.hidden, int(past_length)
+    editor = parts.editor
+    hidden = call.hidden
+    past_length = int(past_length)
     assert editor is not None
     head_rows = parts.lm.get_output_embeddings().weight.detach()
     router, budget = _read_dial(editor, partial(logits_of, parts.lm), budget, router_name, hidden)
-    layer = None if cache is None else MemoryLayer.of(cache, past_length, editor, hidden)
+    layer = None if cache is None else EditorCache.within(cache, past_length)
     if budget and layer and call.is_decoding_step() and can_step(editor, layer):
-        token, state = head_rows[int(call.ids)], hidden.flatten()
-        layer.values, edited, actions = parts.think(router, budget, layer.values, token, state)
+        token = head_rows[call.ids.flatten().to(head_rows.device)].to(hidden.device)
+        step = parts.think_step(router, budget, layer.memory, token, hidden[0])
+        layer.memory, edited, actions = step
         return edited.view_as(hidden), actions
 
-    tokens, wanted = call.tokens(), wanted_positions(hidden, call.logits_to_keep)
+    tokens = call.tokens()
+    wanted = wanted_positions(hidden, call.logits_to_keep)
     is_learning = editor.training and torch.is_grad_enabled()
     if is_learning and not editor.is_centred:  # in someone else's training loop
         editor.centre(head_rows, tokens.ids[tokens.real], hidden[tokens.real])
@@ -177,12 +181,15 @@ def _edit(
             if layer
             else tokens.memorised(editor, head_rows)
         )
-        real, flat = tokens.real.flatten(), hidden.flatten(0, 1)
+        real = tokens.real.flatten()
+        flat = hidden.flatten(0, 1)
         at = (torch.zeros_like(real).index_fill_(0, wanted.flatten(), True) & real).nonzero()[:, 0]
-        rows, columns = at // hidden.shape[1], at % hidden.shape[1] + past_length
+        rows = at // hidden.shape[1]
+        columns = at % hidden.shape[1] + past_length
         counts = torch.zeros_like(real, dtype=torch.long)
         edited, counts[at] = editor.think(memory, rows, columns, flat[at], router, budget)
-        hidden, actions = flat.index_copy(0, at, edited).view_as(hidden), counts[wanted]
+        hidden = flat.index_copy(0, at, edited).view_as(hidden)
+        actions = counts[wanted]
     if is_learning:
         # Distributed training wants a gradient for every weight, the unused controller's too.
         hidden = hidden + 0 * sum(weight.sum() for weight in editor.parameters())

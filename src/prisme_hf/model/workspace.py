@@ -1,6 +1,7 @@
 """The state of some tokens in the middle of thinking."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,11 @@ EPSILON = 1e-6
 def rms(vectors: Tensor) -> Tensor:
     """RMS norm, without parameters."""
     return torch.rms_norm(vectors, vectors.shape[-1:], eps=EPSILON)
+
+
+def unit(vectors: Tensor) -> Tensor:
+    """Scaled to length one, unless it is zero."""
+    return vectors / torch.linalg.vector_norm(vectors, dim=-1, keepdim=True).clamp(min=EPSILON)
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,10 @@ class Workspace:
 
     def __len__(self) -> int:
         return len(self.index)
+
+    def at(self, step: Any, slots: Tensor, total: Tensor, last_edit: Tensor) -> "Workspace":
+        """The same tokens at a later step, which the fast path counts in a tensor."""
+        return replace(self, step=step, slots=slots, total=total, last_edit=last_edit)
 
     def select(self, tokens: Tensor | slice) -> "Workspace":
         tensors = {name: value[tokens] for name, value in vars(self).items() if name != "step"}

@@ -15,6 +15,7 @@ from typing import Any
 from ..errors import PrismeError
 from ..resources import bundled
 from ..storage import FORMAT, exclusive, read_json, write_json, write_text
+from ..terminal import printable
 
 PREREGISTRATION = "preregistration.md"
 MANIFEST = "locked_test_manifest.json"
@@ -40,7 +41,8 @@ class Protocol:
     ) -> "Protocol":
         """The same protocol, whose every read logs `purpose` and checks `relied_on` too."""
         protocol = Protocol(self.folder)
-        protocol._purpose, protocol._relied_on = purpose, relied_on or {}
+        protocol._purpose = purpose
+        protocol._relied_on = relied_on or {}
         return protocol
 
     def read(self) -> dict[str, Any]:
@@ -52,16 +54,13 @@ class Protocol:
     @property
     def state(self) -> str:
         manifest = self.read()
-        return (
-            "unsealed"
-            if manifest["unsealed_at"]
-            else "frozen"
-            if manifest["frozen_at"]
-            else "draft"
-        )
+        if manifest["unsealed_at"]:
+            return "unsealed"
+        return "frozen" if manifest["frozen_at"] else "draft"
 
     def describe(self) -> list[str]:
-        manifest, log = self.read(), self.folder / ACCESS_LOG
+        manifest = self.read()
+        log = self.folder / ACCESS_LOG
         is_open = self.state == "unsealed"
         lines = [f"{self.folder}: {self.state}" + ("" if is_open else "; test data is sealed")]
         lines += [
@@ -104,11 +103,13 @@ class Protocol:
     def deviate(self, reason: str, hashes: Mapping[str, str]) -> list[str]:
         """Accept the present pre-registration and `hashes`, and return what changed."""
         self._require_frozen("a deviation")
-        reason = " ".join(reason.split())
+        reason = printable(" ".join(reason.split()))
         if not reason:
             raise PrismeError("a deviation needs a reason")
         with exclusive(self.folder, LOCK_WAIT_SECONDS):
-            manifest, changes, time = self.read(), self.changes(hashes), _now()
+            manifest = self.read()
+            changes = self.changes(hashes)
+            time = _now()
             manifest["deviations"].append({"time": time, "reason": reason, "hashes": changes})
             # The text goes first: a crash in between leaves the lock closed, not a change unlisted.
             with (self.folder / DEVIATIONS).open("a", encoding="utf-8") as record:
@@ -117,12 +118,17 @@ class Protocol:
             write_json(self.folder / MANIFEST, manifest)
         return list(changes)
 
-    def changes(self, hashes: Mapping[str, str]) -> dict[str, str]:
-        """Those of `hashes` and the pre-registration that no freeze or deviation covers."""
+    def accepted(self) -> dict[str, str]:
+        """The hashes of the freeze, as deviations have changed them."""
         manifest = self.read()
         accepted = dict(manifest["hashes"])
         for deviation in manifest["deviations"]:
             accepted |= deviation["hashes"]
+        return accepted
+
+    def changes(self, hashes: Mapping[str, str]) -> dict[str, str]:
+        """Those of `hashes` and the pre-registration that no freeze or deviation covers."""
+        accepted = self.accepted()
         present = self._with_preregistration(hashes)
         return {name: digest for name, digest in present.items() if accepted.get(name) != digest}
 

@@ -1,1 +1,1 @@
-"""Configs, the stage plan, the run folder, decisions and the report; `fit` and `trace` too."""
+"""A study from start to end. `fit` and `run` are two ways to fill in its config."""

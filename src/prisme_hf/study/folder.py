@@ -1,80 +1,82 @@
 """The run folder: where everything is, and whose it is."""
 
-import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from ..config.loading import CONFIG, load_config
+from ..config.study import StudyConfig
 from ..errors import PrismeError
+from ..scoring.loading import holds_weights, load_tokenizer
 from ..storage import exclusive, read_json, write_text
-from .config import UNSEEDED, StudyConfig, load_config
+from ..systems.inputs import Inputs
+from ..systems.registry import BACKBONE, Job, jobs_of, require_plain_name
+from ..tasks.metrics import Scorer
+from ..tasks.suite.task import SuiteTask
+from ..tasks.task import Task
+from ..tasks.user import UserTask
 
-CONFIG = "config.yaml"
 TRAINING = "training.json"  # beside a model: its size, its exposure and its stages' records
 SCORES = "scores.json"  # beside a model: its own rows of results, which its card quotes
 WAIT_SECONDS = 24 * 3600  # for work that jobs running side by side all need
-
-
-class Job(NamedTuple):
-    system: str
-    seed: int
-
-    def __str__(self) -> str:
-        return self.system if self.system in UNSEEDED else f"{self.system}.seed-{self.seed}"
 
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
     config: StudyConfig
+    task: Task
+    states: Path
+
+    @classmethod
+    def of(cls, folder: Path, config: StudyConfig, scorer: Scorer | None = None) -> "Run":
+        return cls(folder, config, _task(folder, config, scorer or Scorer()), folder / "states")
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
         if not (folder / CONFIG).is_file():
             raise PrismeError(f"{folder} is not a run folder: it has no {CONFIG}")
-        return cls(folder, load_config(folder / CONFIG))
+        return cls.of(folder, load_config(folder / CONFIG))
 
     @classmethod
     def holding(cls, model: Path) -> "Run | None":
         """The run in which a model's folder lies, if any."""
         parents = model.resolve().parents[:2]
-        return next(
-            (cls.open(p) for p in parents if (p / CONFIG).is_file() and (p / "data").is_dir()), None
-        )
+        runs = (cls.open(p) for p in parents if (p / CONFIG).is_file() and (p / "data").is_dir())
+        return next(runs, None)
 
-    @classmethod
-    def claim(cls, folder: Path, config: StudyConfig) -> "Run":
-        """Start a run in an empty folder, or take up the same run again."""
-        names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
-        if folder.is_file() or (CONFIG not in names and any(not n.startswith(".") for n in names)):
-            raise PrismeError(f"{folder} already holds other files; choose a new or empty folder")
-        with exclusive(folder, wait_seconds=60):
-            if not (folder / CONFIG).exists():
-                write_text(folder / CONFIG, config.to_yaml())
-        before, now = cls.open(folder).config.decisive(), config.decisive()
+    def claim(self) -> None:
+        """Start the run in an empty folder, or check that the folder holds this very run."""
+        require_ours(self.folder, CONFIG)
+        with exclusive(self.folder, wait_seconds=60):
+            if not (self.folder / CONFIG).exists():
+                write_text(self.folder / CONFIG, self.config.to_yaml())
+        before = load_config(self.folder / CONFIG).decisive()
+        now = self.config.decisive()
         if changed := sorted(key for key in before | now if before.get(key) != now.get(key)):
             key = "name" if "name" in changed else changed[0]
             raise PrismeError(
-                f"{folder} holds a run with another config ({key} is {before.get(key)!r} there, "
-                f"and {now.get(key)!r} here); undo the change, or choose a new folder"
+                f"{self.folder} holds a run with another config ({key} is {before.get(key)!r} "
+                f"there, and {now.get(key)!r} here); undo the change, or choose a new folder"
             )
-        return cls(folder, config)
 
-    @property
+    @cached_property
     def jobs(self) -> list[Job]:
-        """In an order that finishes one seed before the next."""
-        config = self.config
-        ordered = sorted(
-            config.systems, key=lambda system: (system != "prisme", system == "lora-time")
-        )
-        shared = [Job(system, config.backbone.seed) for system in UNSEEDED if system in ordered]
-        return shared + [
-            Job(s, seed) for seed in config.seeds for s in ordered if s not in UNSEEDED
-        ]
+        return jobs_of(self.config)
 
-    @property
-    def suite(self) -> Path:
-        return self.folder / "data" / "suite"
+    @cached_property
+    def inputs(self) -> Inputs:
+        if not self.has_data():
+            raise PrismeError(
+                f"{self.folder} has no data yet; run the same command with `--stage data` first, "
+                "on a machine with a network"
+            )
+        return Inputs(self.config, self.task, load_tokenizer(self.tokenizer), self.corpus)
+
+    def has_data(self) -> bool:
+        last = self.corpus / "manifest.json" if self.config.corpus else self.tokenizer
+        return self.task.is_built() and last.exists()
 
     @property
     def corpus(self) -> Path:
@@ -85,23 +87,23 @@ class Run:
         return (self.corpus if self.config.corpus else self.folder / "data") / "tokenizer"
 
     @property
-    def states(self) -> Path:
-        return self.folder / "states"
-
-    @property
     def latency(self) -> Path:
         return self.folder / "latency.json"
 
+    @property
+    def backbone(self) -> str:
+        """What to load: a pretrained backbone is not copied into the run."""
+        return self.config.backbone.pretrained or str(self.model(self.jobs[0]))
+
     def model(self, job: Job) -> Path:
         """It appears whole, once training is over."""
-        if job.system in UNSEEDED:
-            return self.folder / ("backbone" if job.system == "frozen" else job.system)
-        return self.folder / f"seed-{job.seed}" / job.system
+        if job.spec.is_seeded:
+            return self.folder / f"seed-{job.seed}" / job.system
+        return self.folder / ("backbone" if job.system == BACKBONE else job.system)
 
     def weights(self, job: Job) -> str:
-        """What to load: a pretrained backbone is not copied into the run."""
-        pretrained = self.config.backbone.pretrained
-        return pretrained if pretrained and job.system == "frozen" else str(self.model(job))
+        """What to load for a trained job, which may have no weights but the backbone's."""
+        return str(self.model(job)) if holds_weights(self.model(job)) else self.backbone
 
     def work(self, job: Job) -> Path:
         return self.folder / "work" / str(job)
@@ -111,11 +113,32 @@ class Run:
         return read_json(path) if path.exists() else None
 
     def predictions(self, split: str, job: Job) -> Path:
-        if not re.fullmatch(r"\w[\w+.-]{0,63}", job.system, re.ASCII) or job.system == "items":
-            raise PrismeError(
-                f"a system's name is up to 64 letters, digits and _+.-, not {job.system!r}"
-            )
+        require_plain_name(job.system)
         return self.folder / "predictions" / split / f"{job}.jsonl"
 
     def language(self, part: str, job: Job) -> Path:
         return self.folder / "predictions" / f"corpus_{part}" / f"{job}.json"
+
+
+def require_ours(folder: Path, marker: str) -> None:
+    """Refuse a folder that holds other files, unless `marker` is among them."""
+    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    if folder.is_file() or (marker not in names and any(not n.startswith(".") for n in names)):
+        raise PrismeError(f"{folder} already holds other files; choose a new or empty folder")
+
+
+def _task(folder: Path, config: StudyConfig, scorer: Scorer) -> Task:
+    if config.task:
+        return UserTask(folder / "data" / "task", config.task, config.data, scorer)
+    return SuiteTask(
+        folder / "data" / "suite",
+        config.suite,
+        config.data,
+        regimes=config.evaluation.regimes,
+        items=config.evaluation.items,
+        selection_items=config.evaluation.selection_items,
+        max_new_tokens=config.evaluation.max_new_tokens,
+        # A pretrained model was never taught to stop after the answer.
+        answer_pattern="first-word" if config.backbone.pretrained else None,
+        scorer=scorer,
+    )

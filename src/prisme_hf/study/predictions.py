@@ -1,31 +1,33 @@
 """Per-item predictions on disk, from which every result is rebuilt."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from ..data.suite.generate import Item
-from ..data.tables import read_records
+from ..data.examples import Example
+from ..data.files import read_records
 from ..errors import PrismeError
-from ..evaluation.generation import Prediction
-from ..evaluation.system import NO_DIAL, Dial
-from ..storage import FORMAT, check_format, write_jsonl
-from .folder import Job, Run
+from ..report.evidence import BY_ITEM, OVERALL
+from ..scoring.oracles import is_oracle
+from ..scoring.prediction import Prediction, Predictions
+from ..scoring.system import NO_DIAL
+from ..storage import FORMAT, check_format, read_json, write_json, write_jsonl
+from ..systems.registry import Job
+from .folder import Run
 
 ITEMS = "items.jsonl"
-CONDITION = ["system", "router", "budget"]
-Predictions = Mapping[Dial, Sequence[Prediction]]
+METRICS = ".metrics.json"  # beside a file of predictions: what the user's own metrics make of it
 
 
 def store_predictions(
-    run: Run, job: Job, split: str, items: Sequence[Item], predictions: Predictions
+    run: Run, job: Job, split: str, examples: Sequence[Example], predictions: Predictions
 ) -> None:
     path = run.predictions(split, job)
     if not path.with_name(ITEMS).exists():
-        write_jsonl(path.with_name(ITEMS), ({"format": FORMAT, **item} for item in items))
+        write_jsonl(path.with_name(ITEMS), ({"format": FORMAT, **e.as_item()} for e in examples))
+    path.with_suffix(METRICS).unlink(missing_ok=True)
     origin = {"format": FORMAT, **job._asdict(), "split": split}
     write_jsonl(
         path,
@@ -37,50 +39,74 @@ def store_predictions(
     )
 
 
+def store_metrics(run: Run, job: Job, split: str) -> None:
+    """From stored predictions, so that a new or changed metric needs no model."""
+    if not run.task.scorer.metrics:
+        return
+    path = run.predictions(split, job)
+    rows = []
+    for (router, budget), group in _answered(_read(path)).groupby(["router", "budget"]):
+        if not is_oracle(router):
+            measured = run.task.scorer(group["prediction"].fillna("").tolist(), [*group["answer"]])
+            rows.append({"router": router, "budget": int(budget), **measured._asdict()})
+    write_json(path.with_suffix(METRICS), {"rows": rows})
+
+
 def read_predictions(run: Run) -> pd.DataFrame:
-    """Every stored prediction, with its item's family, depth and prompt."""
+    """Every stored prediction, with its item's prompt and tags, and the user's metrics."""
     frames = []
     for folder in sorted(path.parent for path in run.folder.glob(f"predictions/*/{ITEMS}")):
-        items = _read(folder / ITEMS)[["id", "family", "depth", "prompt"]]
+        items = _read(folder / ITEMS).drop(columns=["format", "answer"])
         files = [path for path in sorted(folder.glob("*.jsonl")) if path.name != ITEMS]
-        frames += [_read(path).merge(items, on="id") for path in files]
+        frames += [_with_metrics(path).merge(items, on="id") for path in files]
     if not frames:
         raise PrismeError(f"{run.folder} holds no predictions yet; run `--stage eval` first")
     # Columns that some systems leave empty would otherwise hold objects.
     return pd.concat(frames, ignore_index=True).astype({"loss": float, "stop_actions": float})
 
 
-def as_predictions(frame: pd.DataFrame) -> list[Prediction]:
-    columns = frame[[field.name for field in fields(Prediction)]].astype(object)
-    return [Prediction(*row) for row in columns.where(columns.notna(), None).to_numpy().tolist()]
+def _with_metrics(path: Path) -> pd.DataFrame:
+    frame = _read(path)
+    stored = path.with_suffix(METRICS)
+    for row in read_json(stored)["rows"] if stored.exists() else ():
+        own = frame[(frame["router"] == row["router"]) & (frame["budget"] == row["budget"])]
+        for prefix, values in ((OVERALL, row["overall"]), (BY_ITEM, row["by_item"])):
+            for name, value in values.items():
+                frame.loc[_answered(own).index, prefix + name] = value
+    return frame
+
+
+def _answered(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame[frame["answer"].notna()]
 
 
 def _read(path: Path) -> pd.DataFrame:
     try:
-        rows = json.loads(b"[" + b",".join(path.read_bytes().splitlines()) + b"]")
+        rows = [json.loads(line) for line in path.read_bytes().splitlines()]
     except ValueError as error:
         raise PrismeError(f"{path} is damaged ({error}); delete it and score again") from None
     check_format(rows[0].get("format") if rows else None, path)
     return pd.DataFrame(rows)
 
 
-def import_predictions(path: Path, items: Sequence[Item]) -> Predictions:
-    """Another method's answers: a row with `id` and `prediction` for each of `items`."""
+def import_predictions(path: Path, examples: Sequence[Example]) -> Predictions:
+    """Another method's answers: a row with `id` and `prediction` for each of `examples`."""
     given: dict[str, str] = {}
     for record in read_records(path, lambda keys: {"id", "prediction"} <= set(keys)):
         if not {"id", "prediction"} <= record.fields.keys():
             raise PrismeError(f"{record.where}: a row needs `id` and `prediction`")
-        identifier, text = str(record.fields["id"]).strip(), record.fields["prediction"]
+        identifier = str(record.fields["id"]).strip()
+        text = record.fields["prediction"]
         if identifier in given:
             raise PrismeError(f"{record.where}: a second prediction for {identifier}")
         given[identifier] = "" if text is None else str(text)
-    if missing := [item["id"] for item in items if item["id"] not in given]:
+    if missing := [example.id for example in examples if example.id not in given]:
         raise PrismeError(
-            f"{path} lacks {len(missing)} of {len(items)} items, such as {missing[0]}"
+            f"{path} lacks {len(missing)} of {len(examples)} items, such as {missing[0]}"
         )
-    texts = [(item, given[item["id"]]) for item in items]
     return {
         NO_DIAL: [
-            Prediction(i["id"], text, text.strip(), i["answer"].strip(), None) for i, text in texts
+            Prediction(e.id, given[e.id], given[e.id].strip(), e.answer.strip(), None)
+            for e in examples
         ]
     }

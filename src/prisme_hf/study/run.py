@@ -2,23 +2,23 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from ..errors import unknown
+from ..config.study import StudyConfig
 from ..protocol.seal import Protocol
 from ..ranks import on_first_rank, require_world_size, world
-from ..storage import exclusive, write_json
+from ..report.build import Report
+from ..schema import require_choices
+from ..systems.registry import BACKBONE, check_systems
+from ..tasks.metrics import Scorer
 from ..terminal import say
-from ..training.stages import STAGES as EDITOR_STAGES
-from .bench import bench_run
-from .config import EDITORS, UNSEEDED, StudyConfig
+from .data import build_data
 from .folder import WAIT_SECONDS, Run
-from .inputs import Inputs, build_data
-from .report import Report, build_report
-from .score import score_system
-from .train import train_system
+from .latency import measure_latency
+from .report import write_report
+from .score import score_systems
+from .train import require_same_backbone, train_system
 
-STAGES = ("data", "A", *EDITOR_STAGES, "eval", "bench", "report")
+STAGES = ("data", "A", "B", "C", "D", "eval", "bench", "report")
 
 
 def run_study(
@@ -31,57 +31,49 @@ def run_study(
     systems: Sequence[str] = (),
     test: bool = False,
     world_size: int | None = None,
+    scorer: Scorer | None = None,
 ) -> Report | None:
     """Run some or all stages, seeds and systems. Returns the report, if one was built."""
-    stages = _chosen("stage", stages, STAGES)
-    is_whole = not (seeds or systems)
-    seeds, systems = (
-        _chosen("seed", seeds, config.seeds),
-        _chosen("system", systems, config.systems),
-    )
+    check_systems(config)
+    require_choices("stage", list(dict.fromkeys(stages)), STAGES)
+    require_choices("seed", list(dict.fromkeys(seeds)), config.seeds)
+    require_choices("system", list(dict.fromkeys(systems)), config.systems)
     protocol = protocol or Protocol()
     if test:
         protocol.require_unsealed("test data")
     require_world_size(world_size)
-    run = on_first_rank(lambda: Run.claim(folder, config))
+    run = Run.of(folder, config, scorer)
+    on_first_rank(run.claim)
     say(f"{config.name} in {folder}: {world().num_processes} process(es) on {world().device.type}")
+    stages = stages or STAGES
+    run_stages(run, stages, seeds, systems, protocol if test else None)
+    return on_first_rank(lambda: write_report(run, protocol)) if "report" in stages else None
+
+
+def run_stages(
+    run: Run,
+    stages: Sequence[str] = STAGES,
+    seeds: Sequence[int] = (),
+    systems: Sequence[str] = (),
+    test_protocol: Protocol | None = None,
+) -> None:
+    """All that comes before the report. With no seeds or systems named, for every one."""
     if "data" in stages:
         on_first_rank(lambda: build_data(run))
-    jobs = [
-        job
-        for job in run.jobs
-        if job.system in systems and (job.seed in seeds or job.system in UNSEEDED)
-    ]
-    inputs, until = Inputs(run), max(set(stages) & set(EDITOR_STAGES), default=None)
-    if "A" in stages and "frozen" not in systems:
-        train_system(inputs, run.jobs[0], wait_seconds=WAIT_SECONDS)  # all the others build on it
+    if set(stages) - {"data", "report"}:
+        on_first_rank(lambda: require_same_backbone(run))
+    jobs = [job for job in run.jobs if job.system in systems or not systems]
+    jobs = [job for job in jobs if job.seed in seeds or not (seeds and job.spec.is_seeded)]
+    if "A" in stages and systems and BACKBONE not in systems:
+        train_system(run, run.jobs[0], "A", WAIT_SECONDS)  # all the others build on it
     for job in jobs:
-        if job.system in UNSEEDED:
-            if "A" in stages:
-                # Jobs for different seeds all need it: the first trains it, and the rest wait.
-                train_system(inputs, job, wait_seconds=0 if is_whole else WAIT_SECONDS)
-        elif until and (job.system in EDITORS or "B" in stages):
-            train_system(inputs, job, until)
-        if "eval" in stages:
-            score_system(inputs, job, protocol if test else None)
-    if "bench" in stages and config.evaluation.latency_items:
-        on_first_rank(lambda: _measure_latency(inputs))
-    return on_first_rank(lambda: build_report(run, protocol)) if "report" in stages else None
-
-
-def _measure_latency(inputs: Inputs) -> None:
-    run = inputs.run
-    with exclusive(run.folder / "work" / "bench", WAIT_SECONDS):
-        if run.latency.exists():
-            return
-        if all(run.model(job).exists() for job in run.jobs):  # so no job of this run is training
-            write_json(run.latency, bench_run(inputs, run.config.evaluation.latency_items))
-        else:
-            say("latency is measured once every system is trained")
-
-
-def _chosen(what: str, chosen: Sequence[Any], valid: Sequence[Any]) -> Sequence[Any]:
-    for name in chosen:
-        if name not in valid:
-            raise unknown(what, name, valid)
-    return chosen or valid
+        if wanted := [stage for stage in job.spec.stages if stage in stages]:
+            # Jobs for different seeds share an unseeded system: one trains it, and the rest wait.
+            waits = bool(seeds or systems) and not job.spec.is_seeded
+            train_system(run, job, wanted[-1], WAIT_SECONDS if waits else 0)
+        if "eval" in stages and not job.spec.reads_frozen_states:
+            score_systems(run, [job], test_protocol)
+    if "eval" in stages:
+        score_systems(run, [job for job in jobs if job.spec.reads_frozen_states], test_protocol)
+    if "bench" in stages and run.config.evaluation.latency_items:
+        on_first_rank(lambda: measure_latency(run))

@@ -1,81 +1,94 @@
-"""Scoring one system of a run: the regimes, the corpus and the oracles."""
+"""Scoring a run's systems: the task's splits, the corpus and the oracles."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import product
+
+from transformers import PreTrainedModel
 
 from ..data.examples import Example
-from ..data.suite.generate import Item
 from ..errors import PrismeError
-from ..evaluation.generation import predict
-from ..evaluation.language import cross_entropy
-from ..evaluation.oracles import consult_oracle
-from ..evaluation.system import NO_DIAL, Dial, System, load_system
 from ..protocol.seal import Protocol
-from ..ranks import claimed, on_first_rank
+from ..ranks import on_first_rank
+from ..scoring.generation import Reader, predict_together
+from ..scoring.language import cross_entropy
+from ..scoring.loading import load_lm, load_model
+from ..scoring.oracles import consult_oracle
+from ..scoring.system import System
 from ..storage import write_json
-from .config import EDITORS, StudyConfig
-from .folder import WAIT_SECONDS, Job
-from .inputs import Inputs
-from .lock import config_hash, scored_hashes
-from .predictions import store_predictions
+from ..systems.registry import Job
+from .folder import Run
+from .lock import protocol_for
+from .predictions import store_metrics, store_predictions
 
 
-def dials_of(config: StudyConfig, system: str) -> list[Dial]:
-    spec = config.evaluation
-    if system not in EDITORS:
-        return [NO_DIAL]
-    # The other editors have no pairs to choose, so one schedule and the controller cover them.
-    schedules = spec.schedules if system == "prisme" else spec.schedules[:1]
-    adaptive = [router for router in spec.adaptive if system == "prisme" or router == "value"]
-    fixed = [Dial(router, budget) for router in schedules for budget in spec.budgets if budget]
-    return [
-        Dial(schedules[0], 0),
-        *fixed,
-        *(Dial(router, max(spec.budgets)) for router in adaptive),
-    ]
-
-
-def study_items(inputs: Inputs, split: str, protocol: Protocol | None) -> list[Item]:
-    """The items of a split on which every system of the run is compared."""
-    spec = inputs.config.evaluation
-    count = spec.selection_items if split == "calibration" else spec.items
-    return on_first_rank(lambda: inputs.items(split, protocol)[:count])
-
-
-def open_system(inputs: Inputs, job: Job) -> System:
-    if not inputs.run.model(job).exists():
+def open_system(run: Run, job: Job, backbone: PreTrainedModel | None = None) -> System:
+    """A trained job. Given the frozen `backbone`, it shares that if it can."""
+    if not run.model(job).exists():
         raise PrismeError(f"{job} is not trained yet; run its training stages first")
-    return System(load_system(inputs.run.weights(job)).model, inputs.tokenizer, inputs.prompting)
+    if backbone is None or run.weights(job) != run.backbone:
+        backbone = load_model(run.weights(job), run.config.backbone.dtype, backbone)
+    return System(backbone, run.inputs.tokenizer, run.inputs.prompting)
 
 
-def score_system(inputs: Inputs, job: Job, protocol: Protocol | None = None) -> None:
-    """On the development splits; or, given a protocol, on the test splits. Scored once each."""
-    run, spec = inputs.run, inputs.config.evaluation
-    splits = [f"{'test' if protocol else 'dev'}_{regime}" for regime in spec.regimes]
-    splits += ["calibration"] if spec.selection_items else []
+def score_systems(run: Run, jobs: Sequence[Job], protocol: Protocol | None = None) -> None:
+    """One job, or several that read the frozen backbone's states, in one pass over each split.
+
+    Given a protocol, on the test splits. Whatever is already scored is passed over.
+    """
     part = "test" if protocol else "val"
-    with claimed(run.work(job) / "eval", WAIT_SECONDS):
-        splits = on_first_rank(lambda: [s for s in splits if not run.predictions(s, job).exists()])
-        wants_text = inputs.config.corpus and not on_first_rank(run.language(part, job).exists)
-        if not (splits or wants_text):
-            return
-        system, dials = open_system(inputs, job), dials_of(inputs.config, job.system)
-        if protocol:
-            scored = {"system": str(job), **scored_hashes(system)}
-            protocol = protocol.reading_for(scored, config_hash(inputs.config))
-        for split in splits:
-            _score_split(inputs, job, system, split, study_items(inputs, split, protocol))
-        if wants_text:
-            losses = cross_entropy(system, inputs.held_out_text(part, protocol), dials)
-            rows = [
-                job._asdict() | dial._asdict() | {"part": part} | losses[dial] for dial in dials
-            ]
-            on_first_rank(lambda: write_json(run.language(part, job), {"rows": rows}))
-
-
-def _score_split(inputs: Inputs, job: Job, system: System, split: str, items: list[Item]) -> None:
-    spec, examples = inputs.config.evaluation, [Example.from_item(item) for item in items]
-    predictions = predict(
-        system, examples, dials_of(inputs.config, job.system), f"{job} on {split}"
+    splits = run.task.split_names(test=bool(protocol))
+    paths = {split: {job: run.predictions(split, job) for job in jobs} for split in splits}
+    paths |= {part: {job: run.language(part, job) for job in jobs}} if run.config.corpus else {}
+    pending = on_first_rank(
+        lambda: {
+            name: [job for job in jobs if not own[job].exists()] for name, own in paths.items()
+        }
     )
-    if job.system == "prisme" and split.endswith("_iid"):
-        for steps, count in ((1, spec.oracle1_items), (2, spec.oracle2_items)):
-            predictions |= consult_oracle(system, examples[:count], steps) if count else {}
-    on_first_rank(lambda: store_predictions(inputs.run, job, split, items, predictions))
+    if wanted := [job for job in jobs if any(job in group for group in pending.values())]:
+        is_shared = jobs[0].spec.reads_frozen_states
+        backbone = load_lm(run.backbone, run.config.backbone.dtype) if is_shared else None
+        systems = {job: open_system(run, job, backbone) for job in wanted}
+        # Each system's reads of test data are logged apart, with its own hashes.
+        gates = {
+            job: protocol and protocol_for(protocol, run.config, system, str(job))
+            for job, system in systems.items()
+        }
+        for split in splits:
+            if pending[split]:
+                examples = [read_split(run, split, gates[job]) for job in pending[split]][-1]
+                _score_split(run, {job: systems[job] for job in pending[split]}, split, examples)
+        for job in pending[part] if run.config.corpus else ():
+            _score_text(run, job, systems[job], part, gates[job])
+    for job, split in product(jobs, splits):
+        on_first_rank(partial(store_metrics, run, job, split))
+
+
+def read_split(run: Run, split: str, protocol: Protocol | None) -> list[Example]:
+    """On the first rank alone, so that a read of test data is logged once."""
+    return on_first_rank(lambda: run.task.split(split, protocol))
+
+
+def _score_split(
+    run: Run, systems: Mapping[Job, System], split: str, examples: Sequence[Example]
+) -> None:
+    settings = run.config.evaluation
+    first = next(iter(systems))
+    dials = {job: job.spec.dials(run.config) for job in systems}
+    readers = [Reader(systems[job].editor, dial) for job in systems for dial in dials[job]]
+    asked = first.spec.as_asked(examples, run.inputs)
+    label = f"{first if len(systems) == 1 else f'{len(systems)} systems'} on {split}"
+    by_reader = iter(predict_together(systems[first], asked, readers, label))
+    for job, system in systems.items():
+        predictions = {dial: next(by_reader) for dial in dials[job]}
+        if job.spec.has_oracles and split.endswith("_iid"):
+            for steps, count in ((1, settings.oracle1_items), (2, settings.oracle2_items)):
+                predictions |= consult_oracle(system, examples[:count], steps) if count else {}
+        on_first_rank(partial(store_predictions, run, job, split, examples, predictions))
+
+
+def _score_text(run: Run, job: Job, system: System, part: str, protocol: Protocol | None) -> None:
+    dials = job.spec.dials(run.config)
+    losses = cross_entropy(system, run.inputs.held_out_text(part, protocol), dials)
+    rows = [job._asdict() | dial._asdict() | {"part": part} | losses[dial] for dial in dials]
+    on_first_rank(lambda: write_json(run.language(part, job), {"rows": rows}))

@@ -1,6 +1,6 @@
 """Stage D: the routers' thresholds, swept over stored rollouts of calibration examples."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import product
@@ -9,13 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.examples import Example
 from ..data.rows import TokenRows
-from ..errors import PrismeError
 from ..model import PrismeForCausalLM
 from ..model.backbone import logits_of
 from ..model.controller import Forecast
-from ..model.editor import Thought
+from ..model.editor import ActionResult
 from ..model.routers import EntropyRouter, NormRouter, Router, ValueRouter
 from ..model.settings import MAX_BUDGET
 from ..model.workspace import Workspace
@@ -38,21 +36,17 @@ class Outcome:
     mean_actions: float
 
 
-def calibrate(
-    model: PrismeForCausalLM, examples: Sequence[Example], rows: TokenRows
-) -> dict[str, Any]:
+def calibrate(model: PrismeForCausalLM, rows: TokenRows) -> dict[str, Any]:
     """Set the thresholds and the dial's defaults in the model's config, and return the evidence."""
-    if held_out := [e.id for e in examples if e.id.startswith(("dev_", "test_"))]:
-        raise PrismeError(
-            f"calibration cannot read development or test items, such as {held_out[0]}"
-        )
-    editor, head = model.editor, partial(logits_of, model.backbone)
-    entropy, norm = EntropyRouter(editor, head), NormRouter(editor, head)
+    editor = model.editor
+    head = partial(logits_of, model.backbone)
+    entropy = EntropyRouter(editor, head)
+    norm = NormRouter(editor, head)
 
-    def signals(workspace: Workspace, _: Thought) -> dict[str, Tensor]:
+    def signals(workspace: Workspace, _: ActionResult) -> dict[str, Tensor]:
         return {"entropy": entropy.signal(workspace), "norm": norm.signal(workspace)}
 
-    def forecasts(workspace: Workspace, _: Thought) -> dict[str, Tensor]:
+    def forecasts(workspace: Workspace, _: ActionResult) -> dict[str, Tensor]:
         forecast = editor.controller.forecast(workspace)
         return {"mean": forecast.mean, "spread": forecast.spread, "best": forecast.best_action()[2]}
 

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..ranks import node_count
+from ..ranks import node_count, world
 from ..storage import read_json, write_json
 
 FILE = "clock.json"
@@ -12,7 +12,7 @@ FILE = "clock.json"
 
 @dataclass(frozen=True)
 class Cap:
-    """Node-hours that the jobs working in `folders` may spend between them."""
+    """Node-hours that the jobs working under `folders` may spend between them."""
 
     node_hours: float
     folders: tuple[Path, ...]
@@ -20,20 +20,27 @@ class Cap:
 
 def time_spent(folder: Path) -> dict[str, float]:
     path = folder / FILE
-    return read_json(path) if path.exists() else {"seconds": 0, "node_seconds": 0}
+    nothing = {"seconds": 0, "node_seconds": 0, "core_seconds": 0}
+    return nothing | (read_json(path) if path.exists() else {})
 
 
 class Clock:
     def __init__(self, folder: Path, cap: Cap | None = None) -> None:
-        self.folder, self.cap, self.started = folder, cap, time.monotonic()
+        self.folder = folder
+        self.cap = cap
+        self.started = time.monotonic()
+        self.started_on_cores = time.process_time()
         self.before = time_spent(folder)
         self.elsewhere = self._spent_elsewhere()
 
     def read(self) -> dict[str, float]:
-        now = time.monotonic() - self.started
+        """Core-seconds are processor time, over all threads and ranks."""
+        seconds = time.monotonic() - self.started
+        on_cores = time.process_time() - self.started_on_cores
         return {
-            "seconds": self.before["seconds"] + now,
-            "node_seconds": self.before["node_seconds"] + now * node_count(),
+            "seconds": self.before["seconds"] + seconds,
+            "node_seconds": self.before["node_seconds"] + seconds * node_count(),
+            "core_seconds": self.before["core_seconds"] + on_cores * world().num_processes,
         }
 
     def record(self) -> None:
@@ -46,5 +53,8 @@ class Clock:
         return self.cap is not None and spent >= 3600 * self.cap.node_hours
 
     def _spent_elsewhere(self) -> float:
-        others = set(self.cap.folders if self.cap else ()) - {self.folder}
+        clocks = (
+            path for top in (self.cap.folders if self.cap else ()) for path in top.rglob(FILE)
+        )
+        others = {path.parent for path in clocks} - {self.folder}
         return sum(time_spent(folder)["node_seconds"] for folder in others)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..model import PrismeForCausalLM
-from ..model.editor import Thought
+from ..model.editor import ActionResult
 from ..model.routers import Head, RandomRouter
 from ..model.settings import MAX_BUDGET, SLOTS
 from ..model.workspace import Workspace
@@ -16,24 +16,26 @@ from ..ranks import world
 from .loop import Objective
 from .recipe import Recipe
 from .rollouts import join, roll_out
-from .stream import Material, Shuffled, Step
+from .stream import Shuffled, Step, TrainingRows
 
 # The best of 240 advantages is mostly noise unless they are pulled towards zero.
 ADVANTAGE_RIDGE = 30
 
 
 class ControllerObjective(Objective):
-    """`material` must be withheld from stage B, or the gains would be those of memorised rows."""
+    """`data` must be withheld from stage B, or the gains would be those of memorised rows."""
 
     def __init__(
-        self, model: PrismeForCausalLM, material: Material, recipe: Recipe, seed: int
+        self, model: PrismeForCausalLM, data: TrainingRows, recipe: Recipe, seed: int
     ) -> None:
         super().__init__()
         self.controller = model.editor.controller.requires_grad_()
-        self.frozen = (model,)  # in a tuple, out of the reach of gradient exchange
-        self.material, self.batch_size, self.seed = material, recipe.batch_size, seed
+        self.frozen = (model,)  # in a tuple, so that it is no submodule to synchronise
+        self.data = data
+        self.batch_size = recipe.batch_size
+        self.seed = seed
         self.has_pairs = model.editor.settings.editor == "sparse"
-        tokens = sum(int(rows.answer_lengths.sum()) for rows in material.sources)
+        tokens = sum(int(rows.answer_lengths.sum()) for rows in data.sources)
         self.order = Shuffled(np.arange(tokens), [seed, 4])
 
     def prepare(self) -> None:
@@ -42,29 +44,31 @@ class ControllerObjective(Objective):
         def router(head: Head, numbers: Tensor) -> RandomRouter:
             return RandomRouter(model.editor, head, numbers + (self.seed << 24))
 
-        def observe(_: Workspace, thought: Thought) -> dict[str, Tensor]:
-            pair = torch.stack([thought.source, thought.target], -1)
-            return {"edit": thought.workspace.last_edit.float(), "pair": pair}
+        def observe(_: Workspace, result: ActionResult) -> dict[str, Tensor]:
+            pair = torch.stack([result.source, result.target], -1)
+            return {"edit": result.workspace.last_edit.float(), "pair": pair}
 
         routes = [(router, observe)]
         self.rollouts = join(
-            [roll_out(model, rows, routes, "rollouts")[0] for rows in self.material.sources]
+            [roll_out(model, rows, routes, "rollouts")[0] for rows in self.data.sources]
         )
 
     def draw(self, step: int) -> Step[tuple[Tensor, float]]:
-        tokens, state = self.order.take(step * self.batch_size, self.batch_size), world()
+        tokens = self.order.take(step * self.batch_size, self.batch_size)
+        state = world()
         mine = tokens[state.process_index :: state.num_processes]
         part = torch.from_numpy(mine if len(mine) else tokens[:1]), len(mine) / len(tokens)
         return Step([part], len(tokens), len(tokens), hashlib.sha256(tokens.tobytes()).digest())
 
-    def takes_muon(self, name: str, weight: Tensor) -> bool:
+    def is_hidden_matrix(self, name: str, weight: Tensor) -> bool:
         return name.endswith(("read.weight", "mix.weight"))
 
     def forward(self, part: tuple[Tensor, float]) -> Tensor:
         tokens, share = part
         device = self.controller.step.device
         context, edits, pairs, losses = (
-            self.rollouts[key][tokens].to(device) for key in ("context", "edit", "pair", "loss")
+            self.rollouts[key][tokens.cpu()].to(device)
+            for key in ("context", "edit", "pair", "loss")
         )
 
         def earlier(by_action: Tensor) -> Tensor:

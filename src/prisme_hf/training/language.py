@@ -1,69 +1,64 @@
 """Stage A, and the baselines that change a model's own weights: plain next-token loss."""
 
-import re
-from typing import Any
-
-from peft import LoraConfig, PeftModel, get_peft_model
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
-from ..evaluation.forcing import final_states, weighted_loss
-from ..evaluation.operations import backbone_operations
-from ..model.backbone import decoder_of
+from ..data.rows import Batch, TokenRows
+from .forcing import final_states, weighted_loss
 from .loop import Objective
-from .stream import Lesson, Step, Stream
+from .stream import MicroBatch, Step, Stream
+from .validation import validation_scores
 
-LORA_SCALE = 2
+# On a CPU in bfloat16, plain attention trains a quarter faster than the fused kernel. Its memory
+# grows with the square of the length, so it serves rows up to this one.
+_PLAIN_ATTENTION_TOKENS = 256
 
 
 class LanguageObjective(Objective):
     """Trains whichever weights of `lm` are not frozen. Dropout stays off, so a resume is exact."""
 
-    def __init__(self, lm: PreTrainedModel, stream: Stream) -> None:
+    def __init__(
+        self,
+        lm: PreTrainedModel,
+        stream: Stream,
+        validation: TokenRows | None = None,
+        flops_per_token: float | None = None,
+    ) -> None:
         super().__init__()
-        self.lm, self.stream = lm.eval(), stream
-        passes = 3 if lm.get_output_embeddings().weight.requires_grad else 2
-        self.flops_per_token = passes * backbone_operations(lm, stream.recipe.text_length // 2)
+        self.lm = lm.eval()
+        self.stream = stream
+        self.validation = validation
+        self.flops_per_token = flops_per_token
+        is_short = (
+            max(rows.lengths.max() for rows in stream.data.sources) <= _PLAIN_ATTENTION_TOKENS
+        )
+        if is_short and lm.dtype == torch.bfloat16 and lm.device.type == "cpu":
+            lm.set_attn_implementation("eager")
 
-    def draw(self, step: int) -> Step[Lesson]:
+    def draw(self, step: int) -> Step[MicroBatch]:
         return self.stream[step]
 
-    def takes_muon(self, name: str, weight: Tensor) -> bool:
+    def is_hidden_matrix(self, name: str, weight: Tensor) -> bool:
         tables = [m.weight for m in self.lm.modules() if isinstance(m, nn.Embedding)]
         tables.append(self.lm.get_output_embeddings().weight)
         return weight.ndim == 2 and not any(weight is table for table in tables)
 
-    def forward(self, lesson: Lesson) -> Tensor:
-        batch, weights = lesson.batch.to(self.lm.device), lesson.weights.to(self.lm.device)
+    def forward(self, part: MicroBatch) -> Tensor:
+        batch = part.batch.to(self.lm.device)
+        weights = part.weights.to(self.lm.device)
         counted = batch.mask if self.stream.recipe.prompt_weight else batch.scored
-        hidden = final_states(self.lm, batch)[counted]
+        hidden = self._states(batch)[counted]
         return weighted_loss(self.lm, hidden, batch.targets[counted], weights[counted])
 
+    def validate(self) -> tuple[float, float]:
+        if self.validation is None:
+            return super().validate()
+        return validation_scores(self.lm, self.validation, lambda b: self._states(b)[b.scored])
 
-def matched_lora(lm: PreTrainedModel, parameters: int) -> PeftModel:
-    """LoRA on every linear layer of the decoder, with ranks that add up to `parameters`."""
-    layers: dict[str, Any] = dict(decoder_of(lm).named_modules(prefix=lm.base_model_prefix))
-    costs = {
-        name: sum(layer.weight.shape)
-        for name, layer in layers.items()
-        if isinstance(layer, nn.Linear | Conv1D)
-    }
-    rank, left = divmod(parameters, sum(costs.values()))
-    ranks = dict.fromkeys(costs, rank)
-    for name in sorted(costs, key=lambda name: -costs[name]):
-        if costs[name] <= 2 * left:  # one more rank brings the total closer
-            ranks[name], left = rank + 1, left - costs[name]
-    targets = [name for name in ranks if ranks[name]]
-    rank = max(rank, 1)
-    raised = [re.escape(name) for name in targets if ranks[name] > rank]
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=rank,
-        lora_alpha=LORA_SCALE * rank,
-        rank_pattern=dict.fromkeys(raised, rank + 1),
-        alpha_pattern=dict.fromkeys(raised, LORA_SCALE * (rank + 1)),
-        target_modules=targets,
-        fan_in_fan_out=isinstance(layers[targets[0]], Conv1D),
-    )
-    return get_peft_model(lm, config)
+    def _states(self, batch: Batch) -> Tensor:
+        if self.lm.dtype != torch.bfloat16:
+            return final_states(self.lm, batch)
+        # Adapters keep their weights in float32, and are faster computing as the backbone does.
+        with torch.autocast(self.lm.device.type, torch.bfloat16):
+            return final_states(self.lm, batch)

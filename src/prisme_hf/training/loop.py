@@ -14,19 +14,21 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from ..errors import InterruptedRunError, PrismeError
+from ..errors import DivergedError, InterruptedRunError, PrismeError
+from ..migrate import FORMAT_1_RECIPE, without_implied
 from ..ranks import on_first_rank, world
 from ..storage import sha256_json
 from ..terminal import progress as progress_bar
 from ..terminal import say
-from .checkpoint import Progress, load_checkpoint, save_checkpoint
+from .checkpoint import CHECKPOINT, Progress, TrainingState
 from .clock import Cap, Clock
 from .monitor import Monitor
 from .optimiser import Muon
+from .peak_memory import PeakMemory
 from .recipe import Recipe
 from .stream import Step
+from .validation import Check, best_check, has_stalled
 
-CHECKPOINT = "checkpoint.safetensors"
 MAX_GRADIENT_NORM = 1.0
 
 
@@ -41,15 +43,20 @@ class Objective(nn.Module):
     def prepare(self) -> None:
         """Work that counts as training time, and is skipped once no step is left."""
 
+    def validate(self) -> tuple[float, float]:
+        """(exact match, loss) on the validation rows."""
+        raise PrismeError("check_every must be 0 for a stage that has no validation rows")
+
     def trained_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
-    def takes_muon(self, name: str, weight: Tensor) -> bool:
+    def is_hidden_matrix(self, name: str, weight: Tensor) -> bool:
+        """These get weight decay, and Muon if the recipe has it. The rest get plain AdamW."""
         return weight.ndim == 2
 
 
 @dataclass(frozen=True)
-class Workplace:
+class TrainingJob:
     """Where one job keeps its checkpoints and logs, and under what conditions it runs."""
 
     folder: Path
@@ -58,86 +65,122 @@ class Workplace:
     precision: str = "no"  # Accelerate's `mixed_precision`; a CPU always computes in float32
     trackers: tuple[str, ...] = ()
 
-    def part(self, name: str) -> "Workplace":
+    def part(self, name: str) -> "TrainingJob":
         return replace(self, folder=self.folder / name, label=f"{self.label} {name}")
 
 
-def train(objective: Objective, recipe: Recipe, place: Workplace) -> dict[str, Any]:
-    """Train to the last step or the cap, from the checkpoint if there is one. Returns a record."""
+def train(
+    objective: Objective, recipe: Recipe, job: TrainingJob, pause_at: int | None = None
+) -> dict[str, Any]:
+    """Train from the checkpoint, if there is one, to the last step, the cap or `pause_at`.
+
+    Returns the stage's record. If the recipe has checks, the weights end as the best check's.
+    """
     on_cpu = world().device.type == "cpu"
     accelerator = Accelerator(
         cpu=on_cpu,
-        mixed_precision="no" if on_cpu else place.precision,
-        log_with=list(place.trackers) or None,
-        project_dir=place.folder,
+        mixed_precision="no" if on_cpu else job.precision,
+        log_with=list(job.trackers) or None,
+        project_dir=job.folder,
     )
     objective.to(accelerator.device)
-    weights = objective.trained_weights()
-    optimiser = make_optimiser(objective, recipe)
-    decisive = recipe.model_dump(exclude={"checkpoint_seconds"})
-    fingerprint = sha256_json([decisive, objective.draw(0).digest.hex(), list(weights)])
-    path = place.folder / CHECKPOINT
-    progress = load_checkpoint(path, fingerprint, weights, optimiser)
-    if 0 < progress.steps < recipe.steps:
-        say(f"{place.label}: resuming after step {progress.steps}")
+    state = _starting_state(objective, recipe, job.folder / CHECKPOINT)
+    progress = state.progress
     module = accelerator.prepare_model(objective)
     accelerator.init_trackers("trackers")
-    monitor = Monitor(accelerator, place.folder, progress, recipe.steps, objective.flops_per_token)
-    clock, saved_at = Clock(place.folder, place.cap), time.monotonic()
+    monitor = Monitor(accelerator, job.folder, progress, objective.flops_per_token)
+    clock = Clock(job.folder, job.cap)
     on_first_rank(clock.record)
+    capped = on_first_rank(clock.is_up)
+    saved_at = time.monotonic()
+
+    def goes_on() -> bool:
+        return not capped and progress.steps < min(progress.last_step, pause_at or recipe.steps)
 
     def save() -> None:
-        save_checkpoint(path, progress, weights, optimiser)
+        progress.peak_memory_mb = max(progress.peak_memory_mb, memory.megabytes)
+        state.save(job.folder / CHECKPOINT)
         clock.record()
 
-    capped = on_first_rank(clock.is_up)
-    if progress.steps < recipe.steps and not capped:
+    if goes_on():
+        if progress.steps:
+            say(f"{job.label}: resuming after step {progress.steps}")
         objective.prepare()
-    bar = progress_bar(place.label, recipe.steps, progress.steps)
-    with _noting_signals() as signalled, _flushing_denormals(), bar as advance:
-        while progress.steps < recipe.steps and not capped:
-            step, rate = objective.draw(progress.steps), recipe.rate_at(progress.steps)
+    bar = progress_bar(job.label, total=progress.last_step, initial=progress.steps)
+    with _noting_signals() as signalled, _flushing_denormals(), PeakMemory() as memory, bar:
+        while goes_on():
+            step = objective.draw(progress.steps)
             loss = _accumulate(module, step, accelerator)
-            norm = nn.utils.clip_grad_norm_(weights.values(), MAX_GRADIENT_NORM)
+            norm = nn.utils.clip_grad_norm_(state.weights.values(), MAX_GRADIENT_NORM)
             # One exchange settles the loss and every decision, so that no rank acts alone.
             due = time.monotonic() - saved_at >= recipe.checkpoint_seconds
             votes = loss.new_tensor([signalled.is_set(), clock.is_up(), due])
             shared = accelerator.reduce(torch.cat([loss[None], votes]), "sum")
             if not (shared[0] + norm).isfinite():
-                raise PrismeError(
-                    f"{place.label}: the loss is not finite at step {progress.steps + 1}; "
+                raise DivergedError(
+                    f"{job.label}: the loss is not finite at step {progress.steps + 1}; "
                     "the last checkpoint is untouched. Try a lower learning rate"
                 )
             total_loss, stopping, capped, due = shared.tolist()
-            for group in optimiser.param_groups:
-                group["lr"] = rate
-            optimiser.step()
-            optimiser.zero_grad()
-            _count(progress, step)
-            if monitor.observe(progress, total_loss, rate) and accelerator.is_main_process:
+            rate = recipe.rate_at(progress.steps, progress.last_step)
+            _update(state, step, rate)
+            if recipe.check_every and (
+                progress.steps % recipe.check_every == 0 or progress.steps == progress.last_step
+            ):
+                _check(objective, recipe, state, clock)
+            if monitor.observe(total_loss, rate) and accelerator.is_main_process:
                 clock.record()
-            advance(monitor.summary)
-            if stopping or capped or due or progress.steps == recipe.steps:
+            bar.total = progress.last_step
+            bar.set_postfix_str(monitor.summary, refresh=False)
+            bar.update()
+            if stopping or due or not goes_on():
                 on_first_rank(save)
                 saved_at = time.monotonic()
             if stopping:
                 raise InterruptedRunError(
-                    f"{place.label}: stopped and saved after step {progress.steps}; "
+                    f"{job.label}: stopped and saved after step {progress.steps}; "
                     "the same command goes on from there"
                 )
     for tracker in accelerator.trackers:
         tracker.finish()
-    if not (complete := progress.steps == recipe.steps):
-        say(f"{place.label}: incomplete; the time cap was reached after step {progress.steps}")
-    ranks = accelerator.num_processes
-    return asdict(progress) | clock.read() | {"complete": complete, "world_size": ranks}
+    state.restore_best()
+    complete = progress.steps == progress.last_step
+    if capped and not complete:
+        say(f"{job.label}: incomplete; the time cap was reached after step {progress.steps}")
+    return (
+        asdict(progress)
+        | clock.read()
+        | {"complete": complete, "world_size": accelerator.num_processes}
+        | ({"best": best_check(progress.checks)} if progress.checks else {})
+    )
+
+
+def _starting_state(objective: Objective, recipe: Recipe, checkpoint: Path) -> TrainingState:
+    weights = objective.trained_weights()
+    first_batch = objective.draw(0).digest.hex()
+    settings = recipe.model_dump(mode="json", exclude={"checkpoint_seconds"})
+    settings = without_implied(settings, FORMAT_1_RECIPE)
+    # Format 1 hashed a default as it is written in `Recipe`: 0, say, and not 0.0.
+    defaults = Recipe().model_dump()
+    as_written = {k: defaults[k] if v == defaults[k] else v for k, v in settings.items()}
+    fingerprints = [sha256_json([s, first_batch, list(weights)]) for s in (settings, as_written)]
+    progress = Progress(fingerprints[0], recipe.steps)
+    state = TrainingState(progress, weights, make_optimiser(objective, recipe))
+    if checkpoint.exists():
+        state.load(checkpoint, fingerprints)
+    return state
 
 
 def make_optimiser(objective: Objective, recipe: Recipe) -> Muon:
-    weights, uses_muon = objective.trained_weights(), recipe.optimiser == "muon"
-    matrices = {n: w for n, w in weights.items() if uses_muon and objective.takes_muon(n, w)}
-    others = [weight for name, weight in weights.items() if name not in matrices]
-    return Muon(matrices.values(), others, recipe.learning_rate, recipe.weight_decay)
+    weights = objective.trained_weights()
+    matrices = {name: w for name, w in weights.items() if objective.is_hidden_matrix(name, w)}
+    return Muon(
+        weights,
+        orthogonalised=matrices if recipe.optimiser == "muon" else (),
+        decayed=matrices,
+        lr=recipe.learning_rate,
+        weight_decay=recipe.weight_decay,
+    )
 
 
 def _accumulate(module: nn.Module, step: Step[Any], accelerator: Accelerator) -> Tensor:
@@ -151,11 +194,29 @@ def _accumulate(module: nn.Module, step: Step[Any], accelerator: Accelerator) ->
     return total
 
 
-def _count(progress: Progress, step: Step[Any]) -> None:
+def _update(state: TrainingState, step: Step[Any], rate: float) -> None:
+    for group in state.optimiser.param_groups:
+        group["lr"] = rate
+    state.optimiser.step()
+    state.optimiser.zero_grad()
+    progress = state.progress
     progress.steps += 1
     progress.examples += step.examples
     progress.tokens += step.tokens
     progress.stream_hash = hashlib.sha256(progress.stream_hash.encode() + step.digest).hexdigest()
+
+
+def _check(objective: Objective, recipe: Recipe, state: TrainingState, clock: Clock) -> None:
+    """Keep the best weights; and once validation stalls, end the schedule with its decay."""
+    progress = state.progress
+    exact_match, loss = objective.validate()
+    spent = clock.read()["core_seconds"]
+    check = Check(step=progress.steps, exact_match=exact_match, loss=loss, core_seconds=spent)
+    progress.checks.append(check)
+    if best_check(progress.checks) is check:
+        state.keep_as_best()
+    if has_stalled(progress.checks, recipe.patience):
+        progress.last_step = min(progress.last_step, recipe.end_of_decay_from(progress.steps))
 
 
 @contextmanager

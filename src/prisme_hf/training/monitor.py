@@ -35,10 +35,11 @@ class Monitor:
         accelerator: Accelerator,
         folder: Path,
         progress: Progress,
-        total_steps: int,
         flops_per_token: float | None,
     ) -> None:
-        self.accelerator, self.path, self.total_steps = accelerator, folder / LOG_FILE, total_steps
+        self.accelerator = accelerator
+        self.path = folder / LOG_FILE
+        self.progress = progress
         on_gpu = accelerator.device.type == "cuda"
         peak = peak_flops(torch.cuda.get_device_name()) if on_gpu else None
         self.utilisation_per_token = (
@@ -46,22 +47,22 @@ class Monitor:
             if flops_per_token and peak
             else None
         )
-        self.losses: list[float] = []
-        self.since, self.tokens = time.monotonic(), progress.tokens
         self.summary = ""
+        self._start_interval()
 
-    def observe(self, progress: Progress, loss: float, rate: float) -> bool:
+    def observe(self, loss: float, rate: float) -> bool:
         """Count one step, and say whether a log entry was due."""
+        progress = self.progress
         self.losses.append(loss)
         elapsed = time.monotonic() - self.since
-        if elapsed < LOG_SECONDS and progress.steps not in (1, self.total_steps):
+        if elapsed < LOG_SECONDS and progress.steps not in (1, progress.last_step):
             return False
         speed = (progress.tokens - self.tokens) / elapsed
         values = {
             "loss": fmean(self.losses),
             "learning_rate": rate,
             "tokens_per_second": speed,
-            "seconds_left": elapsed / len(self.losses) * (self.total_steps - progress.steps),
+            "seconds_left": elapsed / len(self.losses) * (progress.last_step - progress.steps),
         }
         self.summary = f"loss {values['loss']:.3f}, {speed:,.0f} tokens/s"
         if self.utilisation_per_token:
@@ -70,8 +71,13 @@ class Monitor:
         self.accelerator.log(values, step=progress.steps)
         if self.accelerator.is_main_process:
             self._append({"format": FORMAT, "step": progress.steps, **values})
-        self.losses, self.since, self.tokens = [], time.monotonic(), progress.tokens
+        self._start_interval()
         return True
+
+    def _start_interval(self) -> None:
+        self.losses: list[float] = []
+        self.since = time.monotonic()
+        self.tokens = self.progress.tokens
 
     def _append(self, entry: dict[str, float]) -> None:
         try:

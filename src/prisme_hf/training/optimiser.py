@@ -1,6 +1,6 @@
 """Muon for hidden matrices and AdamW for the rest, under one learning rate."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -26,27 +26,33 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.AdamW):
-    """AdamW, except for the groups marked `muon`.
+    """AdamW, except for the matrices named as `orthogonalised`.
 
     `torch.optim.Muon` always works in bfloat16, which is many times slower on most CPUs.
     """
 
     def __init__(
         self,
-        matrices: Iterable[Tensor],
-        others: Iterable[Tensor],
+        weights: Mapping[str, Tensor],
+        orthogonalised: Collection[str],
+        decayed: Collection[str],
         lr: float,
-        weight_decay: float = 0,
+        weight_decay: float,
     ) -> None:
-        groups = [
-            {"params": list(matrices), "muon": True, "weight_decay": weight_decay},
-            {"params": list(others), "muon": False, "weight_decay": 0},
-        ]
-        super().__init__(groups, lr=lr, betas=(0.9, 0.98), fused=True)
+        matrices = [weight for name, weight in weights.items() if name in orthogonalised]
+        others = [weight for name, weight in weights.items() if name not in orthogonalised]
+        # Decay is applied in `step`. A group of its own would renumber checkpoints' weights.
+        self.decayed = [weights[name] for name in decayed] if weight_decay else []
+        self.weight_decay = weight_decay
+        groups = [{"params": matrices}, {"params": others}]
+        super().__init__(groups, lr=lr, betas=(0.9, 0.98), weight_decay=0, fused=True)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
+        for weight in self.decayed:
+            if weight.grad is not None:
+                weight.mul_(1 - group["lr"] * self.weight_decay)
         by_shape: dict[torch.Size, list[Tensor]] = {}
         for weight in group["params"]:
             if weight.grad is not None:
@@ -56,7 +62,7 @@ class Muon(torch.optim.AdamW):
             # An orthogonal update has an RMS of 1 / sqrt(longer side).
             rate = group["lr"] * _ADAMW_UPDATE_RMS * max(shape) ** 0.5
             for weight, update in zip(weights, updates, strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-rate)
+                weight.add_(update, alpha=-rate)
                 weight.grad = None  # so that AdamW passes over it
         super().step()
 

@@ -1,17 +1,20 @@
 """How long and how fast something trains, and on what mix of data."""
 
+import math
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from ..schema import Section
 
 
-class Recipe(BaseModel):
+class Recipe(Section):
     """Batch sizes are global: the same whatever the number of processes."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     steps: int = Field(1000, ge=1, le=10_000_000)
     batch_size: int = Field(64, ge=1, le=1_000_000)  # examples
+    # So many batches are drawn together and regrouped by length, which saves padding.
+    length_pool: int = Field(1, ge=1, le=1000)
     prompt_weight: float = Field(0, ge=0)  # of the prompts' mean loss, beside the answers'
     # For this share of the steps, a batch at budget k holds no item deeper than k.
     curriculum: float = Field(0, ge=0, le=1)
@@ -23,11 +26,20 @@ class Recipe(BaseModel):
     warmup_steps: int = Field(100, ge=0)
     decay_share: float = Field(0.3, ge=0, le=1)
     weight_decay: float = Field(0, ge=0)
+    # Steps between checks on the validation rows. With 0 there are none, and no early stop.
+    check_every: int = Field(0, ge=0)
+    patience: int = Field(2, ge=1)  # checks in a row without progress, before the rate decays
     micro_tokens: int = Field(8192, ge=1)  # per forward pass; the rest is accumulated
     checkpoint_seconds: float = Field(60, ge=0)
 
-    def rate_at(self, step: int) -> float:
-        """Linear warm-up, a plateau, and linear decay."""
+    def rate_at(self, step: int, last_step: int) -> float:
+        """Linear warm-up, a plateau, and linear decay to zero at `last_step`."""
         warmup = (step + 1) / max(1, min(self.warmup_steps, self.steps // 5))
-        decay = (self.steps - step) / max(1, self.decay_share * self.steps)
+        decay = (last_step - step) / max(1, self.decay_share * last_step)
         return self.learning_rate * min(1, warmup, decay)
+
+    def end_of_decay_from(self, step: int) -> int:
+        """The last step of a schedule whose plateau ends at `step`."""
+        if step >= (1 - self.decay_share) * self.steps:
+            return self.steps
+        return math.ceil(step / (1 - self.decay_share))

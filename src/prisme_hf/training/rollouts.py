@@ -8,21 +8,20 @@ import torch
 from torch import Tensor
 
 from ..data.rows import Batch, Indices, TokenRows
-from ..evaluation.forcing import BATCH_TOKENS, final_states, score_tokens, scored_workspaces
 from ..model import PrismeForCausalLM
 from ..model.backbone import logits_of
-from ..model.editor import Thought
+from ..model.editor import ActionResult
 from ..model.memory import Memory
 from ..model.routers import Head, Route, Router
 from ..model.settings import MAX_BUDGET
 from ..model.workspace import Workspace
-from ..ranks import map_shared, share_size
-from ..terminal import progress
+from ..ranks import map_shared
+from .forcing import batch_tokens, final_states, score_tokens, scored_workspaces
 
 # Each tensor is [tokens, ...], or [tokens, steps, ...] where it was taken at every step.
 Rollout = dict[str, Tensor]
 # What to keep of one action, given the workspace before it.
-Observer = Callable[[Workspace, Thought], Mapping[str, Tensor]]
+Observer = Callable[[Workspace, ActionResult], Mapping[str, Tensor]]
 RouterMaker = Callable[[Head, Tensor], Router]  # given the head, and a number for each token
 
 
@@ -46,20 +45,19 @@ def roll_out(
     Each has `row`, `is_last` and `context` per token, `loss` and `right` after 0 to 8 actions,
     and whatever its observer keeps.
     """
-    lm, groups = model.backbone, rows.by_length(BATCH_TOKENS)
+    lm = model.backbone
 
     def run(group: Indices) -> list[list[Rollout]]:
         batch = rows.batch(group).to(lm.device)
         memory, chunks = scored_workspaces(lm, model.editor, batch, final_states(lm, batch))
         numbers = batch.rows[batch.scored.nonzero()[:, 0]]
         routers = [(make(partial(logits_of, lm), numbers), observe) for make, observe in routes]
-        advance("")
         return [
             [_follow(model, batch, memory, chunk, *pair) for pair in routers] for chunk in chunks
         ]
 
-    with progress(label, share_size(len(groups))) as advance:
-        pieces = [piece for chunks in map_shared(run, groups) for piece in chunks]
+    groups = rows.by_length(batch_tokens(lm))
+    pieces = [piece for chunks in map_shared(run, groups, label) for piece in chunks]
     return [join(parts) for parts in zip(*pieces, strict=True)]
 
 
@@ -75,13 +73,14 @@ def _follow(
     router: Router,
     observe: Observer,
 ) -> Rollout:
-    editor, targets = model.editor, batch.targets[start.row, start.column]
+    editor = model.editor
+    targets = batch.targets[start.row, start.column]
     by_step: dict[str, list[Tensor]] = defaultdict(list)
     workspaces = [start]
-    for thought in editor.thoughts(memory, start, _Unstopping(router), MAX_BUDGET):
-        for key, value in observe(workspaces[-1], thought).items():
+    for result in editor.actions(memory, start, _Unstopping(router), MAX_BUDGET):
+        for key, value in observe(workspaces[-1], result).items():
             by_step[key].append(value)
-        workspaces.append(thought.workspace)
+        workspaces.append(result.workspace)
     for workspace in workspaces:
         loss, right = score_tokens(model.backbone, editor.read_out(workspace), targets)
         by_step["loss"].append(loss)

@@ -1,20 +1,21 @@
 """The frozen backbone's final states: computed once, and kept on disk up to a cap."""
 
 import hashlib
+import time
 from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..data.rows import Batch, TokenRows
-from ..evaluation.forcing import BATCH_TOKENS, final_states
-from ..ranks import in_lockstep, map_shared, share_size
+from ..ranks import in_lockstep, map_shared, world
 from ..storage import FORMAT, replacing, sha256_json
-from ..terminal import progress, say
+from ..terminal import say
+from .forcing import batch_tokens, final_states
 
 DEFAULT_CAP_GB = 20.0
 SHARD_TOKENS = 2**15
@@ -29,10 +30,14 @@ def weights_digest(model: nn.Module) -> str:
 
 
 class StateStore:
-    """States of `rows`, in 16 bits. Rows past the cap are recomputed when asked for."""
+    """States of `rows`, in 16 bits. Rows past the cap are recomputed when asked for.
+
+    `cost` is the time that computing the stored ones took, whoever spent it.
+    """
 
     def __init__(self, lm: PreTrainedModel, rows: TokenRows, folder: Path, cap_gb: float) -> None:
-        self.lm, self.rows = lm, rows
+        self.lm = lm
+        self.rows = rows
         self.dtype = torch.bfloat16 if lm.dtype == torch.bfloat16 else torch.float16
         ends = (rows.lengths - 1).cumsum()
         self.starts = ends - (rows.lengths - 1)
@@ -48,6 +53,7 @@ class StateStore:
         _, self.firsts, self.shard_of = np.unique(
             self.starts[: self.stored_rows] // SHARD_TOKENS, return_index=True, return_inverse=True
         )
+        self.cost = {"seconds": 0.0, "core_seconds": 0.0}
         self.shards = self._open_shards(folder) if self.stored_rows else []
 
     def __getitem__(self, batch: Batch) -> Tensor:
@@ -57,7 +63,8 @@ class StateStore:
             return self._compute(batch)
         states = torch.zeros(*batch.mask.shape, self.lm.config.hidden_size, dtype=self.dtype)
         for place, row in enumerate(rows):
-            shard, length = self.shard_of[row], self.rows.lengths[row] - 1
+            shard = self.shard_of[row]
+            length = self.rows.lengths[row] - 1
             start = self.starts[row] - self.starts[self.firsts[shard]]
             states[place, :length] = self.shards[shard][start : start + length]
         return states.to(batch.mask.device, non_blocking=True)
@@ -65,7 +72,9 @@ class StateStore:
     @torch.no_grad()
     def _compute(self, batch: Batch) -> Tensor:
         limit = torch.finfo(self.dtype).max
-        return final_states(self.lm, batch).clamp(-limit, limit).to(self.dtype)
+        # Stored states are computed outside the training loop's autocast, so these must be too.
+        with torch.autocast(self.lm.device.type, enabled=False):
+            return final_states(self.lm, batch).clamp(-limit, limit).to(self.dtype)
 
     def _open_shards(self, folder: Path) -> list[Tensor]:
         backbone = [weights_digest(self.lm), _architecture(self.lm)]
@@ -73,24 +82,36 @@ class StateStore:
         shards = [self.rows[first:end] for first, end in spans]
         names = (sha256_json([FORMAT, backbone, rows.digest()])[:32] for rows in shards)
         paths = [folder / f"{name}.safetensors" for name in names]
-        with progress("backbone states", share_size(len(shards))) as advance:
 
-            def ensure(number: int) -> None:
-                if not _is_whole(paths[number]):
-                    self._write(shards[number], paths[number])
-                advance("")
+        def ensure(number: int) -> dict[str, str]:
+            return _metadata_if_intact(paths[number]) or self._write(shards[number], paths[number])
 
-            map_shared(ensure, range(len(shards)))
+        for metadata in map_shared(ensure, range(len(shards)), "backbone states"):
+            self.cost["seconds"] += float(metadata["seconds"]) / world().num_processes
+            self.cost["core_seconds"] += float(metadata["core_seconds"])
         return [load_file(path)["states"] for path in paths]  # memory-mapped
 
-    def _write(self, rows: TokenRows, path: Path) -> None:
+    def _write(self, rows: TokenRows, path: Path) -> dict[str, str]:
+        started = time.monotonic()
+        started_on_cores = time.process_time()
         pieces: dict[int, Tensor] = {}
-        for group in rows.by_length(BATCH_TOKENS):
+        for group in rows.by_length(batch_tokens(self.lm)):
             states = self._compute(rows.batch(group).to(self.lm.device)).cpu()
             pieces |= {row: states[at, : rows.lengths[row] - 1] for at, row in enumerate(group)}
         joined = torch.cat([pieces[row] for row in range(len(rows))])
+        metadata = {
+            "prisme_format": str(FORMAT),
+            "sha256": _digest(joined),
+            "seconds": str(time.monotonic() - started),
+            "core_seconds": str(time.process_time() - started_on_cores),
+        }
         with replacing(path) as scratch:
-            save_file({"states": joined}, scratch, {"prisme_format": str(FORMAT)})
+            save_file({"states": joined}, scratch, metadata)
+        return metadata
+
+
+def _digest(tensor: Tensor) -> str:
+    return hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data).hexdigest()
 
 
 def _architecture(lm: PreTrainedModel) -> dict[str, str]:
@@ -99,8 +120,11 @@ def _architecture(lm: PreTrainedModel) -> dict[str, str]:
     return {key: str(value) for key, value in settings.items() if key != "transformers_version"}
 
 
-def _is_whole(path: Path) -> bool:
+def _metadata_if_intact(path: Path) -> dict[str, str] | None:
     try:
-        return "states" in load_file(path)
+        with safe_open(path, "pt") as stored:
+            metadata = stored.metadata() or {}
+            is_intact = metadata.get("sha256") == _digest(stored.get_tensor("states"))
     except (FileNotFoundError, SafetensorError):
-        return False
+        return None
+    return metadata if is_intact else None

@@ -21,8 +21,8 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Material:
-    """What there is to learn from."""
+class TrainingRows:
+    """Examples to learn from, and perhaps windows of a corpus."""
 
     examples: TokenRows
     depths: Indices | None = None  # of the examples, where known
@@ -34,10 +34,10 @@ class Material:
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """One forward pass. Over a step's lessons on all ranks, weighted losses add up to its loss."""
+class MicroBatch:
+    """One forward pass. Over a step's parts on all ranks, weighted losses add up to its loss."""
 
-    source: int  # an index into `Material.sources`
+    source: int  # an index into `TrainingRows.sources`
     batch: Batch
     weights: Tensor  # [batch, positions]
     budget: int
@@ -56,7 +56,10 @@ class Shuffled:
     """An endless run of epochs over some rows, which can be entered anywhere."""
 
     def __init__(self, rows: Indices, seed: Sequence[int]) -> None:
-        self.rows, self.seed, self.epoch, self.order = rows, seed, -1, rows
+        self.rows = rows
+        self.seed = seed
+        self.epoch = -1
+        self.order = rows
 
     def take(self, start: int, count: int) -> Indices:
         taken = []
@@ -66,60 +69,78 @@ class Shuffled:
                 self.epoch = epoch
                 self.order = np.random.default_rng([*self.seed, epoch]).permutation(self.rows)
             taken.append(self.order[at : at + count])
-            start, count = start + len(taken[-1]), count - len(taken[-1])
+            start += len(taken[-1])
+            count -= len(taken[-1])
         return np.concatenate(taken)
 
 
 class Stream:
     def __init__(
-        self, material: Material, recipe: Recipe, budgets: Sequence[int], seed: int
+        self, data: TrainingRows, recipe: Recipe, budgets: Sequence[int], seed: int
     ) -> None:
-        self.material, self.recipe, self.seed = material, recipe, seed
+        self.data = data
+        self.recipe = recipe
+        self.seed = seed
         self.budgets = np.random.default_rng([seed, 0]).choice(budgets, recipe.steps)
-        depths = (
-            np.ones(len(material.examples), int) if material.depths is None else material.depths
-        )
+        depths = np.ones(len(data.examples), int) if data.depths is None else data.depths
         early = np.arange(recipe.steps) < recipe.curriculum * recipe.steps
         # Each step draws from the pool of examples up to some depth.
         self.limits = np.where(early, self.budgets, depths.max()).clip(depths.min(), depths.max())
-        self.pools, self.earlier_draws = {}, np.zeros(recipe.steps, int)
+        self.pools = {}
+        self.earlier_draws = np.zeros(recipe.steps, int)  # from the same pool as each step's
         for limit in np.unique(self.limits).tolist():
             self.pools[limit] = Shuffled(np.flatnonzero(depths <= limit), [seed, 1, limit])
             steps = np.flatnonzero(self.limits == limit)
             self.earlier_draws[steps] = np.arange(len(steps))
-        self.text = Shuffled(np.arange(len(material.text or ())), [seed, 2])
+        self.text = Shuffled(np.arange(len(data.text or ())), [seed, 2])
 
-    def __getitem__(self, step: int) -> Step[Lesson]:
-        recipe, digest = self.recipe, hashlib.sha256()
-        start = int(self.earlier_draws[step]) * recipe.batch_size
-        drawn = [self.pools[self.limits[step]].take(start, recipe.batch_size)]
-        if self.material.text and recipe.text_rows:
+    def __getitem__(self, step: int) -> Step[MicroBatch]:
+        recipe = self.recipe
+        digest = hashlib.sha256()
+        drawn = [self._examples(step)]
+        if self.data.text and recipe.text_rows:
             drawn.append(self.text.take(step * recipe.text_rows, recipe.text_rows))
-        lessons, tokens = [], 0
+        parts = []
+        tokens = 0
         for source, rows in enumerate(drawn):
-            chosen = self.material.sources[source][rows]
+            chosen = self.data.sources[source][rows]
             digest.update(chosen.digest().encode())
             tokens += int(chosen.lengths.sum()) - len(rows)
-            lessons += self._lessons(step, source, rows)
-        return Step(lessons, recipe.batch_size, tokens, digest.digest())
+            parts += self._parts(step, source, rows)
+        return Step(parts, recipe.batch_size, tokens, digest.digest())
 
-    def _lessons(self, step: int, source: int, rows: Indices) -> list[Lesson]:
-        everything, recipe, state = self.material.sources[source], self.recipe, world()
+    def _examples(self, step: int) -> Indices:
+        size = self.recipe.batch_size
+        batches = self.recipe.length_pool
+        lap, turn = divmod(int(self.earlier_draws[step]), batches)
+        rows = self.pools[self.limits[step]].take(lap * batches * size, batches * size)
+        if batches == 1:
+            return rows
+        by_length = rows[self.data.examples.lengths[rows].argsort(kind="stable")]
+        order = np.random.default_rng([self.seed, 5, lap]).permutation(batches)
+        return by_length.reshape(batches, size)[order[turn]]
+
+    def _parts(self, step: int, source: int, rows: Indices) -> list[MicroBatch]:
+        everything = self.data.sources[source]
+        recipe = self.recipe
+        state = world()
         chosen = everything[rows]
         answer_weight = (recipe.text_weight if source else 1) / chosen.answer_lengths.sum()
         prompt_weight = (
             0 if source else recipe.prompt_weight / max(1, (chosen.prompt_lengths - 1).sum())
         )
         seeds = np.random.default_rng([self.seed, 3, step, source]).integers(2**31, size=len(rows))
-        lessons: list[Lesson] = []
+        parts: list[MicroBatch] = []
         for group in chosen.by_length(recipe.micro_tokens * state.num_processes):
             mine = group[state.process_index :: state.num_processes]
-            is_spare = not len(mine)  # every rank joins every gradient exchange, if with nothing
-            if is_spare and lessons and not in_lockstep():
+            # A rank with no rows must still join the gradient exchange, so it runs one at weight 0.
+            is_spare = not len(mine)
+            if is_spare and parts and not in_lockstep():
                 continue
             mine = group[:1] if is_spare else mine
             batch = everything.batch(rows[mine])
             weights = torch.where(batch.scored, answer_weight, batch.mask * prompt_weight)
-            weights, route_seeds = weights.float() * (not is_spare), torch.from_numpy(seeds[mine])
-            lessons.append(Lesson(source, batch, weights, int(self.budgets[step]), route_seeds))
-        return lessons
+            weights = weights.float() * (not is_spare)
+            route_seeds = torch.from_numpy(seeds[mine])
+            parts.append(MicroBatch(source, batch, weights, int(self.budgets[step]), route_seeds))
+        return parts

@@ -1,0 +1,118 @@
+"""The tables of `task_panel.py`, from its stored results.
+
+python scripts/benchmarks/panel_table.py results/panel
+"""
+
+import sys
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tabulate import tabulate
+
+from prisme_hf.scoring.statistics import crossed_interval
+from prisme_hf.storage import read_json
+
+LORA = ("lora-tuned", "none", 0)
+FIVE_SHOT = ("five-shot", "none", 0)
+DEFAULT = ("prisme", "value", 8)
+CONDITIONS = {
+    "frozen": ("frozen", "none", 0),
+    "five examples": FIVE_SHOT,
+    **{f"PRISME, budget {budget}": ("prisme", "uniform", budget) for budget in (1, 2, 4, 8)},
+    "PRISME, controller": DEFAULT,
+    "`lora-tuned`": LORA,
+}
+DIFFERENCES = {
+    **{f"budget {n} minus LoRA": (("prisme", "uniform", n), LORA) for n in (1, 2, 4, 8)},
+    "controller minus LoRA": (DEFAULT, LORA),
+    "controller minus five examples": (DEFAULT, FIVE_SHOT),
+}
+_NOTABLE_SHARE = 0.1  # of items that repeat a training wording, for the rest to be shown apart
+
+Condition = tuple[str, str, int]
+
+
+def panel_tables(folder: Path) -> str:
+    tasks = {path.stem: read_json(path) for path in sorted(folder.glob("*.json"))}
+    scores = {}
+    for name, task in tasks.items():
+        for number, (split, marks) in enumerate(task["new_wording"].items()):
+            is_new = _flags(marks)
+            title = f"`{name}/{split}`" if number else f"`{name}`"
+            scores[title] = _scores(task, split, np.ones_like(is_new))
+            if _NOTABLE_SHARE <= 1 - is_new.mean() < 1:
+                scores[f"{title}, new wordings"] = _scores(task, split, is_new)
+    costs = {f"`{name}`": _costs(task) for name, task in tasks.items()}
+    return "\n\n".join(map(_markdown, (scores, costs)))
+
+
+def _scores(task: dict[str, Any], split: str, items: NDArray[np.bool_]) -> dict[str, str]:
+    def by_seed(condition: Condition) -> list[dict[str, Any]]:
+        system, *dial = condition
+        rows = (row for seed in task["systems"].get(system, ()) for row in seed["scores"])
+        return [
+            row for row in rows if [row["split"], row["router"], row["budget"]] == [split, *dial]
+        ]
+
+    correct = {
+        condition: np.stack([_flags(row["correct"])[items] for row in rows])
+        for condition in CONDITIONS.values()
+        if (rows := by_seed(condition))
+    }
+    column = {"items": str(items.sum())}
+    column |= {k: f"{100 * correct[c].mean():.1f}" for k, c in CONDITIONS.items() if c in correct}
+    for name, (ours, theirs) in DIFFERENCES.items():
+        if theirs in correct:
+            column[name] = crossed_interval(correct[ours], correct[theirs]).format(100)
+    if items.all():
+        column["controller's actions"] = f"{fmean(r['mean_actions'] for r in by_seed(DEFAULT)):.1f}"
+    return column
+
+
+def _costs(task: dict[str, Any]) -> dict[str, str]:
+    """Of the first seed."""
+    ours = task["systems"]["prisme"][0]
+    column = {
+        "PRISME: core-seconds": f"{ours['core_seconds']:,.0f}",
+        "of which the backbone's states": f"{ours['stages']['states']['core_seconds']:,.0f}",
+        "PRISME: passes, up to the step kept": _passes(ours),
+        "PRISME: peak MB": f"{ours['peak_memory_mb']:,.0f}",
+    }
+    for lora in task["systems"].get(LORA[0], ())[:1]:
+        stage = lora["stages"]["B"]
+        tokens = stage["tokens"] * stage["best"]["step"] / stage["steps"]
+        paced = tokens * task["lora_core_seconds_per_token"]
+        column |= {
+            "LoRA: rate chosen": f"{stage['learning_rate']:g}",
+            "LoRA: step kept": f"{stage['best']['step']} of {stage['steps']}",
+            "LoRA: passes, up to the step kept": _passes(lora),
+            "LoRA: core-seconds": f"{lora['core_seconds']:,.0f}",
+            "LoRA: core-seconds, at its timed pace": f"{paced:,.0f}",
+            "LoRA: peak MB": f"{lora['peak_memory_mb']:,.0f}",
+            "PRISME's cost over LoRA's timed cost": f"{ours['core_seconds'] / paced:.2f}",
+        }
+    return column
+
+
+def _passes(seed: dict[str, Any]) -> str:
+    stage = seed["stages"]["B"]
+    examples = stage["examples"] * stage["best"]["step"] / stage["steps"]
+    return f"{examples / seed['training_rows']:.1f}"
+
+
+def _flags(digits: str) -> NDArray[np.bool_]:
+    return np.array([digit == "1" for digit in digits])
+
+
+def _markdown(columns: dict[str, dict[str, str]]) -> str:
+    names = dict.fromkeys(name for column in columns.values() for name in column)
+    rows = [[name, *(column.get(name, "") for column in columns.values())] for name in names]
+    sides = ["left", *["right"] * len(columns)]
+    return tabulate(rows, ["", *columns], "pipe", colalign=sides, disable_numparse=True)
+
+
+if __name__ == "__main__":
+    print(panel_tables(Path(sys.argv[1])))

@@ -1,0 +1,147 @@
+"""`fit` with its default settings on a folder of tasks, against a fair LoRA.
+
+python scripts/benchmarks/task_panel.py TASKS --out runs/panel --results results/panel
+
+A task is a folder with a `train` file, and a file for each split to score. `--results` gets a file
+for each task, with every item's score but none of its text. A rival that is already there, for the
+same data and backbone, is not trained again: only its pace is timed again, beside PRISME's.
+"""
+
+import argparse
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from harness import begin
+from panel_table import panel_tables
+
+from prisme_hf import fit
+from prisme_hf.scoring.loading import load_lm
+from prisme_hf.storage import read_json, write_json
+from prisme_hf.study.folder import Run
+from prisme_hf.study.predictions import read_predictions
+from prisme_hf.systems.registry import SYSTEMS
+from prisme_hf.training.language import LanguageObjective
+from prisme_hf.training.loop import make_optimiser
+from prisme_hf.training.lora import lora_of_rank, without_casts
+from prisme_hf.training.stream import Stream, TrainingRows
+
+LORA = "lora-tuned"
+RIVALS = ("five-shot", LORA)
+TIMED_STEPS = 8  # one pool of batches, from the shortest to the longest
+
+
+def measure(task: Path, options: argparse.Namespace) -> None:
+    files = {path.name.split(".")[0]: path for path in sorted(task.iterdir())}
+    train = files.pop("train")
+    splits = {name: files[name] for name in sorted(files, key=lambda n: n not in ("dev", "test"))}
+    out = options.out / task.name
+    path = options.results / f"{task.name}.json"
+
+    def fitted(**more: Any) -> Run:
+        fit(options.model, train, out, eval_data=splits, dtype=options.dtype, **more)
+        return Run.open(out)
+
+    run = fitted(seeds=options.seeds)
+    summary = summarise(run)
+    earlier = read_json(path) if path.exists() else {}
+    if all(earlier.get(key) == summary[key] for key in ("data_sha256", "backbone", "dtype")):
+        rivals = {name: earlier["systems"][name] for name in RIVALS if name in earlier["systems"]}
+        summary["systems"] |= rivals
+    if missing := [name for name in options.rivals if name not in summary["systems"]]:
+        trained = summarise(fitted(compare=missing))["systems"]
+        summary["systems"] |= {name: trained[name] for name in missing}
+    if LORA in summary["systems"]:
+        summary["lora_core_seconds_per_token"] = lora_pace(run)
+    write_json(path, summary)
+
+
+def summarise(run: Run) -> dict[str, Any]:
+    results = read_json(run.folder / "results.json")
+    frame = read_predictions(run)
+    systems: dict[str, Any] = {}
+    for job, record in zip(run.jobs, results["systems"], strict=True):
+        own = frame[(frame["system"] == job.system) & (frame["seed"] == job.seed)]
+        groups = own.groupby(["split", "router", "budget"], sort=False)
+        scores = [item_scores(*key, group) for key, group in groups]
+        kept = {key: record[key] for key in ("seed", "core_seconds", "peak_memory_mb", "threads")}
+        part = "all-training" if job.system == LORA else "training"
+        kept["training_rows"] = len(run.inputs.examples[part])
+        systems.setdefault(job.system, []).append(
+            kept | {"stages": record["stages"], "scores": scores}
+        )
+    return {
+        **{key: results[key] for key in ("data_sha256", "backbone", "hardware", "versions")},
+        "dtype": run.config.backbone.dtype,
+        "new_wording": new_wordings(run),
+        "systems": systems,
+    }
+
+
+def item_scores(split: str, router: str, budget: int, group: pd.DataFrame) -> dict[str, Any]:
+    """`correct` has a digit for each item, in the order of the split's file."""
+    return {
+        "split": split,
+        "router": router,
+        "budget": int(budget),
+        "loss": group["loss"].mean(),
+        "mean_actions": group["actions"].sum() / max(1, group["tokens"].sum()),
+        "correct": "".join(str(int(correct)) for correct in group["correct"]),
+    }
+
+
+def new_wordings(run: Run) -> dict[str, str]:
+    """By split, a 0 for each item that is a training prompt with other numbers, and else a 1."""
+
+    def wording(prompt: object) -> str:
+        return re.sub(r"\d+(\.\d+)?", "#", str(prompt))
+
+    known = {wording(e.prompt) for part in run.inputs.examples.values() for e in part}
+    return {
+        name: "".join(str(int(wording(e.prompt) not in known)) for e in run.task.split(name))
+        for name in run.task.split_names()
+    }
+
+
+def lora_pace(run: Run) -> float:
+    """Core-seconds a token, on this machine as it is now."""
+    rows = run.inputs.rows("all-training")
+    lm = load_lm(run.backbone, run.config.backbone.dtype)
+    lora_of_rank(lm, run.config.lora_tuned.rank)
+    recipe = SYSTEMS[LORA].recipe(run.config, len(rows))
+    objective = LanguageObjective(lm, Stream(TrainingRows(rows), recipe, [1], 0))
+    optimiser = make_optimiser(objective, recipe)
+    steps = [objective.draw(number) for number in range(TIMED_STEPS)]
+    with without_casts(lm):
+        objective(steps[0].parts[0]).backward()  # a warm-up
+        started = time.process_time()
+        for step in steps:
+            optimiser.zero_grad()
+            for part in step.parts:
+                objective(part).backward()
+            optimiser.step()
+    return (time.process_time() - started) / sum(step.tokens for step in steps)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", type=Path)
+    parser.add_argument("--only", nargs="+", help="Of the tasks; by default all.")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--dtype", help="Of the backbone, for every system alike.")
+    parser.add_argument("--seeds", type=int, default=1, help="Of PRISME; a rival has one.")
+    parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=RIVALS)
+    parser.add_argument("--out", type=Path, default=Path("runs/panel"))
+    parser.add_argument("--results", type=Path, default=Path("runs/panel"))
+    options = parser.parse_args()
+    begin()
+    found = sorted(path.parent.name for path in options.tasks.glob("*/train.*"))
+    for name in options.only or found:
+        measure(options.tasks / name, options)
+    print(panel_tables(options.results))
+
+
+if __name__ == "__main__":
+    main()

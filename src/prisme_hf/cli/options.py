@@ -1,0 +1,27 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Config = Annotated[str, Argument(metavar="CONFIG", help="A preset, a YAML file or a run folder.")]
+Overrides = Annotated[
+    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings to override.")
+]
+ProtocolFolder = Annotated[
+    Path | None, Option("--protocol", help="The protocol's folder; by default ./protocol.")
+]
+JsonFile = Annotated[Path | None, Option("--json", help="Write the results here too.")]
+Plugins = Annotated[
+    list[Path] | None, Option("--plugin", help="A Python file that registers systems or routers.")
+]
+Metrics = Annotated[
+    list[str] | None,
+    Option("--metric", help="An `evaluate` metric, or FILE.py:FUNCTION. Repeat it for several."),
+]
+
+
+def whole_number(text: str | None) -> Any:
+    """A number if it is one. Anything else goes on as it is, to be refused with the choices."""
+    return int(text) if text and text.removeprefix("-").isdecimal() else text

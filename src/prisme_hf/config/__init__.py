@@ -1,0 +1,1 @@
+"""A study's settings, and reading them from presets, files and overrides."""

@@ -1,1 +1,0 @@
-"""Exact match, cross-entropy, oracles, statistics, latency and operation counts."""

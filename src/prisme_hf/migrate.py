@@ -1,0 +1,76 @@
+"""Stored settings, as today's code must read them.
+
+A setting added after a release takes, in what that release stored, the value that gives the
+release's behaviour. At that value it stays out of hashes, so that checkpoints still resume and
+frozen protocols still verify. Add a line here with every new setting, and never edit one.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .errors import PrismeError
+from .storage import FORMAT
+
+# Format 1 stored only the editor settings that differed from these.
+FORMAT_1_EDITOR = {
+    "editor": "sparse",
+    "width": 0,
+    "heads": 8,
+    "head_size": 16,
+    "key_window": 4,
+    "context_window": 6,
+    "controller_size": 96,
+    "training_budgets": [4, 8],
+    "route_seed": 0,
+    "budget": 4,
+    "router": "uniform",
+    "entropy_threshold": 0.5,
+    "norm_threshold": 0.1,
+    "value_lambda": 0.02,
+    "value_kappa": 0.0,
+    "prisme_format": 1,
+}
+FORMAT_1_RECIPE = {"length_pool": 1, "check_every": 0, "patience": 2}
+FORMAT_1_STUDY = {
+    "task": None,
+    "backbone": {"dtype": None},
+    "editor": FORMAT_1_EDITOR,
+    "backbone_training": FORMAT_1_RECIPE,
+    "adapter_training": FORMAT_1_RECIPE,
+    "controller_training": FORMAT_1_RECIPE,
+    "lora_tuned": {
+        "rank": 8,
+        "learning_rates": [3e-4, 1e-3, 3e-3],
+        "batch_size": 16,
+        "max_epochs": 20,
+        "patience": 2,
+    },
+}
+
+
+def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored study config, with its format's value for every setting that it lacks."""
+    if stored.get("format", 1) != FORMAT:
+        raise PrismeError(
+            f"this config has format {stored['format']}, but prisme-hf reads {FORMAT}; upgrade"
+        )
+    return _filled(stored, {"format": 1, **FORMAT_1_STUDY})
+
+
+def without_implied(settings: Mapping[str, Any], implied: Mapping[str, Any]) -> dict[str, Any]:
+    """What is hashed: `settings`, less those that a migration would fill in from `implied`."""
+    kept = {}
+    for key, value in settings.items():
+        if isinstance(value, dict) and isinstance(implied.get(key), dict):
+            kept[key] = without_implied(value, implied[key])
+        elif key not in implied or value != implied[key]:
+            kept[key] = value
+    return kept
+
+
+def _filled(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    filled = {**defaults, **settings}
+    for key, value in settings.items():
+        if isinstance(value, dict) and isinstance(defaults.get(key), dict):
+            filled[key] = _filled(value, defaults[key])
+    return filled

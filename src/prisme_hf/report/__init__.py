@@ -1,0 +1,1 @@
+"""Results, verdicts, tables, plots and the page, from stored predictions alone."""

@@ -1,0 +1,167 @@
+"""What a run has stored, arranged for comparisons. No model is loaded."""
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ..config.study import StudyConfig
+from ..scoring.oracles import is_oracle
+from ..scoring.prediction import Prediction, summarise
+from ..scoring.statistics import (
+    Interval,
+    crossed_interval,
+    median_interval,
+    paired_bootstrap,
+    seed_interval,
+)
+from ..systems.registry import BACKBONE, Job, jobs_of, spec_of
+
+# Columns of the user's own metrics start with these: a whole split's value, and an item's.
+OVERALL = "overall:"
+BY_ITEM = "item:"
+
+
+class Condition(NamedTuple):
+    system: str
+    router: str
+    budget: int
+
+    @classmethod
+    def of(cls, row: dict[str, Any]) -> "Condition":
+        return cls(row["system"], row["router"], row["budget"])
+
+    def __str__(self) -> str:
+        return self.system if self.router == "none" else " ".join(map(str, self))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    config: StudyConfig
+    is_preregistered: bool
+    data_sha256: str
+    frame: pd.DataFrame  # a line for each system, dial, seed and item
+    splits: list[str]  # those to report
+    guesses: dict[str, dict[str, float]]  # by split and family
+    training: dict[Job, dict[str, Any]]
+    language: list[dict[str, Any]]
+    latency: dict[str, Any] | None
+
+    @property
+    def is_exploratory(self) -> bool:
+        return not (self.is_preregistered and self.splits[0].startswith("test"))
+
+    @property
+    def pooled(self) -> list[str]:
+        """The splits of the suite on which verdicts rest."""
+        return [split for split in self.splits if not split.endswith("compose")]
+
+    @cached_property
+    def groups(self) -> dict[Condition, pd.DataFrame]:
+        groups = self.frame.groupby(list(Condition._fields), sort=False)
+        return {Condition(system, router, int(n)): group for (system, router, n), group in groups}
+
+    @cached_property
+    def conditions(self) -> list[Condition]:
+        """In the order of the jobs; systems that were scored into the run come last."""
+        order = [job.system for job in jobs_of(self.config)] + [c.system for c in self.groups]
+        return sorted(self.groups, key=lambda condition: order.index(condition.system))
+
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """One row of results for each condition, seed and split."""
+        return [
+            condition._asdict() | {"seed": int(seed), "split": split} | _summary(group)
+            for condition in self.conditions
+            for (seed, split), group in self.groups[condition].groupby(["seed", "split"])
+        ]
+
+    def select(self, condition: Condition, splits: list[str] | None = None) -> pd.DataFrame:
+        """A condition's predictions; by default on the pooled regimes."""
+        group = self.groups[condition]
+        return group[group["split"].isin(self.pooled if splits is None else splits)]
+
+    def attainable(self, system: str) -> list[Condition]:
+        return [c for c in self.conditions if c.system == system and not is_oracle(c.router)]
+
+    def best(self, candidates: list[Condition]) -> Condition | None:
+        """The most accurate on `calibration`, and of equals the cheapest."""
+        if len(candidates) == 1:
+            return candidates[0]
+        scored = {c: f for c in candidates if len(f := self.select(c, ["calibration"]))}
+        return max(
+            scored,
+            key=lambda c: (scored[c]["correct"].mean(), -scored[c]["actions"].mean()),
+            default=None,
+        )
+
+    def gap(self, system: str) -> str | None:
+        """Why claims about a system must be withheld, if they must."""
+        frame = self.frame
+        if system not in self.config.systems:  # someone else's, scored into this run
+            scored = set(frame.loc[frame["system"] == system, "split"])
+            return None if scored >= set(self.pooled) else f"{system} lacks a pooled regime"
+        for job in (job for job in jobs_of(self.config) if job.system in (system, BACKBONE)):
+            own = (frame["system"] == job.system) & (frame["seed"] == job.seed)
+            if job not in self.training or not set(frame.loc[own, "split"]) >= set(self.pooled):
+                return f"{job} is not yet trained and scored"
+            for stage, record in self.training[job]["stages"].items():
+                if not record["complete"]:
+                    return f"stage {stage} of {job} is incomplete"
+        return None
+
+    def difference(self, a: Condition, b: Condition) -> tuple[Interval, dict[int, Interval]]:
+        """Pooled exact match, a - b: across seeds, and within each.
+
+        A system that has only one seed by design meets every seed of `a`.
+        """
+        left, right = (by_item_and_seed(self.select(c), "correct") for c in (a, b))
+        has_one = b.system not in self.config.systems or not spec_of(b.system).is_seeded
+        within = {
+            int(seed): paired_bootstrap(
+                left[seed].dropna(),
+                right[right.columns[0] if has_one else seed].dropna(),
+                seed=seed,
+            )
+            for seed in left.columns
+            if has_one or seed in right.columns
+        }
+        return seed_interval([interval.mean for interval in within.values()]), within
+
+    def crossed_difference(
+        self, a: Condition, b: Condition, column: str = "correct", splits: list[str] | None = None
+    ) -> Interval | None:
+        """a - b over seeds and items at once; None if they have no scored item in common."""
+        left, right = (by_item_and_seed(self.select(c, splits), column).dropna() for c in (a, b))
+        items = left.index.intersection(right.index)
+        return crossed_interval(left.loc[items].T, right.loc[items].T) if len(items) else None
+
+    def timing(self, condition: Condition) -> dict[str, Any] | None:
+        rows = self.latency["rows"] if self.latency else []
+        return next((r for r in rows if Condition.of(r) == condition), None)
+
+    def latency_ratio(self, a: Condition, b: Condition) -> Interval | None:
+        first = self.timing(a)
+        second = self.timing(b)
+        if not (first and second):
+            return None
+        return median_interval(np.divide(first["item_ms"], second["item_ms"]))
+
+    def records(self, system: str) -> list[dict[str, Any]]:
+        """Of its trained seeds."""
+        return [record for job, record in self.training.items() if job.system == system]
+
+
+def by_item_and_seed(frame: pd.DataFrame, column: str) -> pd.DataFrame:
+    return frame.pivot(index="id", columns="seed", values=column).astype(float)
+
+
+def _summary(group: pd.DataFrame) -> dict[str, Any]:
+    columns = group[[field.name for field in fields(Prediction)]].astype(object)
+    values = columns.where(columns.notna(), None).to_numpy().tolist()
+    summary = summarise([Prediction(*row) for row in values])
+    measured = group.filter(regex=f"^{OVERALL}").max().dropna()
+    metrics = {name.removeprefix(OVERALL): float(value) for name, value in measured.items()}
+    return summary | ({"metrics": metrics} if metrics else {})

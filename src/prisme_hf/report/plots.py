@@ -1,0 +1,110 @@
+"""The report's figures, as SVG."""
+
+import io
+from collections import defaultdict
+from collections.abc import Callable
+from statistics import fmean
+
+import matplotlib
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ..scoring.oracles import is_oracle
+from .evidence import Condition, Evidence
+from .sections import mean_actions
+
+Point = tuple[float, float]
+_STYLE = {"svg.hashsalt": "prisme", "axes.spines.top": False, "axes.spines.right": False}
+
+
+def accuracy_against_actions(evidence: Evidence) -> str | None:
+    if evidence.frame["answer"].isna().all():  # plain text
+        return None
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure((10, 3.8), layout="constrained")
+        panels = figure.subplots(1, len(evidence.splits), sharey=True, squeeze=False)[0]
+        for axes, split in zip(panels, evidence.splits, strict=True):
+            _draw(axes, evidence, [split], lambda _, frame: mean_actions(frame))
+            if guesses := evidence.guesses[split].values():
+                axes.axhline(100 * fmean(guesses), color="grey", linestyle=":", label="best guess")
+            axes.set(title=split, xlabel="actions per token")
+        panels[0].set(ylabel="exact match (%)", ylim=(0, 100))
+        figure.legend(
+            *panels[0].get_legend_handles_labels(),
+            loc="outside lower center",
+            ncols=5,
+            frameon=False,
+        )
+        return _svg(figure)
+
+
+def quality_against_latency(evidence: Evidence) -> str | None:
+    if not (evidence.latency and evidence.pooled):
+        return None
+
+    def ratio(condition: Condition, _: pd.DataFrame) -> float | None:
+        return timing["ratio"] if (timing := evidence.timing(condition)) else None
+
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure((10, 4.2), layout="constrained")
+        axes = figure.subplots()
+        edge = frontier(_draw(axes, evidence, evidence.pooled, ratio))
+        axes.step(
+            *zip(*edge, strict=True), where="post", color="black", linewidth=0.7, label="frontier"
+        )
+        axes.set(
+            xlabel="latency per token, in units of the backbone's", ylabel="pooled exact match (%)"
+        )
+        figure.legend(loc="outside right center", frameon=False)
+        return _svg(figure)
+
+
+def frontier(points: list[Point]) -> list[Point]:
+    """The (cost, quality) points that nothing as cheap surpasses."""
+    edge: list[Point] = []
+    for point in sorted(points, key=lambda point: (point[0], -point[1])):
+        if not edge or point[1] > edge[-1][1]:
+            edge.append(point)
+    return edge
+
+
+def _draw(
+    axes: Axes,
+    evidence: Evidence,
+    splits: list[str],
+    cost: Callable[[Condition, pd.DataFrame], float | None],
+) -> list[Point]:
+    """A line for each schedule and a mark for each other system. Oracles are never drawn."""
+    series: dict[str, list[Point]] = defaultdict(list)
+    for condition in evidence.conditions:
+        frame = evidence.select(condition, splits)
+        if (
+            len(frame)
+            and not is_oracle(condition.router)
+            and (x := cost(condition, frame)) is not None
+        ):
+            name = condition.system if condition.router == "none" else " ".join(condition[:2])
+            series[name].append((x, 100 * frame["correct"].mean()))
+    for number, (name, points) in enumerate(series.items()):
+        is_ours = name == "prisme value"
+        is_line = len(points) > 1
+        marker = "*" if is_ours else "o" if is_line else "sD^v"[number % 4]
+        size = 14 if is_ours else 4 if is_line else 6
+        colour = "black" if is_ours else f"C{number}"
+        axes.plot(
+            *zip(*points, strict=True),
+            marker=marker,
+            markersize=size,
+            color=colour,
+            label=name,
+            zorder=2 + is_ours,
+            linestyle="-" if is_line else "",
+        )
+    return [point for points in series.values() for point in points]
+
+
+def _svg(figure: Figure) -> str:
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata={"Date": None})
+    return text.getvalue()

@@ -1,0 +1,60 @@
+"""A table of text, and its forms for the terminal, Markdown and LaTeX. Cells stay text in all."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import rich.table
+from rich import box
+from rich.text import Text
+from tabulate import LATEX_ESCAPE_RULES, tabulate
+
+from ..terminal import printable
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    note: str = ""
+    text_columns: int = 1  # the rest hold numbers, and align right
+
+    def __rich__(self) -> rich.table.Table:
+        table = rich.table.Table(
+            title=Text(self.title), caption=Text(self.note), box=box.SIMPLE_HEAD, pad_edge=False
+        )
+        table.title_justify = table.caption_justify = "left"
+        for number, name in enumerate(self.columns):
+            side = "left" if number < self.text_columns else "right"
+            table.add_column(Text(printable(name)), justify=side, overflow="fold")  # type: ignore[arg-type]
+        for row in self.rows:
+            table.add_row(*(Text(printable(cell)) for cell in row))
+        return table
+
+    def markdown(self) -> str:
+        def escaped(text: str) -> str:
+            return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", printable(text))
+
+        return (
+            f"## {self.title}\n\n{self._tabulated('pipe', escaped)}\n\n{self.note}".strip() + "\n"
+        )
+
+    def latex(self) -> str:
+        caption = f"{self.title}. {self.note}".strip().translate(str.maketrans(LATEX_ESCAPE_RULES))
+        body = self._tabulated("latex_booktabs", printable)
+        return f"\\begin{{table}}\n\\caption{{{caption}}}\n{body}\n\\end{{table}}\n"
+
+    def _tabulated(self, style: str, clean: Callable[[str], str]) -> str:
+        sides = ["left" if n < self.text_columns else "right" for n in range(len(self.columns))]
+        cells = [list(map(clean, row)) for row in self.rows]
+        header = list(map(clean, self.columns))
+        return tabulate(cells, header, style, colalign=sides, disable_numparse=True)
+
+
+def percent(share: float | None) -> str:
+    return number(None if share is None else 100 * share, 1)
+
+
+def number(value: float | None, digits: int = 2) -> str:
+    return "-" if value is None or value != value else f"{value:,.{digits}f}"

@@ -1,0 +1,1 @@
+"""Measuring a system: generation, cross-entropy, oracles, latency and operation counts."""

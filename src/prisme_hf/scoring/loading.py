@@ -1,0 +1,125 @@
+"""Finding and loading models, tokenizers and adapters, from a folder or the Hub."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from peft import PeftConfig, PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from safetensors import SafetensorError
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import cached_file
+
+from ..data import prompting as prompting_module
+from ..data.prompting import Prompting
+from ..errors import PrismeError
+from ..model import PrismeAdapterConfig
+from ..model.backbone import shallow_copy
+from ..model.conversion import from_adapter
+from ..ranks import world
+from ..storage import sha256_file, sha256_json
+from .system import System
+
+
+def load_system(name: str | os.PathLike[str]) -> System:
+    """A PRISME checkpoint, any causal LM, or any PEFT adapter."""
+    name = resolve_name(name)
+    model = load_model(name)
+    has_tokenizer = _find(name, "tokenizer_config.json")
+    tokenizer = load_tokenizer(name if has_tokenizer or not is_adapter(name) else _base_of(name))
+    stored = _find(name, prompting_module.FILE)
+    prompting = Prompting.load(Path(stored)) if stored else Prompting.for_tokenizer(tokenizer)
+    return System(model, tokenizer, prompting)
+
+
+def load_model(
+    name: str, dtype: str | None = None, backbone: PreTrainedModel | None = None
+) -> PreTrainedModel:
+    """Ready to score. A PRISME adapter is put on `backbone` if one is given, and shares it."""
+    if not is_adapter(name):
+        return load_lm(name, dtype).eval()
+    if not _find(name, "adapter_model.safetensors"):
+        raise PrismeError(f"{name} has no adapter_model.safetensors, and no pickle is loaded")
+    if isinstance(PeftConfig.from_pretrained(name), PrismeAdapterConfig):
+        lm = shallow_copy(backbone) if backbone else load_lm(_base_of(name), dtype)
+        return from_adapter(PeftModel.from_pretrained(lm, name))
+    adapted = PeftModel.from_pretrained(load_lm(_base_of(name), dtype), name).eval()
+    if adapted.active_peft_config.is_prompt_learning:
+        raise PrismeError("prompt-learning adapters cannot be scored here; give their predictions")
+    # Merging into half-precision weights would round some of the adapter away.
+    lm = adapted.get_base_model()
+    return merged(lm) if lm.dtype == torch.float32 else lm
+
+
+def merged(lm: PreTrainedModel) -> PreTrainedModel:
+    """As for deployment, so that a baseline pays no latency that it need not."""
+    for name, layer in list(lm.named_modules()):
+        if isinstance(layer, BaseTunerLayer):
+            with suppress(NotImplementedError):  # not every method can be merged
+                layer.merge()
+                lm.set_submodule(name, layer.get_base_layer())
+    return lm
+
+
+def load_lm(name: str | os.PathLike[str], dtype: str | None = None) -> PreTrainedModel:
+    """On this process's device. By default a CPU gets float32, since most are slow in any other."""
+    device = world().device
+    dtype = dtype or ("float32" if device.type == "cpu" else "auto")
+    try:
+        model = AutoModelForCausalLM.from_pretrained(
+            resolve_name(name), dtype=dtype, use_safetensors=True
+        )
+    except SafetensorError as error:
+        raise PrismeError(f"the weights of {name} are damaged: {error}") from None
+    return model.to(device)
+
+
+def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
+    return AutoTokenizer.from_pretrained(name)
+
+
+def resolve_name(name: str | os.PathLike[str]) -> str:
+    """A folder's absolute path, or a Hub name. A mistyped path is not sent to the Hub."""
+    text = os.fspath(name)
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if not holds_weights(path):
+            raise PrismeError(f"{text} holds no model; in a run folder, look under seed-N/")
+        return str(path.resolve())
+    is_path = path.is_absolute() or text.startswith(".") or text.count("/") > 1
+    if is_path or path.exists() or ("/" in text and path.parent.is_dir()):
+        raise PrismeError(f"{text} is not a model's folder")
+    return text
+
+
+def holds_weights(folder: Path) -> bool:
+    return any((folder / file).exists() for file in ("config.json", "adapter_config.json"))
+
+
+def is_adapter(name: str) -> bool:
+    return bool(_find(name, "adapter_config.json") and not _find(name, "config.json"))
+
+
+def identify(name: str) -> dict[str, str | None]:
+    """A downloaded or local model's Hub commit, and the hash of its weights' files."""
+    folder = Path(cached_file(resolve_name(name), "config.json")).parent
+    hashes = [sha256_file(path) for path in sorted(folder.glob("*.safetensors"))]
+    revision = folder.name if folder.parent.name == "snapshots" else None
+    return {"name": name, "revision": revision, "sha256": sha256_json(hashes)}
+
+
+def _base_of(adapter: str) -> str:
+    return PeftConfig.from_pretrained(adapter).base_model_name_or_path
+
+
+def _find(name: str, file: str) -> str | None:
+    try:
+        return cached_file(name, file)
+    except OSError:  # if the whole repository is missing, loading it says so
+        return None

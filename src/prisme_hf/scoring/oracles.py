@@ -1,0 +1,88 @@
+"""Oracles: try every route against the target. They are ceilings, and no router can select them.
+
+The best of many noisy tries gains something even where the tries mean nothing. So each oracle has
+a control that picks among as many random perturbations, of the same size, of the mean result.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.examples import Example
+from ..model.attention import AttentionInputs
+from ..model.editor import Editor
+from ..model.memory import Memory
+from ..model.settings import SLOTS
+from ..model.workspace import Workspace
+from ..ranks import map_shared
+from ..training.forcing import final_states, score_tokens, scored_workspaces
+from .prediction import Prediction
+from .system import Dial, System
+
+PAIRS = (~torch.eye(SLOTS, dtype=torch.bool)).nonzero()  # [240, 2]
+_BRANCHES_AT_ONCE = 4
+
+
+def is_oracle(router: str) -> bool:
+    return router.startswith("oracle")
+
+
+@torch.no_grad()
+def consult_oracle(
+    system: System, examples: Sequence[Example], steps: int
+) -> dict[Dial, list[Prediction]]:
+    """Teacher-forced results of the best route of `steps` actions, and of its control."""
+    lm = system.backbone
+    editor = system.model.editor
+    rows = system.prompting.encode(system.tokenizer, examples)
+
+    def run(number: int) -> list[Prediction]:
+        batch = rows.batch(np.array([number])).to(lm.device)
+        memory, chunks = scored_workspaces(lm, editor, batch, final_states(lm, batch))
+        generator = torch.Generator().manual_seed(number)
+        best: tuple[list[tuple[float, bool]], ...] = ([], [])
+        for token in (token for chunk in chunks for token in chunk.split(1)):
+            totals = all_routes(editor, memory, token, steps)
+            centre = totals.mean(0)
+            noise = torch.randn(totals.shape, generator=generator)
+            perturbed = centre + noise.to(totals) * (totals - centre).square().mean().sqrt()
+            target = batch.targets[token.row, token.column].expand(len(totals))
+            for found, tries in zip(best, (totals, perturbed), strict=True):
+                losses, right = score_tokens(lm, token.hidden + editor.shift(tries), target)
+                found.append((float(losses.min()), bool(right[losses.argmin()])))
+        return [_as_prediction(system, examples[number], found, steps) for found in best]
+
+    name = f"oracle{steps}"
+    oracle, control = zip(*map_shared(run, range(len(examples)), name), strict=True)
+    return {Dial(name, steps): list(oracle), Dial(f"{name}-noise", steps): list(control)}
+
+
+def all_routes(editor: Editor, memory: Memory, workspace: Workspace, steps: int) -> Tensor:
+    """sum(Z) after every route of `steps` actions: [tokens * 240 ** steps, w]."""
+    if steps == 0:
+        return workspace.total
+    totals = []
+    for branches in workspace.split(_BRANCHES_AT_ONCE):
+        device = branches.index.device
+        copies = branches.select(
+            torch.arange(len(branches), device=device).repeat_interleave(len(PAIRS))
+        )
+        source, target = PAIRS.to(device).repeat(len(branches), 1).unbind(1)
+        text = AttentionInputs.of(memory, copies.row, copies.column)
+        after = editor.act(copies, editor.fixed_terms(copies, text), source, target)
+        totals.append(all_routes(editor, memory, after.workspace, steps - 1))
+    return torch.cat(totals)
+
+
+def _as_prediction(
+    system: System, example: Example, tokens: list[tuple[float, bool]], steps: int
+) -> Prediction:
+    losses, right = zip(*tokens, strict=True)
+    answer = system.prompting.reference(example.answer)
+    count = len(tokens) - 1
+    prediction = answer if all(right) else None
+    return Prediction(
+        example.id, None, prediction, answer, float(np.mean(losses)), count, count * steps, steps
+    )

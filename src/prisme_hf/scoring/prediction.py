@@ -1,0 +1,52 @@
+"""One system's answer to one example, and many of them as a row of results."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from ..tasks.metrics import is_match, token_f1
+from .statistics import share_interval
+from .system import Dial
+
+
+@dataclass(frozen=True)
+class Prediction:
+    id: str
+    text: str | None  # as generated; None for plain text, which has only a loss
+    prediction: str | None  # the final answer found in it
+    answer: str | None
+    loss: float | None  # the reference answer's, per token, the stop token included
+    tokens: int = 0  # generated before the stop token
+    actions: int = 0  # spent on those
+    stop_actions: int | None = None  # spent on the stop token; None if none came
+    cut_short: bool = False
+
+    @property
+    def correct(self) -> bool:
+        return is_match(self.prediction, self.answer)
+
+
+Predictions = Mapping[Dial, Sequence[Prediction]]
+
+
+def summarise(predictions: Sequence[Prediction]) -> dict[str, Any]:
+    """Actions are per generated token. A figure that the predictions cannot give is None."""
+    losses = [p.loss for p in predictions if p.loss is not None]
+    summary = {"items": len(predictions), "loss": fmean(losses) if losses else None}
+    if not (asked := [p for p in predictions if p.answer is not None]):
+        return summary | {"exact_match": None, "mean_actions": None}
+    correct = sum(p.correct for p in asked)
+    low, high = share_interval(correct, len(asked))
+    tokens = sum(p.tokens for p in asked)
+    actions = sum(p.actions for p in asked)
+    stops = [p.stop_actions for p in asked if p.stop_actions is not None]
+    return summary | {
+        "exact_match": correct / len(asked),
+        "exact_match_low": low,
+        "exact_match_high": high,
+        "token_f1": fmean(token_f1(p.prediction, p.answer) for p in asked),
+        "mean_actions": actions / max(1, tokens),
+        "mean_actions_with_eos": (actions + sum(stops)) / max(1, tokens + len(stops)),
+        "cut_short": fmean(p.cut_short for p in asked),
+    }

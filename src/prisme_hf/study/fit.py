@@ -1,0 +1,193 @@
+"""`prisme fit`: a study of a user's model and data, with the adapter at the top of its folder."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rich.console import Group
+
+from ..config.study import CONTROLLER_RECIPE, StudyConfig
+from ..data.prompting import require_fit
+from ..data.rows import TokenRows
+from ..errors import PrismeError
+from ..model.backbone import context_length, require_supported
+from ..ranks import claimed, on_first_rank
+from ..report.build import Report
+from ..schema import validated
+from ..scoring.loading import is_adapter, load_lm, load_tokenizer, resolve_name
+from ..scoring.statistics import Interval
+from ..storage import sha256_json
+from ..systems.registry import BACKBONE, SUBJECT, check_systems
+from ..tasks.metrics import Metric, Scorer
+from ..tasks.partition import HELD_OUT
+from ..tasks.sources import Source, source_name
+from ..tasks.user import UserTask
+from ..terminal import say
+from ..training.states import DEFAULT_CAP_GB
+from . import fit_folder
+from .folder import Run
+from .report import write_report
+from .run import run_stages
+
+MAX_SEEDS = 100
+_CHECKS = 12  # on the validation rows, in a whole run of stage B
+_PATIENCE = 4  # a third of the run, since several hops are learned late and suddenly
+_MICRO_TOKENS = 2048
+_FEWEST_FOR_A_PART = 200
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """`rows` are held-out scores, in the form of a run's results; `frozen` is the model before."""
+
+    folder: Path
+    rows: list[dict[str, Any]]
+    seconds: dict[str, float]  # of training one seed, by system
+    lora_difference: Interval | None = None  # PRISME at its default dial, minus LoRA
+    comparisons: list[dict[str, Any]] = field(default_factory=list)
+    _report: Report | None = field(default=None, repr=False, compare=False)
+
+    def __rich__(self) -> Any:
+        return Group(*self._report.summary if self._report else ())
+
+
+def fit(
+    model: str | os.PathLike[str],
+    data: Source,
+    out: str | os.PathLike[str],
+    *,
+    steps: int = 600,
+    batch_size: int = 32,
+    learning_rate: float = 1e-3,
+    seed: int = 1,
+    eval_data: Source | Mapping[str, Source] | None = None,
+    max_examples: int | None = None,
+    prompt_column: str | None = None,
+    answer_column: str | None = None,
+    answer_pattern: str | None = None,
+    max_new_tokens: int | None = None,
+    chat: bool | None = None,
+    compare: str | Sequence[str] | None = None,
+    lora_learning_rate: float = 2e-3,
+    states_dir: str | os.PathLike[str] | None = None,
+    states_cap_gb: float = DEFAULT_CAP_GB,
+    seeds: int = 1,
+    metrics: Sequence[Metric] = (),
+    dtype: str | None = None,
+    **settings: Any,
+) -> FitResult:
+    """Train an adapter into `out`, or go on where the same call stopped.
+
+    `data` is a file, a folder, a Hub dataset, "suite" or a list of rows; `eval_data` is one too, or
+    several by name. Each system in `compare` trains beside PRISME, at `seeds` seeds that count up
+    from `seed`. Other keywords set the editor.
+    """
+    out = Path(out)
+    if not 1 <= seeds <= MAX_SEEDS:
+        raise PrismeError(f"seeds is how many to train, from 1 to {MAX_SEEDS}, not {seeds}")
+    rivals = compare.replace(",", " ").split() if isinstance(compare, str) else compare or ()
+    splits = _named_splits(eval_data)
+    draws = max(1, min(steps * batch_size, 10**9))
+    chosen = {
+        "name": "fit",
+        "seeds": list(range(seed, seed + seeds)),
+        "systems": list(dict.fromkeys([BACKBONE, SUBJECT, *rivals])),
+        "task": {
+            "data": source_name(data),
+            "eval_data": {name: source_name(source) for name, source in splits.items()},
+            "max_examples": max_examples,
+            "prompt_column": prompt_column,
+            "answer_column": answer_column,
+            "answer_pattern": answer_pattern,
+            "max_new_tokens": max_new_tokens,
+            "chat": chat,
+        },
+        # The states of rows that training never draws would be wasted.
+        "data": {
+            "adapter_items": draws,
+            "controller_items": max(_FEWEST_FOR_A_PART, draws // 4),
+            "calibration_items": max(_FEWEST_FOR_A_PART, draws // 4),
+        },
+        "backbone": {"pretrained": source_name(model), "seed": seed, "dtype": dtype},
+        "editor": settings,
+        "adapter_training": {
+            "steps": steps,
+            "batch_size": batch_size,
+            "learning_rate": learning_rate,
+            "check_every": max(25, steps // _CHECKS),
+            "patience": _PATIENCE,
+            "micro_tokens": _MICRO_TOKENS,
+        },
+        "controller_training": {"steps": min(steps, CONTROLLER_RECIPE.steps)},
+        "lora": {"learning_rate": lora_learning_rate},
+        "evaluation": {"schedules": ["uniform"], "adaptive": ["value"]},
+        "states_cap_gb": states_cap_gb,
+    }
+    config = validated(StudyConfig, chosen)
+    check_systems(config)
+    assert config.task
+    task = UserTask(
+        out / "data" / "task", config.task, config.data, Scorer(metrics), (data, splits)
+    )
+    rows = _checked_rows(task, config)
+    request = fit_folder.request(config, sha256_json([part.digest() for part in rows.values()]))
+    config = on_first_rank(lambda: fit_folder.adopt(out, config, request, len(rows["training"])))
+    run = Run(out, config, task, Path(states_dir or out / "work" / "states"))
+    with claimed(out):
+        on_first_rank(lambda: fit_folder.prepare(run, request))
+        run_stages(run)
+        return on_first_rank(lambda: _conclude(run))
+
+
+def _named_splits(eval_data: Any) -> Mapping[str, Source]:
+    if isinstance(eval_data, Mapping):
+        return eval_data
+    return {} if eval_data is None else {HELD_OUT: eval_data}
+
+
+def _checked_rows(task: UserTask, config: StudyConfig) -> dict[str, TokenRows]:
+    """Each part as tokens. Bad data, and then a bad model, are refused before any writing."""
+    everything = [example for part in task.examples.values() for example in part]
+    answers = [example.answer.strip() for example in everything[:8] if example.prompt]
+    if answers:
+        task.scorer(answers, answers)
+    name = resolve_name(str(config.backbone.pretrained))
+    if is_adapter(name):
+        raise PrismeError(f"{name} is an adapter; name a whole model (merge a LoRA into its base)")
+    tokenizer = load_tokenizer(name)
+    prompting = task.prompting(tokenizer)
+    rows = {part: prompting.encode(tokenizer, group) for part, group in task.examples.items()}
+    lm = load_lm(name, config.backbone.dtype)
+    require_supported(lm)
+    lengths = [length for part in rows.values() for length in part.lengths.tolist()]
+    require_fit(everything, lengths, context_length(lm))
+    largest = max(int(part.ids.max()) for part in rows.values())
+    if largest >= lm.get_input_embeddings().num_embeddings:
+        token = tokenizer.decode([largest])
+        raise PrismeError(f"{name} has no embedding for its tokenizer's token {token!r}")
+
+    training = rows["training"]
+    if (reach := config.data.adapter_items) < len(training):
+        say(f"these steps reach {reach:,} of {len(training):,} training examples")
+    prompt, answer = map(tokenizer.decode, training.halves(0))
+    sizes = ", ".join(f"{len(group):,} {part.replace('_', '-')}" for part, group in rows.items())
+    say(f"{sizes} examples. One as the model sees it, with the loss on what is in [[ ]]:")
+    say(f"{prompt}[[{answer}]]")
+    return rows
+
+
+def _conclude(run: Run) -> FitResult:
+    report = write_report(run)
+    fit_folder.export(run)
+    results = report.results
+    difference = results["lora_difference"]
+    return FitResult(
+        run.folder,
+        [row for row in results["rows"] if (row["system"], row["seed"]) in run.jobs],
+        results["seconds"],
+        difference and Interval(**difference),
+        results["comparisons"],
+        report,
+    )

@@ -1,0 +1,109 @@
+"""What a fit's folder has beyond a run's: a request that identifies it, and the adapter on top.
+
+Unlike a run, a fit may be called again with other seeds, rivals, or ways of scoring.
+"""
+
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ..config.loading import CONFIG, load_config
+from ..config.study import StudyConfig
+from ..errors import PrismeError
+from ..migrate import FORMAT_1_EDITOR, FORMAT_1_RECIPE
+from ..storage import move_into, read_json, write_json, write_text
+from ..systems.registry import SUBJECT, SYSTEMS, Job
+from ..tasks.user import UserTask
+from .data import build_data
+from .folder import Run, require_ours
+
+REQUEST = "fit.json"
+_FORMAT_1_LORA_EPOCHS = 3
+
+
+def request(config: StudyConfig, data_digest: str) -> dict[str, Any]:
+    """All that decides the first seed's adapter."""
+    training = config.adapter_training.model_dump() | config.editor | {"seed": config.seeds[0]}
+    backbone = config.backbone
+    return {
+        "model": backbone.pretrained,
+        "dtype": backbone.dtype,
+        "data": data_digest,
+        "training": training,
+    }
+
+
+def adopt(out: Path, config: StudyConfig, asked: dict[str, Any], rows: int) -> StudyConfig:
+    """The config under which `out` goes on. A folder that holds another fit is refused."""
+    require_ours(out, REQUEST)
+    if not (out / REQUEST).exists():
+        return config
+    stored = read_json(out / REQUEST)
+    stored["training"] = FORMAT_1_RECIPE | FORMAT_1_EDITOR | stored["training"]
+    # The caller does not choose these, so a fit keeps those that it began with.
+    kept = {key: stored["training"][key] for key in FORMAT_1_RECIPE}
+    asked = asked | {"training": asked["training"] | kept}
+    if changed := [key for key in asked if asked[key] != stored.get(key)]:
+        raise PrismeError(
+            f"{out} holds a fit with other {changed[0]} settings; choose a new folder"
+        )
+    recipe = config.adapter_training.model_copy(update=kept)
+    lora = config.lora
+    if not recipe.check_every:  # begun by format 1, which limited LoRA instead of stopping it
+        steps = math.ceil(_FORMAT_1_LORA_EPOCHS * rows / recipe.batch_size)
+        lora = lora.model_copy(update={"steps": min(recipe.steps, steps)})
+    if (out / CONFIG).exists() and "lora" not in config.systems:
+        lora = load_config(out).lora  # an earlier call's LoRA stays as it is
+    return config.model_copy(update={"adapter_training": recipe, "lora": lora})
+
+
+def prepare(run: Run, asked: dict[str, Any]) -> None:
+    """Make the folder a run of this config, less whatever the config has outdated."""
+    out = run.folder
+    assert isinstance(run.task, UserTask)
+    if not (out / REQUEST).exists():
+        write_json(out / REQUEST, asked)
+    before = load_config(out) if (out / CONFIG).exists() else None
+    if before is None:
+        _move_format_1_work(run)
+    elif before.lora != run.config.lora:
+        _discard_lora(run)
+    if before and (before.task != run.config.task or run.task.has_changed()):
+        shutil.rmtree(out / "predictions", ignore_errors=True)
+        run.task.build()
+        build_data(run)
+        for path in out.glob("seed-*/*/"):
+            run.inputs.prompting.save(path)
+    write_text(out / CONFIG, run.config.to_yaml())
+
+
+def export(run: Run) -> None:
+    """Copy the first seed's adapter to the top, and gather all predictions in one file."""
+    seed = run.config.seeds[0]
+    for system, folder in ((SUBJECT, run.folder), ("lora", run.folder / "lora")):
+        if system in run.config.systems:
+            with move_into(folder, last="adapter_config.json") as scratch:
+                shutil.copytree(run.model(Job(system, seed)), scratch)
+    paths = [run.predictions(split, job) for split in run.task.split_names() for job in run.jobs]
+    write_text(run.folder / "predictions.jsonl", "".join(path.read_text() for path in paths))
+
+
+def _discard_lora(run: Run) -> None:
+    for system in (name for name in SYSTEMS if SYSTEMS[name].section == "lora"):
+        for pattern in (f"seed-*/{system}", f"work/{system}.seed-*"):
+            for folder in run.folder.glob(pattern):
+                shutil.rmtree(folder)
+        for path in run.folder.glob(f"predictions/*/{system}.seed-*"):
+            path.unlink()
+
+
+def _move_format_1_work(run: Run) -> None:
+    """Format 1 had one seed, and kept its checkpoints directly under work/."""
+    seed = run.config.seeds[0]
+    moves = {stage: run.work(Job(SUBJECT, seed)) / stage for stage in "BCD"}
+    moves[f"lora-{run.config.lora.learning_rate:g}"] = run.work(Job("lora", seed)) / "B"
+    for name, target in moves.items():
+        if (source := run.folder / "work" / name).exists():
+            target.parent.mkdir(exist_ok=True)
+            source.rename(target)

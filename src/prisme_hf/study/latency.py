@@ -1,0 +1,48 @@
+"""The latencies on which a study's verdicts rest, from its first seed."""
+
+from typing import Any
+
+import torch
+
+from ..scoring.latency import Contender, time_decoding
+from ..scoring.loading import merged
+from ..storage import exclusive, write_json
+from ..terminal import say
+from .environment import environment
+from .folder import WAIT_SECONDS, Run
+from .score import open_system
+
+
+def measure_latency(run: Run) -> None:
+    with exclusive(run.folder / "work" / "bench", WAIT_SECONDS):
+        if run.latency.exists():
+            return
+        if not all(run.model(job).exists() for job in run.jobs):  # a job may be training now
+            say("latency is measured once every system is trained")
+            return
+        prompting = run.inputs.prompting
+        prompts = prompts_of(run, run.config.evaluation.latency_items)
+        rows = time_decoding(
+            contenders_of(run), prompts, prompting.max_new_tokens, prompting.stop_token_ids
+        )
+        write_json(run.latency, described(rows))
+
+
+def contenders_of(run: Run) -> list[Contender]:
+    """The backbone first."""
+    firsts = [job for job in run.jobs if job.seed == run.config.seeds[0] or not job.spec.is_seeded]
+    models = {job: merged(open_system(run, job).model) for job in firsts}
+    return [
+        Contender(job.system, dial, "stock", model)
+        for job, model in models.items()
+        for dial in job.spec.dials(run.config)
+    ]
+
+
+def prompts_of(run: Run, count: int) -> list[list[int]]:
+    prompts = [example.prompt for example in run.task.timed_examples()[:count]]
+    return run.inputs.prompting.encode_prompts(run.inputs.tokenizer, prompts)
+
+
+def described(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"rows": rows, "threads": torch.get_num_threads(), **environment()}

@@ -1,0 +1,88 @@
+"""The token rows that systems are handed, from the task and the corpus."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from ..config.study import StudyConfig
+from ..data.corpus import open_part
+from ..data.examples import Example
+from ..data.prompting import Prompting, require_fit
+from ..data.rows import TokenRows
+from ..errors import PrismeError
+from ..protocol.seal import Protocol
+from ..tasks.task import Part, Task
+from ..training.recipe import Recipe
+from ..training.stream import TrainingRows
+from .sizing import decoder_config
+
+
+@dataclass
+class Inputs:
+    """Each part is read and tokenised when first wanted."""
+
+    config: StudyConfig
+    task: Task
+    tokenizer: PreTrainedTokenizerBase
+    corpus: Path
+    _rows: dict[Part, TokenRows] = field(default_factory=dict)
+
+    @cached_property
+    def prompting(self) -> Prompting:
+        return self.task.prompting(self.tokenizer)
+
+    @cached_property
+    def examples(self) -> dict[Part, list[Example]]:
+        return self.task.parts()
+
+    def rows(self, part: Part) -> TokenRows:
+        if part not in self._rows:
+            self._rows[part] = self.encode(self.examples[part])
+        return self._rows[part]
+
+    def encode(self, examples: list[Example]) -> TokenRows:
+        rows = self.prompting.encode(self.tokenizer, examples)
+        context = getattr(decoder_config(self.config), "max_position_embeddings", None)
+        require_fit(examples, rows.lengths.tolist(), context)
+        return rows
+
+    def backbone_rows(self) -> TrainingRows:
+        return self._with_depths("backbone", self._windows(self.config.backbone_training))
+
+    def adapter_rows(self) -> TrainingRows:
+        use = self.config.data
+        text = self._adapter_windows
+        used = text and text[: -use.controller_windows][: use.adapter_windows]
+        return self._with_depths("training", used)
+
+    def controller_rows(self) -> TrainingRows:
+        text = self._adapter_windows
+        withheld = text and text[-self.config.data.controller_windows :]
+        return TrainingRows(self.rows("controller"), None, withheld)
+
+    def held_out_text(self, part: str, protocol: Protocol | None = None) -> TokenRows:
+        ids = open_part(self.corpus, part, protocol)
+        windows = TokenRows.windows(ids, self.config.adapter_training.text_length)
+        if not len(windows):
+            raise PrismeError(f"the corpus is too small: {part}.bin has only {len(ids)} tokens")
+        return windows[: self.config.evaluation.text_windows]
+
+    def _with_depths(self, part: Part, text: TokenRows | None) -> TrainingRows:
+        depths = np.array([example.tags.get("depth", 1) for example in self.examples[part]])
+        return TrainingRows(self.rows(part), depths, text)
+
+    @cached_property
+    def _adapter_windows(self) -> TokenRows | None:
+        use = self.config.data
+        text = self._windows(self.config.adapter_training, use.scored_per_window)
+        if text is not None and len(text) <= use.controller_windows:
+            raise PrismeError(f"data.controller_windows must be less than the corpus's {len(text)}")
+        return text and text[np.random.default_rng(0).permutation(len(text))]
+
+    def _windows(self, recipe: Recipe, scored: int | None = None) -> TokenRows | None:
+        if not recipe.text_rows:
+            return None
+        return TokenRows.windows(open_part(self.corpus, "train"), recipe.text_length, scored)

@@ -1,0 +1,129 @@
+"""The sparse editor and its controller: stages B to D."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from ..config.study import StudyConfig
+from ..model import PrismeForCausalLM
+from ..model.conversion import to_adapter
+from ..ranks import in_lockstep, on_first_rank
+from ..scoring.operations import Operations
+from ..scoring.system import Dial
+from ..training.calibration import calibrate
+from ..training.clock import Clock
+from ..training.control import ControllerObjective
+from ..training.editing import EditorObjective
+from ..training.loop import train
+from ..training.sharding import load_sharded
+from ..training.states import StateStore
+from ..training.stream import Stream
+from .registry import register_system
+from .sizing import editor_parameters, planned_tokens
+from .spec import Cost, Setup, Stages, SystemSpec
+
+TYPICAL_CONTEXT = 40  # tokens of a suite prompt, for operation counts
+ANSWER_TOKENS = 2  # of a suite item, for estimates
+SCRIPTED_ACTIONS = 2  # of an untrained controller, when it is timed
+
+
+@register_system
+class Prisme(SystemSpec):
+    name = "prisme"
+    inference = "one pass, then 0-8 actions"
+    stages = ("B", "C", "D")
+    is_size_matched = True
+    reads_frozen_states = True
+    has_oracles = True
+    kind: str | None = None  # of editor; by default the config's
+
+    def build(self, setup: Setup) -> PrismeForCausalLM:
+        backbone = load_sharded(setup.backbone) if in_lockstep() else setup.load_backbone()
+        return self._attach(setup.config, backbone, setup.seed)
+
+    def train(self, model: PrismeForCausalLM, setup: Setup) -> Stages:
+        """A stage that has already finished only loads its checkpoint."""
+        inputs = setup.inputs
+        stages = self._train_editor(model, setup)
+        if setup.until != "B":
+            recipe = setup.config.controller_training
+            objective = ControllerObjective(model, inputs.controller_rows(), recipe, setup.seed)
+            stages["C"] = train(objective, recipe, setup.job.part("C"))
+        if setup.until == "D":
+            clock = Clock(setup.job.part("D").folder)
+            chosen = calibrate(model, inputs.rows("calibration"))
+            on_first_rank(clock.record)
+            stages["D"] = clock.read() | {"complete": True, "chosen": chosen}
+        model.editor.requires_grad_()
+        return stages
+
+    def export(self, model: PrismeForCausalLM, setup: Setup) -> Any:
+        if in_lockstep():  # saving reads the backbone's weights, to sign the adapter
+            backbone = AutoModelForCausalLM.from_pretrained(setup.backbone)
+            whole = PrismeForCausalLM.from_backbone(backbone, **model.config.editor_settings())
+            whole.editor.load_state_dict(model.editor.state_dict())
+            model = whole
+        return to_adapter(model) if setup.config.backbone.pretrained else model
+
+    def record(self, model: PrismeForCausalLM, stages: Stages) -> dict[str, Any]:
+        operations = asdict(Operations.of(model, TYPICAL_CONTEXT))
+        return super().record(model, stages) | {"operations": operations}
+
+    def dials(self, config: StudyConfig) -> list[Dial]:
+        spec = config.evaluation
+        # Budget 0 repeats the backbone's scores. Only the pre-registered claims need it shown.
+        dials = [] if config.task else [Dial(spec.schedules[0], 0)]
+        dials += [Dial(router, n) for router in spec.schedules for n in spec.budgets if n]
+        return dials + [Dial(router, max(spec.budgets)) for router in spec.adaptive]
+
+    def cost(self, config: StudyConfig) -> Cost:
+        recipe = config.adapter_training
+        added = editor_parameters(config, config.backbone.width, self.kind or "sparse")
+        tokens = planned_tokens(recipe)
+        text_scored = recipe.text_rows * config.data.scored_per_window
+        scored = recipe.steps * (recipe.batch_size * ANSWER_TOKENS + text_scored)
+        head = config.backbone.width * config.backbone.vocab_size
+        operations = 2 * added * tokens + (16 * added + 4 * head) * scored
+        return Cost(added, recipe.steps, tokens, operations)
+
+    @torch.no_grad()
+    def for_timing(self, config: StudyConfig, backbone: PreTrainedModel) -> PrismeForCausalLM:
+        """Untrained routers decide nothing. Entropy and norm get their worst case, never stopping;
+        the controller does all its work, and is wired to stop after two actions."""
+        model = self._attach(config, backbone, seed=0)
+        model.config.update({"entropy_threshold": 0.0, "norm_threshold": 0.0})
+        controller = model.editor.controller
+        controller.step[:, 0] = -100
+        controller.step[:SCRIPTED_ACTIONS, 0] = 100
+        controller.mix.weight[0] = 0
+        controller.mix.bias[0] = 0
+        controller.predict.weight[0, 0] = 1
+        return model
+
+    def _attach(self, config: StudyConfig, backbone: Any, seed: int) -> PrismeForCausalLM:
+        settings = config.editor | {
+            "editor": self.kind or config.editor["editor"],
+            "route_seed": config.editor["route_seed"] or seed,
+        }
+        torch.manual_seed(seed)  # again, since loading a backbone may draw numbers
+        return PrismeForCausalLM.from_backbone(backbone, **settings)
+
+    def _train_editor(self, model: PrismeForCausalLM, setup: Setup) -> Stages:
+        recipe = setup.config.adapter_training
+        data = setup.inputs.adapter_rows()
+        validation = [setup.inputs.rows("validation")] if recipe.check_every else []
+        clock = Clock(setup.job.part("states").folder)  # for the caps
+        room = setup.config.states_cap_gb
+        stores = []
+        for rows in [*data.sources, *validation]:
+            stores.append(StateStore(model.backbone, rows, setup.states, room))
+            room -= stores[-1].stored_gb
+        on_first_rank(clock.record)
+        # Every editor is charged for the states, though only the first computes them.
+        cost = {key: sum(store.cost[key] for store in stores) for key in stores[0].cost}
+        stream = Stream(data, recipe, model.config.training_budgets, setup.seed)
+        objective = EditorObjective(model, stream, stores, stores[-1] if validation else None)
+        stage = train(objective, recipe, setup.job.part("B"))
+        return {"states": cost | {"complete": True}, "B": stage}

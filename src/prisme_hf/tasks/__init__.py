@@ -1,0 +1,1 @@
+"""What systems are trained and scored on: the suite, or a user's data."""

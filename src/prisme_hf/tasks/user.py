@@ -1,0 +1,155 @@
+"""A user's data as a study's task."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, field_validator
+from transformers import PreTrainedTokenizerBase
+
+from ..data.examples import Columns, Example
+from ..data.prompting import Prompting, compile_pattern
+from ..errors import PrismeError, unknown
+from ..protocol.seal import Protocol
+from ..schema import Count, Section
+from ..storage import read_json, sha256_json, write_json
+from .metrics import Scorer
+from .partition import HELD_OUT, partition
+from .sources import Source, read_examples
+from .task import VALIDATION_ITEMS, DataUse, Part, Task
+
+MANIFEST = "manifest.json"
+_LEARNED_FROM = ("training", "controller", "calibration")
+
+
+class TaskSpec(Section):
+    """Where a user's examples are, and how to read and score them."""
+
+    data: str
+    # Splits to score, by name. With none, a tenth of `data` is held out.
+    eval_data: dict[Annotated[str, Field(pattern=r"^\w[\w.-]{0,63}$")], str] = Field(
+        default_factory=dict
+    )
+    max_examples: Count | None = None
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    answer_pattern: str | None = None
+    max_new_tokens: Count | None = None
+    chat: bool | None = None
+
+    @field_validator("data")
+    @classmethod
+    def _open_to_training(cls, data: str) -> str:
+        if data.startswith(("suite:dev", "suite:test")):
+            raise ValueError(f"{data} cannot be trained or calibrated on; pass it as --eval-data")
+        return data
+
+    @field_validator("eval_data")
+    @classmethod
+    def _named_apart(cls, splits: dict[str, str]) -> dict[str, str]:
+        if taken := splits.keys() & _LEARNED_FROM:
+            raise ValueError(f"a split cannot be named {min(taken)}, as part of the data is")
+        return splits
+
+    @field_validator("answer_pattern")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        if pattern:
+            compile_pattern(pattern)
+        return pattern
+
+
+@dataclass
+class UserTask(Task):
+    """The run keeps the data's hash, and not the data. `sources` stand in for the spec's names."""
+
+    folder: Path
+    spec: TaskSpec
+    use: DataUse
+    scorer: Scorer = field(default_factory=Scorer)
+    sources: tuple[Source, Mapping[str, Source]] | None = None
+
+    dataset = "held-out data"
+    is_preregistered = False
+
+    @cached_property
+    def examples(self) -> dict[str, list[Example]]:
+        """Every part and split in full, read when first wanted."""
+        data, eval_data = self.sources or (self.spec.data, self.spec.eval_data)
+        columns = Columns(self.spec.prompt_column, self.spec.answer_column)
+        splits = {name: read_examples(source, columns) for name, source in eval_data.items()}
+        return partition(read_examples(data, columns)[: self.spec.max_examples], splits)
+
+    def is_built(self) -> bool:
+        return (self.folder / MANIFEST).exists()
+
+    def build(self) -> None:
+        sizes = {name: len(examples) for name, examples in self.examples.items()}
+        write_json(self.folder / MANIFEST, {"sha256": self._present_digest, "examples": sizes})
+
+    def digest(self) -> str:
+        return read_json(self.folder / MANIFEST)["sha256"]
+
+    def has_changed(self) -> bool:
+        return self.is_built() and self.digest() != self._present_digest
+
+    def parts(self) -> dict[Part, list[Example]]:
+        examples = self._unchanged_examples()
+        return {
+            "training": examples["training"][: self.use.adapter_items],
+            "controller": examples["controller"][: self.use.controller_items],
+            "calibration": examples["calibration"][: self.use.calibration_items],
+            "validation": examples["calibration"][:VALIDATION_ITEMS],
+            "all-training": examples["training"] + examples["controller"],
+        }
+
+    def split_names(self, test: bool = False) -> list[str]:
+        if test:
+            raise PrismeError("only the suite has sealed test splits")
+        return list(self.spec.eval_data) or [HELD_OUT]
+
+    def split(self, name: str, protocol: Protocol | None = None) -> list[Example]:
+        if name not in self.split_names():
+            raise unknown("split", name, self.split_names())
+        return self._unchanged_examples()[name]
+
+    def prompting(self, tokenizer: PreTrainedTokenizerBase) -> Prompting:
+        prompting = Prompting.for_tokenizer(tokenizer, self.spec.chat)
+        everything = [example for part in self.examples.values() for example in part]
+        longest = int(prompting.encode(tokenizer, everything).answer_lengths.max())
+        one_line = not any("\n" in example.answer.strip() for example in everything)
+        prompting = replace(
+            prompting,
+            max_new_tokens=self.spec.max_new_tokens or longest + max(2, longest // 4),
+            # The frozen model was never taught to stop, and is not marked down for going on.
+            answer_pattern=self.spec.answer_pattern or ("first-line" if one_line else None),
+        )
+        if self.spec.answer_pattern:
+            self._require_final_answers(prompting)
+        return prompting
+
+    def _require_final_answers(self, prompting: Prompting) -> None:
+        for example in (e for name in self.split_names() for e in self.examples[name]):
+            if prompting.final_answer(example.answer) is None and len(example.answer.split()) > 1:
+                raise PrismeError(
+                    f"{example.where}: the answer pattern {prompting.answer_pattern!r} "
+                    "finds nothing"
+                )
+
+    def _unchanged_examples(self) -> dict[str, list[Example]]:
+        if self.has_changed():
+            raise PrismeError(
+                f"{self.spec.data} has changed since this run began; use a new folder"
+            )
+        return self.examples
+
+    @cached_property
+    def _present_digest(self) -> str:
+        """A scored example counts with its id, by which predictions are paired."""
+        content = {
+            name: [[e.prompt, e.answer] if name in _LEARNED_FROM else e.as_item() for e in part]
+            for name, part in self.examples.items()
+        }
+        return sha256_json(content)

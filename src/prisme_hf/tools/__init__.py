@@ -1,0 +1,1 @@
+"""What is done with a finished model: answer, evaluate, trace and time it."""

@@ -1,0 +1,187 @@
+"""`prisme eval`: any model, adapter or file of predictions, on the suite or a user's data."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from ..config.loading import CONFIG
+from ..data.examples import Columns, Example
+from ..data.prompting import compile_pattern
+from ..errors import PrismeError, unknown
+from ..model.routers import router_class
+from ..model.settings import check_budget
+from ..protocol.seal import Protocol
+from ..ranks import on_first_rank
+from ..scoring.generation import predict
+from ..scoring.loading import holds_weights, load_system
+from ..scoring.prediction import Prediction, Predictions, summarise
+from ..scoring.system import LADDER, Dial, System
+from ..storage import read_json
+from ..study.folder import TRAINING, Run
+from ..study.lock import protocol_for
+from ..study.predictions import import_predictions, store_metrics, store_predictions
+from ..study.score import read_split
+from ..systems.registry import SUBJECT, Job
+from ..tasks.metrics import Scorer
+from ..tasks.sources import read_examples
+from ..tasks.suite.builder import load_suite
+from ..tasks.suite.splits import SPLIT_NAMES, is_test
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    source: str  # a model's folder or Hub name, or a file of predictions
+    splits: Sequence[str] = ()
+    data: str | None = None  # in place of the suite
+    columns: Columns | None = None
+    budgets: Sequence[int] = ()
+    routers: Sequence[str] = ()
+    items: int | None = None
+    answer_pattern: str | None = None
+    max_new_tokens: int | None = None
+    into: Path | None = None  # a run, whose report will then include this system
+    name: str | None = None
+    seed: int = 1
+    protocol: Path | None = None
+    scorer: Scorer = field(default_factory=Scorer)
+
+    def rows(self) -> list[dict[str, Any]]:
+        """One row of results for each split and dial."""
+        self._check()
+        path = Path(self.source)
+        if (path / CONFIG).is_file() and not (self.into or holds_weights(path)):
+            run = Run.open(path)  # a run stands for its PRISME models
+            folders = [run.model(job) for job in run.jobs if job.system == SUBJECT]
+            return [row for folder in folders for row in replace(self, source=str(folder)).rows()]
+        return [
+            {"system": self._job.system, **dial._asdict(), "seed": self._job.seed, "split": split}
+            | self._summary(group)
+            for split, predictions in self._predict()
+            for dial, group in predictions.items()
+        ]
+
+    def _summary(self, predictions: Sequence[Prediction]) -> dict[str, Any]:
+        pairs = [(p.prediction or "", p.answer) for p in predictions if p.answer is not None]
+        if not (pairs and self.scorer.metrics):
+            return summarise(predictions)
+        texts, references = map(list, zip(*pairs, strict=True))
+        return summarise(predictions) | {"metrics": self.scorer(texts, references).overall}
+
+    def _check(self) -> None:
+        for budget in self.budgets:
+            check_budget(budget)
+        for router in self.routers:
+            router_class(router)
+        if self.answer_pattern:
+            compile_pattern(self.answer_pattern)
+        if self.data and (self.splits or self.into or self._is_file):
+            raise PrismeError("--eval-data goes with a model, and with neither --split nor --run")
+        if self.into and (
+            self.items or not self.name or self.name in Run.open(self.into).config.systems
+        ):
+            raise PrismeError(
+                "--run needs a --name that none of its systems has, and takes no --items"
+            )
+        if self.data and self.data.startswith("suite:test"):
+            raise PrismeError("name a test split with --split, so that the protocol records it")
+        run = self._run
+        known = run.task.split_names() if run and not run.task.is_preregistered else SPLIT_NAMES
+        for split in self._splits:
+            if split not in known:
+                raise unknown("split", split, known)
+            if self._is_sealed(split):
+                Protocol(self.protocol).require_unsealed(split)
+            if self.into and self._run and self._run.predictions(split, self._job).exists():
+                raise PrismeError(
+                    f"{self.into} already holds {self._job} on {split}; change --name or --seed"
+                )
+
+    def _predict(self) -> Iterator[tuple[str, Predictions]]:
+        if self.data:
+            examples = read_examples(self.data, self.columns)[: self.items]
+            yield "eval_data", predict(self._system, examples, self._dials)
+            return
+        for split in self._splits:
+            examples = self._examples(split)[: self.items]
+            if self._is_file:
+                predictions = import_predictions(Path(self.source), examples)
+            else:
+                predictions = predict(self._system, examples, self._dials, split)
+            if self.into and (run := self._run):
+                place = (run, self._job, split)
+                on_first_rank(partial(store_predictions, *place, examples, predictions))
+                on_first_rank(partial(store_metrics, *place))
+            yield split, predictions
+
+    def _examples(self, split: str) -> list[Example]:
+        protocol = Protocol(self.protocol)
+        if self._is_sealed(split):
+            scored = Path(self.source) if self._is_file else self._system
+            config = self._run.config if self._run else None
+            protocol = protocol_for(protocol, config, scored, str(self._job))
+        if self._run:
+            return read_split(self._run, split, protocol)
+        items = on_first_rank(lambda: load_suite(split, protocol=protocol).to_list())
+        return [Example.from_item(item) for item in items]
+
+    def _is_sealed(self, split: str) -> bool:
+        return split in SPLIT_NAMES and is_test(split)
+
+    @property
+    def _is_file(self) -> bool:
+        return Path(self.source).is_file()
+
+    @cached_property
+    def _run(self) -> Run | None:
+        """A run's own model is scored on that run's suite."""
+        if self.into:
+            return Run.of(self.into, Run.open(self.into).config, self.scorer)
+        run = Run.holding(Path(self.source))
+        return run if run and run.task.is_preregistered else None
+
+    @property
+    def _splits(self) -> list[str]:
+        if self.data or self.splits:
+            return list(dict.fromkeys(self.splits))
+        names = self._run.task.split_names() if self.into and self._run else ["dev_iid"]
+        return [name for name in names if name != "calibration"]
+
+    @cached_property
+    def _job(self) -> Job:
+        path = Path(self.source) / TRAINING
+        record = read_json(path) if path.exists() and not self.name else {}
+        return Job(
+            self.name or record.get("system", Path(self.source).stem), record.get("seed", self.seed)
+        )
+
+    @cached_property
+    def _system(self) -> System:
+        system = load_system(self.source)
+        chosen: dict[str, Any] = {
+            "answer_pattern": self.answer_pattern,
+            "max_new_tokens": self.max_new_tokens,
+        }
+        if self._run and not self._run.task.is_preregistered:  # as the run's own systems are
+            ours = self._run.inputs.prompting
+            chosen = {key: value or getattr(ours, key) for key, value in chosen.items()}
+        elif not (self.data or (Path(self.source) / TRAINING).exists()):  # never taught to stop
+            system = replace(
+                system,
+                prompting=replace(system.prompting, answer_pattern="first-word", max_new_tokens=4),
+            )
+        return replace(
+            system, prompting=replace(system.prompting, **{k: v for k, v in chosen.items() if v})
+        )
+
+    @cached_property
+    def _dials(self) -> list[Dial]:
+        system = self._system
+        if self.budgets or self.routers or not system.thinks:
+            default = system.dial()
+            routers = self.routers or [default.router if system.thinks else ""]
+            pairs = product(routers, self.budgets or [default.budget])
+            return list(dict.fromkeys(system.dial(*pair) for pair in pairs))
+        return list(dict.fromkeys([*LADDER, system.dial()]))

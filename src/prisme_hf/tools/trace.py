@@ -1,0 +1,164 @@
+"""`prisme trace`: what each generated token did with its budget."""
+
+import html
+import os
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.prompting import Prompting
+from ..errors import PrismeError
+from ..model import PrismeForCausalLM
+from ..model.backbone import decoder_of, logits_of
+from ..model.conversion import from_adapter
+from ..model.routers import router_class
+from ..model.settings import MAX_BUDGET
+from ..model.workspace import Workspace
+from ..report.pages import render
+from ..report.table import Table
+from ..scoring.loading import load_system
+from ..scoring.system import Dial, System
+from .answer import Answer, answer
+
+MAX_TOKENS = 128  # generated; a page holds them at nine budgets
+DEFAULT_TOKENS = 32
+_TOP = 3
+
+Top = list[tuple[str, float]]  # the likeliest next tokens, and their probabilities
+
+
+@dataclass(frozen=True)
+class Action:
+    source: int
+    target: int
+    gain: float  # the most loss that the controller expected the remaining budget to save
+    look: list[float]  # each earlier token's share of what was fetched
+    top: Top
+
+
+@dataclass(frozen=True)
+class Token:
+    text: str
+    top: Top  # before any action
+    actions: list[Action]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """It displays itself in a notebook."""
+
+    prompt: list[str]
+    router: str
+    budget: int
+    by_budget: list[list[Token]]
+
+    @property
+    def tokens(self) -> list[Token]:
+        return self.by_budget[self.budget]
+
+    def html(self) -> str:
+        return render("trace.html", trace=asdict(self))
+
+    def _repr_html_(self) -> str:
+        page = html.escape(self.html())
+        return (
+            f'<iframe sandbox="allow-scripts" srcdoc="{page}" width="100%" height="560"></iframe>'
+        )
+
+    def __rich__(self) -> Any:
+        rows = []
+        words = list(self.prompt)
+        for token in self.tokens:
+            rows.append([repr(token.text), "none", "", "", _shares(token.top)])
+            for number, action in enumerate(token.actions, 1):
+                strongest = sorted(range(len(words)), key=action.look.__getitem__, reverse=True)[:2]
+                look = ", ".join(f"{words[at]!r}@{at} {action.look[at]:.0%}" for at in strongest)
+                move = f"{number}: {action.source}>{action.target}"
+                rows.append(["", move, f"{action.gain:.2f}", look, _shares(action.top)])
+            words.append(token.text)
+        columns = ["token", "action", "gain", "looked at", "then predicts"]
+        note = "Gain is the loss that the controller expected further actions to save."
+        return Table(
+            f"Router {self.router}, budget {self.budget}", columns, rows, note, 5
+        ).__rich__()
+
+
+def trace(
+    model: Any,
+    prompt: str,
+    tokenizer: Any = None,
+    *,
+    budget: int | None = None,
+    router: str | None = None,
+    max_new_tokens: int | None = None,
+) -> Trace:
+    """`model` is a folder or a Hub name; or a PRISME model in either form, with its `tokenizer`."""
+    if max_new_tokens is not None and not 1 <= max_new_tokens <= MAX_TOKENS:
+        raise PrismeError(f"a trace covers 1 to {MAX_TOKENS} new tokens, not {max_new_tokens}")
+    if isinstance(model, str | os.PathLike):
+        system = load_system(model)
+    elif tokenizer is None:
+        raise PrismeError("a model that is already loaded needs its tokenizer too")
+    else:
+        native = model if isinstance(model, PrismeForCausalLM) else from_adapter(model)
+        system = System(native, tokenizer, Prompting.for_tokenizer(tokenizer))
+    if not system.thinks:
+        raise PrismeError(f"{model} has no PRISME editor to trace")
+    chosen = system.dial(router, budget)
+    length = max_new_tokens or min(DEFAULT_TOKENS, system.prompting.max_new_tokens)
+    dials = [Dial(chosen.router, each) for each in range(MAX_BUDGET + 1)]
+    answers = [answer(system, prompt, dial, length) for dial in dials]
+    words = [system.tokenizer.decode([token]) for token in answers[0].prompt_ids]
+    return Trace(
+        words, *chosen, [_replay(system, *pair) for pair in zip(answers, dials, strict=True)]
+    )
+
+
+@torch.no_grad()
+def _replay(system: System, generated: Answer, dial: Dial) -> list[Token]:
+    """Memory never depends on edits, so one pass over the finished text repeats every thought."""
+    lm = system.backbone
+    editor = system.model.editor
+    head = partial(logits_of, lm)
+    ids = torch.tensor([generated.prompt_ids + generated.ids[:-1]], device=lm.device)
+    hidden = decoder_of(lm)(input_ids=ids).last_hidden_state
+    memory = editor.memorise(
+        lm.get_output_embeddings().weight[ids], hidden, torch.ones_like(ids).bool()
+    )
+    router = router_class(dial.router)(editor, head)
+
+    def top(workspace: Workspace) -> Top:
+        chances, tokens = head(editor.read_out(workspace))[0].float().softmax(-1).topk(_TOP)
+        return [
+            (system.tokenizer.decode([t]), round(float(c), 4))
+            for t, c in zip(tokens.tolist(), chances, strict=True)
+        ]
+
+    tokens = []
+    for column, token in enumerate(generated.ids, len(generated.prompt_ids) - 1):
+        row, at = ids.new_tensor([[0], [column]])
+        start = before = editor.begin(memory, row, at, hidden[row, at])
+        actions = []
+        for result in editor.actions(memory, start, router, dial.budget):
+            gain = float(
+                editor.controller.forecast(before).mean[0, : dial.budget - before.step].max()
+            )
+            look = _look(result.attention[0, :, : column + 1])
+            before = result.workspace
+            actions.append(
+                Action(int(result.source), int(result.target), round(gain, 4), look, top(before))
+            )
+        tokens.append(Token(system.tokenizer.decode([token]), top(start), actions))
+    return tokens
+
+
+def _look(attention: Tensor) -> list[float]:
+    weights = attention.float().abs().sum(0)
+    return [round(share, 3) for share in (weights / weights.sum().clamp(min=1e-9)).tolist()]
+
+
+def _shares(top: Top) -> str:
+    return ", ".join(f"{word!r} {chance:.0%}" for word, chance in top)

@@ -1,0 +1,80 @@
+"""Teacher forcing: the editor and the head on known text, without ever holding all logits."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import PreTrainedModel
+
+from ..data.rows import Batch
+from ..model.backbone import decoder_of, logits_of
+from ..model.editor import CHUNK_PAIRS, Editor
+from ..model.memory import Memory
+from ..model.workspace import Workspace
+
+LOGITS_AT_ONCE = 2**24  # 64 MiB in float32
+
+
+def batch_tokens(lm: PreTrainedModel) -> int:
+    """For one pass. A CPU gains nothing from more, and smaller batches need less padding."""
+    return 1024 if lm.device.type == "cpu" and lm.config.hidden_size >= 512 else 4096
+
+
+def tokens_at_once(lm: PreTrainedModel) -> int:
+    return max(1, LOGITS_AT_ONCE // len(lm.get_output_embeddings().weight))
+
+
+def final_states(lm: PreTrainedModel, batch: Batch) -> Tensor:
+    """[batch, positions, d]. Padding is on the right, where a causal model needs no mask."""
+    return decoder_of(lm)(input_ids=batch.input_ids, use_cache=False).last_hidden_state
+
+
+def memorise(lm: PreTrainedModel, editor: Editor, batch: Batch, hidden: Tensor) -> Memory:
+    tokens = F.embedding(batch.input_ids, lm.get_output_embeddings().weight)
+    return editor.memorise(tokens, hidden, batch.mask)
+
+
+def scored_workspaces(
+    lm: PreTrainedModel, editor: Editor, batch: Batch, hidden: Tensor
+) -> tuple[Memory, list[Workspace]]:
+    """Empty workspaces for the scored tokens, in chunks whose attention and logits both fit."""
+    memory = memorise(lm, editor, batch, hidden)
+    rows, columns = batch.scored.nonzero().unbind(1)
+    whole = editor.begin(memory, rows, columns, hidden[rows, columns].float())
+    return memory, whole.split(min(tokens_at_once(lm), max(1, CHUNK_PAIRS // hidden.shape[1])))
+
+
+@torch.no_grad()
+def score_tokens(lm: PreTrainedModel, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and whether greedy decoding would get it right."""
+    losses = []
+    right = []
+    size = tokens_at_once(lm)
+    for states, wanted in zip(hidden.split(size), targets.split(size), strict=True):
+        logits = logits_of(lm, states).float()
+        losses.append(F.cross_entropy(logits, wanted, reduction="none"))
+        right.append(logits.argmax(-1) == wanted)
+    return torch.cat(losses), torch.cat(right)
+
+
+def weighted_loss(lm: PreTrainedModel, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    """The weighted sum of the tokens' losses, for training."""
+
+    def loss_of(states: Tensor, wanted: Tensor, weight: Tensor) -> Tensor:
+        logits = logits_of(lm, states).float()
+        return (F.cross_entropy(logits, wanted, reduction="none") * weight).sum()
+
+    size = tokens_at_once(lm)
+    if len(hidden) <= size or lm.get_output_embeddings().weight.requires_grad:
+        return loss_of(hidden, targets, weights)
+    # A frozen head needs no gradient: take each chunk's at once, and let its logits go.
+    losses = []
+    gradients = []
+    for chunk, *rest in zip(
+        hidden.split(size), targets.split(size), weights.split(size), strict=True
+    ):
+        states = chunk.detach().requires_grad_()
+        loss = loss_of(states, *rest)
+        gradients += torch.autograd.grad(loss, states)
+        losses.append(loss.detach())
+    carrier = (hidden * torch.cat(gradients)).sum()
+    return torch.stack(losses).sum() + (carrier - carrier.detach())

@@ -1,0 +1,110 @@
+"""LoRA as a baseline: of a given size, or at a learning rate chosen on validation rows."""
+
+import math
+import re
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.helpers import disable_input_dtype_casting
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from ..errors import DivergedError
+from ..model.backbone import decoder_of
+from ..terminal import say
+from .language import LanguageObjective
+from .loop import TrainingJob, train
+from .recipe import Recipe
+
+LORA_SCALE = 2
+
+
+def lora_of_rank(lm: PreTrainedModel, rank: int) -> PeftModel:
+    """LoRA on every linear layer of the decoder."""
+    return _with_ranks(lm, dict.fromkeys(_linear_layers(lm), rank))
+
+
+def lora_of_size(lm: PreTrainedModel, parameters: int) -> PeftModel:
+    """LoRA on every linear layer of the decoder, with ranks that add up to `parameters`."""
+    costs = {name: sum(layer.weight.shape) for name, layer in _linear_layers(lm).items()}
+    rank, left = divmod(parameters, sum(costs.values()))
+    ranks = dict.fromkeys(costs, rank)
+    for name in sorted(costs, key=lambda name: -costs[name]):
+        if costs[name] <= 2 * left:  # one more rank brings the total closer
+            ranks[name] += 1
+            left -= costs[name]
+    return _with_ranks(lm, {name: rank for name, rank in ranks.items() if rank})
+
+
+def until_it_stalls(rows: int, batch_size: int, max_epochs: int, patience: int) -> Recipe:
+    """AdamW, with a check every half epoch."""
+    epoch = math.ceil(rows / batch_size)
+    return Recipe(
+        steps=max_epochs * epoch,
+        batch_size=batch_size,
+        length_pool=min(8, epoch),
+        optimiser="adamw",
+        warmup_steps=20,
+        decay_share=0.2,
+        check_every=min(max(10, epoch // 2), 500, max_epochs * epoch),
+        patience=patience,
+        micro_tokens=1024,
+    )
+
+
+def train_at_best_rate(
+    objective: LanguageObjective, rates: Sequence[float], job: TrainingJob
+) -> dict[str, Any]:
+    """Try each rate up to the first check; the one with the lowest validation loss trains on."""
+    recipe = objective.stream.recipe
+    weights = objective.trained_weights()
+    start = {name: weight.detach().clone() for name, weight in weights.items()}
+
+    def run(rate: float, pause_at: int | None = None) -> dict[str, Any]:
+        objective.zero_grad()
+        with torch.no_grad():
+            for name, weight in weights.items():
+                weight.copy_(start[name])
+        at_rate = recipe.model_copy(update={"learning_rate": rate})
+        with without_casts(objective.lm):
+            return train(objective, at_rate, job.part(f"rate-{rate:g}"), pause_at)
+
+    losses = {}
+    for rate in rates:
+        try:
+            if checks := run(rate, recipe.check_every)["checks"]:  # none, if the cap came first
+                losses[rate] = checks[0]["loss"]
+        except DivergedError:
+            say(f"{job.label}: diverged at a learning rate of {rate:g}")
+    chosen = min(losses, key=losses.__getitem__, default=min(rates))
+    trials = [{"learning_rate": rate, "loss": loss} for rate, loss in losses.items()]
+    return run(chosen) | {"learning_rate": chosen, "trials": trials}
+
+
+def without_casts(lm: PreTrainedModel) -> AbstractContextManager[None]:
+    """In bfloat16 autocast gives each product its dtype, so PEFT's own casts would be wasted."""
+    return disable_input_dtype_casting(lm, lm.dtype == torch.bfloat16)
+
+
+def _linear_layers(lm: PreTrainedModel) -> dict[str, Any]:
+    layers = decoder_of(lm).named_modules(prefix=lm.base_model_prefix)
+    return {name: layer for name, layer in layers if isinstance(layer, nn.Linear | Conv1D)}
+
+
+def _with_ranks(lm: PreTrainedModel, ranks: dict[str, int]) -> PeftModel:
+    lowest = min(ranks.values())
+    raised = {re.escape(name): rank for name, rank in ranks.items() if rank > lowest}
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lowest,
+        lora_alpha=LORA_SCALE * lowest,
+        rank_pattern=raised,
+        alpha_pattern={name: LORA_SCALE * rank for name, rank in raised.items()},
+        target_modules=list(ranks),
+        fan_in_fan_out=isinstance(lm.get_submodule(next(iter(ranks))), Conv1D),
+    )
+    return get_peft_model(lm, config)

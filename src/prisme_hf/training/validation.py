@@ -1,0 +1,58 @@
+"""Checks on validation rows, and what they decide: when to stop, and which weights to keep."""
+
+from collections.abc import Callable, Sequence
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..data.rows import Batch, Indices, TokenRows
+from ..ranks import map_shared
+from .forcing import score_tokens
+
+# Below this, as with long answers, exact match moves mostly by chance, and the loss decides.
+_TELLING_EXACT_MATCH = 0.05
+_BATCH_TOKENS = 1024
+
+
+class Check(TypedDict):
+    step: int
+    exact_match: float  # teacher-forced, which equals greedy decoding
+    loss: float  # per answer token
+    core_seconds: float  # of training so far
+
+
+@torch.no_grad()
+def validation_scores(
+    lm: PreTrainedModel, rows: TokenRows, scored_states: Callable[[Batch], Tensor]
+) -> tuple[float, float]:
+    """(exact match, loss). `scored_states` gives what the head reads at a batch's answers."""
+
+    def run(group: Indices) -> tuple[int, float]:
+        batch = rows.batch(group).to(lm.device)
+        losses, right = score_tokens(lm, scored_states(batch), batch.targets[batch.scored])
+        wrong_rows = batch.scored.nonzero()[~right, 0].unique()
+        return len(group) - len(wrong_rows), float(losses.sum())
+
+    correct, losses = zip(*map_shared(run, rows.by_length(_BATCH_TOKENS)), strict=True)
+    return sum(correct) / len(rows), sum(losses) / int(rows.answer_lengths.sum())
+
+
+def best_check(checks: Sequence[Check]) -> Check:
+    """By exact match first: it often goes on rising while overconfidence raises the loss."""
+    return max(checks, key=lambda check: (_exact_match(check), -check["loss"]))
+
+
+def has_stalled(checks: Sequence[Check], patience: int) -> bool:
+    """Whether none of the last `patience` checks set a record, in exact match or in loss."""
+    earlier = checks[:-patience]
+    recent = checks[-patience:]
+    return bool(earlier) and (
+        max(map(_exact_match, recent)) <= max(map(_exact_match, earlier))
+        and min(check["loss"] for check in recent) >= min(check["loss"] for check in earlier)
+    )
+
+
+def _exact_match(check: Check) -> float:
+    return check["exact_match"] if check["exact_match"] >= _TELLING_EXACT_MATCH else 0

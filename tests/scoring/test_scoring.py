@@ -1,0 +1,152 @@
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from support import ROUTERS, randomised, small_tokenizer, some_ids, suite_items, tiny_lm
+from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from prisme_hf.data.examples import Example
+from prisme_hf.data.prompting import Prompting
+from prisme_hf.data.rows import TokenRows
+from prisme_hf.model.editor import Editor
+from prisme_hf.scoring import latency
+from prisme_hf.scoring.generation import Reader, predict, predict_together
+from prisme_hf.scoring.language import cross_entropy
+from prisme_hf.scoring.operations import Operations
+from prisme_hf.scoring.oracles import consult_oracle
+from prisme_hf.scoring.prediction import summarise
+from prisme_hf.scoring.system import NO_DIAL, Dial, System
+from prisme_hf.tools.answer import answer
+
+EXAMPLES = [Example.from_item(item) for item in suite_items()[:9]]
+
+
+@pytest.fixture(scope="module")
+def system():
+    tokenizer = small_tokenizer()
+    model = randomised(tiny_lm(vocab_size=len(tokenizer))).requires_grad_(False)
+    return System(model, tokenizer, Prompting(False, (0,), 3))
+
+
+def test_batched_scoring_equals_plain_greedy_generation(system):
+    dial, model = Dial("norm", 4), system.model
+    model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=3.0)
+    for example, prediction in zip(
+        EXAMPLES, predict(system, EXAMPLES, [Dial("fixed", 1), dial])[dial], strict=True
+    ):
+        ids = prompt = system.tokenizer(example.prompt, return_tensors="pt").input_ids
+        for _ in range(3):
+            output = model(ids, **dial.keywords())
+            ids = torch.cat([ids, output.logits[:, -1:].argmax(-1)], 1)
+        assert prediction.text == system.tokenizer.decode(ids[0, -3:]) and prediction.cut_short
+        assert prediction.actions == output.actions_taken[0, -3:].sum()
+        target = torch.tensor([[*system.tokenizer(example.answer).input_ids, 0]])
+        logits = model(torch.cat([prompt, target], 1), **dial.keywords()).logits[
+            0, prompt.shape[1] - 1 : -1
+        ]
+        assert prediction.loss == pytest.approx(float(F.cross_entropy(logits, target[0])), rel=1e-3)
+    assert model.generation_config.do_sample
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("opening", ["", "Code: x = 4; y = x; print y. Answer: 4. " * 4])
+def test_editors_that_share_a_pass_each_get_their_own_answers(architecture, opening):
+    tokenizer = small_tokenizer()
+    lm = tiny_lm(architecture, vocab_size=len(tokenizer))
+    stops = tuple(range(0, len(tokenizer), 4))  # so that answers end at different steps
+    systems = [
+        System(randomised(lm, editor=kind), tokenizer, Prompting(False, stops, 4))
+        for kind in ("sparse", "recurrent")
+    ]
+    examples = [replace(example, prompt=opening + example.prompt) for example in EXAMPLES[:4]]
+    asked = [(s, dial) for s in systems for dial in (Dial("fixed", 0), Dial("value", 8))]
+    together = predict_together(systems[0], examples, [Reader(s.editor, d) for s, d in asked], "")
+    for (system, dial), predictions in zip(asked, together, strict=True):
+        for example, prediction in zip(examples, predictions, strict=True):
+            alone = answer(system, example.prompt, dial)
+            assert (prediction.text, prediction.cut_short) == (alone.text, alone.cut_short)
+            assert prediction.actions + (prediction.stop_actions or 0) == sum(alone.actions)
+    assert len({tuple(p.text for p in predictions) for predictions in together}) > 1
+
+
+def test_more_dials_cost_the_backbone_only_the_text_that_they_alone_write(system):
+    def tokens_read(dials):
+        counts = []
+
+        def count(_module, _args, kwargs):
+            counts.append(kwargs["input_ids"].numel())
+
+        with system.backbone.model.register_forward_pre_hook(count, with_kwargs=True):
+            predict(system, EXAMPLES, dials)
+        return sum(counts)
+
+    one = tokens_read([Dial("uniform", 0)])
+    assert tokens_read([Dial(router, 0) for router in ROUTERS]) == one
+    generated = len(EXAMPLES) * (system.prompting.max_new_tokens - 1)
+    assert one < tokens_read([Dial("uniform", 0), Dial("uniform", 8)]) <= one + generated
+
+
+def test_cross_entropy_equals_the_models_own_loss(system):
+    ids, dials = some_ids(41), [Dial("uniform", 0), Dial("value", 8)]
+    measured = cross_entropy(system, TokenRows.windows(ids.numpy(), 20), dials)
+    rows = torch.stack([ids[:21], ids[20:]])
+    for dial in dials:
+        expected = system.model(rows, labels=rows, **dial.keywords()).loss
+        assert measured[dial]["cross_entropy"] == pytest.approx(float(expected), rel=1e-4)
+
+
+def test_no_router_beats_an_oracle(system):
+    for steps in (1, 2):
+        oracle = consult_oracle(system, EXAMPLES[:1], steps)[Dial(f"oracle{steps}", steps)]
+        routed = predict(
+            system, EXAMPLES[:1], [Dial(router, steps) for router in ("uniform", "fixed", "random")]
+        )
+        assert oracle[0].loss < min(
+            summarise(predictions)["loss"] for predictions in routed.values()
+        )
+
+
+@pytest.mark.parametrize("editor", ["sparse", "dense", "recurrent"])
+@pytest.mark.parametrize("router", ROUTERS)
+def test_analytic_operations_are_within_two_percent_of_counted_ones(editor, router):
+    lm = tiny_lm()
+    lm.set_attn_implementation("eager")  # the counter cannot see into the fused kernel
+    model, ids = randomised(lm, editor=editor).requires_grad_(False), some_ids(1, 30)
+    operations = Operations.of(model, 30)
+
+    def counted(network, **dial):
+        cache = network(ids[:, :-1], use_cache=True).cache
+        with FlopCounterMode(display=False) as counter:
+            output = network(ids[:, -1:], cache=cache, **dial)
+        return counter.get_total_flops(), output
+
+    bare, _ = counted(lm)
+    assert operations.backbone == pytest.approx(bare, rel=0.02)
+    for budget in (0, 1, 8):
+        total, output = counted(model, budget=budget, router=router)
+        assert operations.extra(router, budget, int(output.actions_taken)) == pytest.approx(
+            total - bare, rel=0.02
+        )
+
+
+def test_latency_is_per_token_and_relative_to_the_same_path(system, monkeypatch):
+    """On a clock that only a forward pass of the backbone or an action advances."""
+    now, model = [0.0], system.model
+
+    def spend(seconds, *_):
+        now[0] += seconds
+
+    monkeypatch.setattr(latency, "synchronised_time", lambda: now[0])
+    monkeypatch.setattr(Editor, "act", lambda *args, act=Editor.act: spend(0.001) or act(*args))
+    contenders = [
+        latency.Contender("frozen", NO_DIAL, "stock", model.backbone),
+        latency.Contender("prisme", Dial("uniform", 4), "stock", model),
+        latency.Contender("prisme", Dial("uniform", 2), "fast", model),
+    ]
+    with model.backbone.model.register_forward_hook(partial(spend, 0.010)):
+        rows = latency.time_decoding(contenders, some_ids(2, 9).tolist(), tokens=3)
+    assert [row["ms_per_token"] for row in rows] == pytest.approx([10, 14, 12])
+    assert [row["ratio"] for row in rows] == pytest.approx([1, 1.4, 1])
+    assert [row["mean_actions"] for row in rows] == [0, 4, 2]

@@ -76,23 +76,31 @@ def _costs(task: dict[str, Any]) -> dict[str, str]:
     """Of the first seed."""
     ours = task["systems"]["prisme"][0]
     column = {
-        "PRISME: core-seconds": f"{ours['core_seconds']:,.0f}",
-        "of which the backbone's states": f"{ours['stages']['states']['core_seconds']:,.0f}",
+        "PRISME: core-seconds, as run": f"{ours['core_seconds']:,.0f}",
         "PRISME: passes, up to the step kept": _passes(ours),
-        "PRISME: peak MB": f"{ours['peak_memory_mb']:,.0f}",
+        "PRISME: peak MB, as run": f"{ours['peak_memory_mb']:,.0f}",
     }
-    for lora in task["systems"].get(LORA[0], ())[:1]:
-        stage = lora["stages"]["B"]
-        tokens = stage["tokens"] * stage["best"]["step"] / stage["steps"]
-        paced = tokens * task["lora_core_seconds_per_token"]
+    if LORA[0] not in task["systems"]:
+        return column
+    lora = task["systems"][LORA[0]][0]
+    stage = lora["stages"]["B"]
+    column |= {
+        "LoRA: core-seconds, as run": f"{lora['core_seconds']:,.0f}",
+        "LoRA: passes, up to the step kept": _passes(lora),
+        "LoRA: peak MB, as run": f"{lora['peak_memory_mb']:,.0f}",
+        "LoRA: rate chosen": f"{stage['learning_rate']:g}",
+        "LoRA: step kept": f"{stage['best']['step']} of {stage['steps']}",
+    }
+    if timed := task.get("timed"):
+        stages = ours["stages"]
+        editor = timed["states"] + timed["editor_per_token"] * stages["B"]["tokens"]
+        editor += stages["C"]["core_seconds"] + stages["D"]["core_seconds"]
+        rival = timed["lora_per_token"] * stage["tokens"] * stage["best"]["step"] / stage["steps"]
         column |= {
-            "LoRA: rate chosen": f"{stage['learning_rate']:g}",
-            "LoRA: step kept": f"{stage['best']['step']} of {stage['steps']}",
-            "LoRA: passes, up to the step kept": _passes(lora),
-            "LoRA: core-seconds": f"{lora['core_seconds']:,.0f}",
-            "LoRA: core-seconds, at its timed pace": f"{paced:,.0f}",
-            "LoRA: peak MB": f"{lora['peak_memory_mb']:,.0f}",
-            "PRISME's cost over LoRA's timed cost": f"{ours['core_seconds'] / paced:.2f}",
+            "timed: PRISME's core-seconds": f"{editor:,.0f}",
+            "timed: LoRA's core-seconds": f"{rival:,.0f}",
+            "timed: PRISME over LoRA": f"{editor / rival:.2f}",
+            "timed: LoRA's peak MB": f"{timed['lora_peak_memory_mb']:,.0f}",
         }
     return column
 

@@ -4,33 +4,27 @@ python scripts/benchmarks/task_panel.py TASKS --out runs/panel --results results
 
 A task is a folder with a `train` file, and a file for each split to score. `--results` gets a file
 for each task, with every item's score but none of its text. A rival that is already there, for the
-same data and backbone, is not trained again: only its pace is timed again, beside PRISME's.
+same data and backbone, is not trained again: only a few of its steps are timed beside PRISME's,
+which needs a quiet machine.
 """
 
 import argparse
 import re
-import time
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from harness import begin
+from panel_pace import paces
 from panel_table import panel_tables
 
 from prisme_hf import fit
-from prisme_hf.scoring.loading import load_lm
 from prisme_hf.storage import read_json, write_json
 from prisme_hf.study.folder import Run
 from prisme_hf.study.predictions import read_predictions
-from prisme_hf.systems.registry import SYSTEMS
-from prisme_hf.training.language import LanguageObjective
-from prisme_hf.training.loop import make_optimiser
-from prisme_hf.training.lora import lora_of_rank, without_casts
-from prisme_hf.training.stream import Stream, TrainingRows
 
 LORA = "lora-tuned"
 RIVALS = ("five-shot", LORA)
-TIMED_STEPS = 8  # one pool of batches, from the shortest to the longest
 
 
 def measure(task: Path, options: argparse.Namespace) -> None:
@@ -53,8 +47,8 @@ def measure(task: Path, options: argparse.Namespace) -> None:
     if missing := [name for name in options.rivals if name not in summary["systems"]]:
         trained = summarise(fitted(compare=missing))["systems"]
         summary["systems"] |= {name: trained[name] for name in missing}
-    if LORA in summary["systems"]:
-        summary["lora_core_seconds_per_token"] = lora_pace(run)
+    if options.timing:
+        summary["timed"] = paces(run)
     write_json(path, summary)
 
 
@@ -105,26 +99,6 @@ def new_wordings(run: Run) -> dict[str, str]:
     }
 
 
-def lora_pace(run: Run) -> float:
-    """Core-seconds a token, on this machine as it is now."""
-    rows = run.inputs.rows("all-training")
-    lm = load_lm(run.backbone, run.config.backbone.dtype)
-    lora_of_rank(lm, run.config.lora_tuned.rank)
-    recipe = SYSTEMS[LORA].recipe(run.config, len(rows))
-    objective = LanguageObjective(lm, Stream(TrainingRows(rows), recipe, [1], 0))
-    optimiser = make_optimiser(objective, recipe)
-    steps = [objective.draw(number) for number in range(TIMED_STEPS)]
-    with without_casts(lm):
-        objective(steps[0].parts[0]).backward()  # a warm-up
-        started = time.process_time()
-        for step in steps:
-            optimiser.zero_grad()
-            for part in step.parts:
-                objective(part).backward()
-            optimiser.step()
-    return (time.process_time() - started) / sum(step.tokens for step in steps)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", type=Path)
@@ -133,6 +107,7 @@ def main() -> None:
     parser.add_argument("--dtype", help="Of the backbone, for every system alike.")
     parser.add_argument("--seeds", type=int, default=1, help="Of PRISME; a rival has one.")
     parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=RIVALS)
+    parser.add_argument("--timing", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--out", type=Path, default=Path("runs/panel"))
     parser.add_argument("--results", type=Path, default=Path("runs/panel"))
     options = parser.parse_args()

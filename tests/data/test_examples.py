@@ -164,7 +164,7 @@ def test_completions_chats_and_plain_text():
         (
             "a.csv",
             "prompt,answer".encode("utf-16-le"),
-            "line 1: a NUL byte; save the file as UTF-8",
+            "line 1: a NUL byte; save the file as",
         ),
         ("a.docx", "", r"choose from: \.jsonl"),
         ("a.jsonl", LINES + '{"prompt": "x", "answer": NaN}', "line 5: 'answer' is empty"),

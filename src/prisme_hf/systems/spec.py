@@ -63,8 +63,7 @@ class SystemSpec:
     needs: tuple[str, ...] = ()  # systems that must be trained first
     section = ""  # of the config, if one holds this system's own settings
     is_size_matched = False  # on the suite, it must add as many parameters as the editor
-    # These are for systems that prisme-hf ships, since a report must be rebuilt without plugins.
-    is_seeded = True
+    is_seeded = True  # if a plugin sets it to False, `prisme report` needs the plugin too
     reads_frozen_states = False  # so that one pass of the backbone scores them all
     has_oracles = False
 

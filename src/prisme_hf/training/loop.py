@@ -107,7 +107,7 @@ def train(
             say(f"{job.label}: resuming after step {progress.steps}")
         objective.prepare()
     bar = progress_bar(job.label, total=progress.last_step, initial=progress.steps)
-    with _noting_signals() as signalled, _flushing_denormals(), PeakMemory() as memory, bar:
+    with _noting_signals() as signalled, flushing_denormals(), PeakMemory() as memory, bar:
         while goes_on():
             step = objective.draw(progress.steps)
             loss = _accumulate(module, step, accelerator)
@@ -234,7 +234,7 @@ def _noting_signals() -> Iterator[threading.Event]:
 
 
 @contextmanager
-def _flushing_denormals() -> Iterator[None]:
+def flushing_denormals() -> Iterator[None]:
     """Sharp attention breeds denormal numbers, on which a CPU is many times slower."""
     torch.set_flush_denormal(True)
     try:

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from support import small_tokenizer, write_jsonl
 
 from prisme_hf import PrismeError
-from prisme_hf.data.examples import Columns, Example
+from prisme_hf.data.columns import Columns
+from prisme_hf.data.examples import Example
 from prisme_hf.data.prompting import Prompting, require_fit
 from prisme_hf.data.text import decode
 from prisme_hf.tasks.partition import partition
@@ -136,6 +137,52 @@ def test_the_limit_on_rows_holds_for_files(tmp_path, monkeypatch, name):
         read(tmp_path, name, SPELLINGS[name])
 
 
+@pytest.mark.parametrize(
+    ("row", "prompt", "answers"),
+    [
+        ({"instruction": "Add.", "input": "1 2", "output": 3}, "Add.\n\n1 2", [" 3"]),
+        ({"instruction": "Add.", "input": "", "output": 3}, "Add.", [" 3"]),
+        ({"text": "Fine.", "label": "good"}, "Fine.", [" good"]),
+        (
+            {"question": "Who?", "context": "Ann ran.", "answer": "Ann"},
+            "Ann ran.\n\nWho?",
+            [" Ann"],
+        ),
+        ({"question": "Who?", "answers": {"text": ["Ann", "she"]}}, "Who?", [" Ann", "she"]),
+        ({"prompt": "Yes?", "answer": ["yes", "yeah"]}, "Yes?", [" yes", "yeah"]),
+        (
+            {"system": "Be brief.", "prompt": "Hi", "response": "Yo"},
+            [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}],
+            ["Yo"],
+        ),
+        (
+            {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]},
+            [{"role": "user", "content": "Hi"}],
+            ["Yo"],
+        ),
+    ],
+)
+def test_common_forms_lose_no_column(row, prompt, answers, capsys):
+    (example,) = read_examples([row])
+    assert (example.prompt, [example.answer, *example.also_accepted]) == (prompt, answers)
+    assert not capsys.readouterr().err
+
+
+def test_a_template_builds_the_prompt_and_what_it_leaves_is_named(tmp_path, capsys):
+    content = "Title,Body Text,Notes,label\n{a},007,seen,x\n"
+    read_back = read(tmp_path, "a.csv", content, template="{{{title}}}\n{body_text}:")
+    assert read_back == [("{{a}}\n007:", " x")]
+    assert "columns not used: notes;" in capsys.readouterr().err
+    for template, message in (("{title", "write a brace twice"), ("{a.b}", "template's 'a.b'")):
+        with pytest.raises(PrismeError, match=message):
+            read_examples(ROWS, Columns(template=template))
+
+
+def test_any_accepted_answer_is_right():
+    (example,) = read_examples([{"prompt": "Yes?", "answer": ["yes", "yeah"]}])
+    assert [Prompting().reference(example, said) for said in ("yeah", "no")] == ["yeah", "yes"]
+
+
 def test_completions_chats_and_plain_text():
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
     rows = [{"prompt": "un", "completion": "done"}, {"messages": turns}, {"text": "Just text."}]
@@ -165,6 +212,13 @@ def test_completions_chats_and_plain_text():
             "a.csv",
             "prompt,answer".encode("utf-16-le"),
             "line 1: a NUL byte; save the file as",
+        ),
+        ("a.jsonl", '{"prompt": "x", "answer": ' + "9" * 5000 + "}", "line 1: a number has"),
+        ("a.jsonl", '{"prompt": "x", "answer": []}', "'answer' is empty"),
+        (
+            "a.jsonl",
+            '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}',
+            "only text",
         ),
         ("a.docx", "", r"choose from: \.jsonl"),
         ("a.jsonl", LINES + '{"prompt": "x", "answer": NaN}', "line 5: 'answer' is empty"),

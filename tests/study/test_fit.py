@@ -4,6 +4,7 @@ import shutil
 import pytest
 from peft import AutoPeftModelForCausalLM
 from support import EDITOR, copy_task, documents, read_jsonl, save_base, tiny_lm, write_jsonl
+from transformers import pipeline
 
 import prisme_hf
 from prisme_hf.scoring.loading import load_system
@@ -212,6 +213,11 @@ def test_worked_solutions_through_a_chat_template(tmp_path):
     system = load_system(tmp_path / "out")
     assert system.prompting.chat and system.prompting.answer_pattern == "####"
     assert system.tokenizer.decode(system.prompting.stop_token_ids[:1]) == "<end>"
+    assert "import prisme_hf" in (tmp_path / "out/README.md").read_text()
+    stock = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")
+    ask = pipeline("text-generation", stock, tokenizer=system.tokenizer, do_sample=False)
+    (reply,) = ask(held_out[0]["messages"][:1], max_new_tokens=20, budget=8, router="uniform")
+    assert reply["generated_text"][-1]["content"] == "So\n#### 7"
     assert "".join(prisme_hf.trace(tmp_path / "out", "Hi").prompt) == "user: Hi<end>assistant: "
 
 

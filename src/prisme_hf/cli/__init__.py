@@ -17,6 +17,7 @@ for command in (
     study.run,
     models.fit,
     models.generate,
+    models.predict,
     models.trace,
     study.suite,
     study.corpus,

@@ -1,6 +1,7 @@
-"""Commands that work on one model: fit, generate, trace, eval and publish."""
+"""Commands that work on one model: fit, generate, predict, trace, eval and publish."""
 
 import re
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +22,13 @@ AnswerPattern = Annotated[
     str | None, Option(help="Finds the final answer: '####', 'boxed', or a regular expression.")
 ]
 Column = Annotated[str | None, Option(help="Needed only if it has an unusual name.")]
+PromptTemplate = Annotated[
+    str | None,
+    Option(
+        help=r"Builds the prompt from columns, as in '{context}\n{question}'.",
+        callback=lambda text: text and text.replace(r"\n", "\n"),  # a shell passes two characters
+    ),
+]
 Size = Annotated[int | None, Option(min=1, help="Of the editor; see docs/method.md.")]
 
 
@@ -40,11 +48,15 @@ def fit(
     max_examples: Annotated[int | None, Option(min=1, help="Use only the first so many.")] = None,
     prompt_column: Column = None,
     answer_column: Column = None,
+    prompt_template: PromptTemplate = None,
     answer_pattern: AnswerPattern = None,
     max_new_tokens: MaxNewTokens = None,
     chat: Annotated[
         bool | None, Option(help="By default, if the model has a chat template.")
     ] = None,
+    all_turns: Annotated[
+        bool, Option("--all-turns", help="Train on every assistant turn, not only the last.")
+    ] = False,
     compare: Annotated[
         list[str] | None,
         Option(help="Systems to train beside it: lora-tuned, lora, five-shot, recurrent, ..."),
@@ -96,6 +108,8 @@ def fit(
         answer_pattern=answer_pattern,
         max_new_tokens=max_new_tokens,
         chat=chat,
+        prompt_template=prompt_template,
+        all_turns=all_turns,
         compare=",".join(compare or ()),
         metrics=metric or (),
         dtype=dtype,
@@ -105,6 +119,7 @@ def fit(
         **{name: value for name, value in editor.items() if value},
     )
     show(result, f"The adapter is in {out}, and the report in {out / 'report.html'}")
+    show(f"Next: prisme predict {shlex.quote(str(out))} --data PROMPTS.jsonl --out ANSWERS.jsonl")
 
 
 def generate(
@@ -128,6 +143,34 @@ def generate(
         say(f"router {dial.router}, budget {dial.budget}; actions per token: {result.actions}")
     if result.cut_short:
         say("cut short; raise --max-new-tokens")
+
+
+def predict(
+    model: Model,
+    data: Annotated[str, Option(help="Prompts: a file, a folder or a Hub dataset.")],
+    out: Annotated[Path, Option(help="A new .jsonl, .csv or .tsv file.")],
+    budget: Budget = None,
+    router: Router = None,
+    max_new_tokens: MaxNewTokens = None,
+    prompt_column: Column = None,
+    prompt_template: PromptTemplate = None,
+) -> None:
+    """Answer a file of prompts, or go on where it stopped."""
+    from ..tools.predict import predict as answer_all
+
+    rows = answer_all(
+        model,
+        data,
+        out,
+        budget=whole_number(budget),
+        router=router,
+        max_new_tokens=max_new_tokens,
+        prompt_column=prompt_column,
+        prompt_template=prompt_template,
+    )
+    show(f"{len(rows):,} rows are in {out}, with their answers in the column `prediction`")
+    if cut := sum(row["prediction_cut_short"] for row in rows):
+        show(f"{cut:,} answers were cut short; raise --max-new-tokens")
 
 
 def trace(
@@ -169,6 +212,7 @@ def eval(
     items: Annotated[int | None, Option(min=1, help="Score only the first so many.")] = None,
     prompt_column: Column = None,
     answer_column: Column = None,
+    prompt_template: PromptTemplate = None,
     answer_pattern: AnswerPattern = None,
     max_new_tokens: MaxNewTokens = None,
     run: Annotated[Path | None, Option(help="Add the predictions to this run's report.")] = None,
@@ -180,7 +224,7 @@ def eval(
     json: JsonFile = None,
 ) -> None:
     """Score a model at several budgets."""
-    from ..data.examples import Columns
+    from ..data.columns import Columns
     from ..systems.registry import load_plugins
     from ..tasks.metrics import Scorer
     from ..tools.evaluate import Evaluation
@@ -191,7 +235,7 @@ def eval(
         source,
         splits=split or (),
         data=eval_data,
-        columns=Columns(prompt_column, answer_column),
+        columns=Columns(prompt_column, answer_column, prompt_template),
         budgets=[whole_number(text) for text in budget or ()],
         routers=router or (),
         items=items,

@@ -16,7 +16,7 @@ import pyarrow.parquet
 
 from ..errors import PrismeError, unknown
 from ..terminal import say
-from .records import HeaderTest, Record, arrow_records, make_record, within_limit
+from .records import JSON, HeaderTest, Record, arrow_records, make_record, within_limit
 from .spreadsheets import read_table, read_workbook
 from .text import decode
 
@@ -26,11 +26,6 @@ TABLE_KINDS = (".csv", ".tsv", ".txt")
 WORKBOOK_KINDS = (".xlsx", ".xls", ".ods")
 KINDS = (*JSON_KINDS, *TABLE_KINDS, ".parquet", *WORKBOOK_KINDS)
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
-
-# Numbers stay as written: 1.50 is not 1.5. NaN is how Python writes an empty cell.
-_JSON = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda name: None if name == "NaN" else name
-)
 
 
 def kind_of(path: Path) -> str:
@@ -77,7 +72,11 @@ def _read_file(path: Path, is_header: HeaderTest) -> Iterator[Record]:
     if kind in WORKBOOK_KINDS:
         return read_workbook(path, raw, is_header)
     text = decode(raw, path)
-    return _read_json(path, text) if kind in JSON_KINDS else read_table(path, text, is_header)
+    return (
+        _read_json(path, text, is_header)
+        if kind in JSON_KINDS
+        else read_table(path, text, is_header)
+    )
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -102,17 +101,13 @@ def _read_parquet(path: Path, raw: bytes) -> Iterator[Record]:
         raise PrismeError(f"{path} is not a readable Parquet file: {error}") from None
 
 
-def _read_json(path: Path, text: str) -> Iterator[Record]:
+def _read_json(path: Path, text: str, is_header: HeaderTest) -> Iterator[Record]:
     """A list of objects, objects one after another, or one object that wraps such a list."""
     values = _json_values(path, text)
     opening = list(islice(values, 2))
-    if len(opening) == 1 and isinstance(wrapper := opening[0][1], dict):
-        lists = [
-            key
-            for key, value in wrapper.items()
-            if isinstance(value, list) and value and isinstance(value[0], dict)
-            if not {"role", "from"} & value[0].keys()  # the turns of one conversation
-        ]
+    wrapper = opening[0][1] if len(opening) == 1 else None
+    if isinstance(wrapper, dict) and not is_header(list(map(column_key, wrapper))):
+        lists = [key for key, value in wrapper.items() if isinstance(value, list)]
         if len(lists) > 1:
             raise PrismeError(f"{path} holds several lists ({', '.join(lists)}); keep one")
         opening = [(1, wrapper[lists[0]])] if lists else opening
@@ -134,11 +129,13 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         line += text.count("\n", start, found.start())
         start = found.start()
         try:
-            value, end = _JSON.raw_decode(text, start)
+            value, end = JSON.raw_decode(text, start)
         except json.JSONDecodeError as error:
             # In JSON Lines, an object cut short is noticed only on the line after it.
             at = line if text[start] == "{" and error.colno == 1 else error.lineno
             raise PrismeError(f"{path}, line {at}: invalid JSON ({error.msg})") from None
         except RecursionError:
             raise PrismeError(f"{path}, line {line}: the JSON is nested too deeply") from None
+        except ValueError:
+            raise PrismeError(f"{path}, line {line}: a number has thousands of digits") from None
         yield line, value

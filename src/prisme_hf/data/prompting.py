@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..errors import PrismeError
 from ..storage import read_json, write_json
+from .chat import answer_marker, chat_answer, chat_prompt, end_of_turn, script_prompt
 from .examples import Example, Messages
 from .rows import TokenRows
 
@@ -40,6 +41,8 @@ class Prompting:
     stop_token_ids: tuple[int, ...] = ()  # the first ends every answer in training
     max_new_tokens: int = 32
     answer_pattern: str | None = None
+    answer_marker: str | None = None  # after which the answer proper starts, such as </think>
+    prompt_template: str | None = None  # by which files' columns become prompts
 
     @classmethod
     def for_tokenizer(
@@ -49,11 +52,11 @@ class Prompting:
         if chat and not tokenizer.chat_template:
             raise PrismeError(f"{tokenizer.name_or_path} has no chat template; choose a chat model")
         chat = bool(tokenizer.chat_template) if chat is None else chat
-        stops = [_end_of_turn(tokenizer) if chat else None, tokenizer.eos_token_id]
+        stops = [end_of_turn(tokenizer) if chat else None, tokenizer.eos_token_id]
         stop_token_ids = tuple(dict.fromkeys(stop for stop in stops if stop is not None))
         if not stop_token_ids:
             raise PrismeError(f"{tokenizer.name_or_path} has no end-of-text token to end answers")
-        return cls(chat, stop_token_ids)
+        return cls(chat, stop_token_ids, answer_marker=answer_marker(tokenizer) if chat else None)
 
     def save(self, folder: Path) -> None:
         write_json(folder / FILE, asdict(self))
@@ -66,48 +69,74 @@ class Prompting:
     def encode_prompts(
         self, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[str | Messages]
     ) -> list[list[int]]:
-        return self._encode(tokenizer, [self._render(tokenizer, prompt) for prompt in prompts])
+        examples = [Example("", prompt, "", "the prompt") for prompt in prompts]
+        return self._tokenise(tokenizer, examples, [self._prompt(tokenizer, e) for e in examples])
 
     def encode(self, tokenizer: PreTrainedTokenizerBase, examples: Sequence[Example]) -> TokenRows:
         """Prompts get the very tokens they will have at generation; answers follow, then stop."""
         pairs = []
+        stop = self.stop_token_ids[0]
         for start in range(0, len(examples), _ENCODE_ROWS):
             chunk = examples[start : start + _ENCODE_ROWS]
-            texts = [self._render(tokenizer, example.prompt) for example in chunk]
-            answers = [e.answer.strip() if self.chat and e.prompt else e.answer for e in chunk]
-            wholes = self._encode(tokenizer, [t + a for t, a in zip(texts, answers, strict=True)])
-            prompts = self._encode(tokenizer, texts)
+            texts = [self._prompt(tokenizer, example) for example in chunk]
+            answers = [self._answer(tokenizer, *pair) for pair in zip(chunk, texts, strict=True)]
+            joined = [text + answer for text, answer in zip(texts, answers, strict=True)]
+            wholes = self._tokenise(tokenizer, chunk, joined)
+            prompts = self._tokenise(tokenizer, chunk, texts)
             for prompt, whole, answer in zip(prompts, wholes, answers, strict=True):
                 merged = whole[: len(prompt)] != prompt
                 ids = _encode_apart(tokenizer, answer) if merged else whole[len(prompt) :]
-                pairs.append((prompt, [*ids, self.stop_token_ids[0]]))
+                pairs.append((prompt, [*ids, stop]))
         return TokenRows.from_pairs(pairs)
+
+    def answer_proper(self, text: str) -> str:
+        return text.rpartition(self.answer_marker)[2] if self.answer_marker else text
 
     def final_answer(self, text: str) -> str | None:
         """What exact match compares: the pattern's last match (None without one), or all of it."""
+        text = self.answer_proper(text)
         if self.answer_pattern is None:
             return text.strip()
         matches = list(compile_pattern(self.answer_pattern).finditer(text))
         return matches[-1].group(matches[-1].lastindex or 0).strip() if matches else None
 
-    def reference(self, answer: str) -> str:
-        """The final answer of a worked solution. A bare answer stands for itself."""
-        return self.final_answer(answer) or answer.strip()
+    def reference(self, example: Example, prediction: str | None = None) -> str | None:
+        """The accepted final answer that `prediction` is, or else the first.
 
-    def _render(self, tokenizer: PreTrainedTokenizerBase, prompt: str | Messages) -> str:
-        if isinstance(prompt, str) and not (self.chat and prompt):
-            return prompt
-        if not self.chat:  # a base model reads a conversation as a script
-            assert not isinstance(prompt, str)
-            turns = "".join(f"{turn['role'].title()}: {turn['content']}\n" for turn in prompt)
-            return f"{turns}Assistant:\n"
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        A bare answer stands for itself. A turn that only calls tools has none, and only a loss.
+        """
+        answers = (example.answer, *example.also_accepted)
+        finals = [self.final_answer(answer) or answer.strip() for answer in answers]
+        return (prediction if prediction in finals else finals[0]) or None
 
-    def _encode(self, tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
-        # A chat template writes its own special tokens. Callers check lengths, and say more.
-        options = {"add_special_tokens": not self.chat, "return_attention_mask": False}
-        return tokenizer(texts, verbose=False, **options)["input_ids"]
+    def _is_chat(self, example: Example) -> bool:
+        return self.chat and bool(example.prompt)
+
+    def _prompt(self, tokenizer: PreTrainedTokenizerBase, example: Example) -> str:
+        return chat_prompt(tokenizer, example) if self._is_chat(example) else script_prompt(example)
+
+    def _answer(self, tokenizer: PreTrainedTokenizerBase, example: Example, prompt: str) -> str:
+        """Up to the stop token."""
+        if not self._is_chat(example):
+            return example.answer
+        written = chat_answer(tokenizer, example, prompt)
+        return written.rsplit(tokenizer.decode(self.stop_token_ids[:1]), 1)[0]
+
+    def _tokenise(
+        self, tokenizer: PreTrainedTokenizerBase, examples: Sequence[Example], texts: list[str]
+    ) -> list[list[int]]:
+        """A chat template writes its own special tokens, and other text gets the tokenizer's."""
+        ids: dict[int, list[int]] = {}
+        for is_chat in (True, False):
+            if own := [
+                n for n, example in enumerate(examples) if self._is_chat(example) == is_chat
+            ]:
+                # Callers check lengths, and say more than the tokenizer's warning would.
+                options = {"add_special_tokens": not is_chat, "verbose": False}
+                ids |= zip(
+                    own, tokenizer([texts[n] for n in own], **options).input_ids, strict=True
+                )
+        return [ids[number] for number in range(len(texts))]
 
 
 def _encode_apart(tokenizer: PreTrainedTokenizerBase, answer: str) -> list[int]:
@@ -116,14 +145,6 @@ def _encode_apart(tokenizer: PreTrainedTokenizerBase, answer: str) -> list[int]:
         "input_ids"
     ]
     return joined[len(anchor) :] if joined[: len(anchor)] == anchor else alone
-
-
-def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """The special token with which the template closes an answer; it is often not EOS."""
-    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}]
-    tail = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("ANSWER")[2]
-    ids = tokenizer(tail, add_special_tokens=False)["input_ids"]
-    return next((token for token in ids if token in tokenizer.added_tokens_decoder), None)
 
 
 def require_fit(examples: Sequence[Example], lengths: Sequence[int], context: int | None) -> None:

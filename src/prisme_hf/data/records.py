@@ -1,7 +1,8 @@
 """A record: one row of a user's data, with named fields and a place to name in errors."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -15,10 +16,30 @@ MAX_RECORDS = 5_000_000
 HeaderTest = Callable[[Sequence[str]], bool]
 
 
+class _AsWritten(float):
+    """A JSON number that is a float to a chat template, and as text stays 1.50 and not 1.5."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
+
+
+# NaN is how Python writes an empty cell.
+JSON = json.JSONDecoder(
+    parse_float=_AsWritten, parse_constant=lambda name: None if name == "NaN" else name
+)
+
+
 @dataclass(frozen=True)
 class Record:
     where: str  # file and line, for messages
     fields: dict[str, Any]  # keyed by `column_key`
+    names: dict[str, str] = field(default_factory=dict)  # as written, where that is not the key
+
+    def as_written(self) -> dict[str, Any]:
+        return {self.names.get(key, key): value for key, value in self.fields.items()}
 
 
 def column_key(name: str) -> str:
@@ -27,12 +48,34 @@ def column_key(name: str) -> str:
 
 def make_record(where: str, pairs: Iterable[tuple[str, Any]]) -> Record:
     fields: dict[str, Any] = {}
+    names = {}
     for name, value in pairs:
         key = column_key(name)
         if key and key in fields:
             raise PrismeError(f"{where}: two columns are named {name.strip()!r}; rename one")
         fields[key] = value
-    return Record(where, fields)
+        if name != key:
+            names[key] = name
+    return Record(where, fields, names)
+
+
+def text_of(record: Record, key: str, may_be_empty: bool = False) -> str:
+    value = record.fields[key]
+    if isinstance(value, list | dict | bytes):
+        raise PrismeError(f"{record.where}: {key!r} holds a {type(value).__name__}, not text")
+    is_missing = value is None or value != value  # NaN is how a numeric column says "empty"
+    text = "" if is_missing else json.dumps(value) if isinstance(value, bool) else str(value)
+    if not (text.strip() or may_be_empty):
+        raise PrismeError(f"{record.where}: {key!r} is empty")
+    return require_encodable(text, record.where)
+
+
+def require_encodable(text: str, where: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise PrismeError(f"{where}: the text holds half of a surrogate pair") from None
+    return text
 
 
 def within_limit(name: object, records: Iterable[Record]) -> list[Record]:

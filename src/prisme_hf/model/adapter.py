@@ -26,10 +26,14 @@ class PrismePeftType(str, Enum):  # noqa: UP042 - PEFT's own enum has this form
 
 @dataclass
 class PrismeAdapterConfig(EditorSettings, PeftConfig):
-    """The editor's settings. `backbone_signature` is filled in when the adapter is attached."""
+    """The editor's settings. `backbone_signature` is filled in when the adapter is attached.
+
+    `stop_token_ids` end an answer. PEFT loads no generation config, so they are kept here.
+    """
 
     task_type: str | None = "CAUSAL_LM"
     backbone_signature: dict[str, Any] | None = None
+    stop_token_ids: list[int] | None = None
     target_modules = None  # always the whole decoder
 
     def __post_init__(self) -> None:
@@ -116,6 +120,10 @@ class PrismeTuner(TunerHooks, BaseTuner):
             setattr(lm, lm.base_model_prefix, layer)
             for name, function in BOUND_METHODS.items():
                 setattr(lm, name, MethodType(function, lm))
+        if config.stop_token_ids:
+            own = lm.generation_config.eos_token_id
+            own = own if isinstance(own, list) else [] if own is None else [own]
+            lm.generation_config.eos_token_id = list(dict.fromkeys(config.stop_token_ids + own))
         editor = Editor(config, lm.get_output_embeddings().weight)
         layer.prisme_editors[adapter_name] = editor
         if is_being_loaded:

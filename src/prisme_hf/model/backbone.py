@@ -1,5 +1,6 @@
 """Any causal LM, taken apart into decoder and head, with no code for any architecture."""
 
+import copy
 from typing import Any
 
 import torch
@@ -22,7 +23,9 @@ def decoder_of(lm: PreTrainedModel) -> nn.Module:
 
 def shallow_copy(lm: PreTrainedModel) -> PreTrainedModel:
     """The same weights, in a model that can take an adapter without changing `lm`."""
-    return with_submodule(lm, lm.base_model_prefix, decoder_of(lm))
+    other = with_submodule(lm, lm.base_model_prefix, decoder_of(lm))
+    other.generation_config = copy.deepcopy(lm.generation_config)
+    return other
 
 
 def context_length(lm: PreTrainedModel) -> int | None:

@@ -161,11 +161,12 @@ def _prediction(
     stopped = generated.ids[-1] in prompting.stop_token_ids
     count = len(generated.ids) - stopped
     text = system.tokenizer.decode(generated.ids[:count])
+    final = prompting.final_answer(text)
     return Prediction(
         example.id,
         text,
-        prompting.final_answer(text),
-        prompting.reference(example.answer),
+        final,
+        prompting.reference(example, final),
         loss,
         tokens=count,
         actions=sum(generated.actions[:count]),

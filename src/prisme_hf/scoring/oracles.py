@@ -80,7 +80,7 @@ def _as_prediction(
     system: System, example: Example, tokens: list[tuple[float, bool]], steps: int
 ) -> Prediction:
     losses, right = zip(*tokens, strict=True)
-    answer = system.prompting.reference(example.answer)
+    answer = system.prompting.reference(example)
     count = len(tokens) - 1
     prediction = answer if all(right) else None
     return Prediction(

@@ -76,6 +76,8 @@ def fit(
     seeds: int = 1,
     metrics: Sequence[Metric] = (),
     dtype: str | None = None,
+    prompt_template: str | None = None,
+    all_turns: bool = False,
     **settings: Any,
 ) -> FitResult:
     """Train an adapter into `out`, or go on where the same call stopped.
@@ -100,6 +102,8 @@ def fit(
             "max_examples": max_examples,
             "prompt_column": prompt_column,
             "answer_column": answer_column,
+            "prompt_template": prompt_template,
+            "all_turns": all_turns,
             "answer_pattern": answer_pattern,
             "max_new_tokens": max_new_tokens,
             "chat": chat,

@@ -8,6 +8,7 @@ import pandas as pd
 
 from ..data.examples import Example
 from ..data.files import read_records
+from ..data.prompting import Prompting
 from ..errors import PrismeError
 from ..report.evidence import BY_ITEM, OVERALL
 from ..scoring.oracles import is_oracle
@@ -56,7 +57,7 @@ def read_predictions(run: Run) -> pd.DataFrame:
     """Every stored prediction, with its item's prompt and tags, and the user's metrics."""
     frames = []
     for folder in sorted(path.parent for path in run.folder.glob(f"predictions/*/{ITEMS}")):
-        items = _read(folder / ITEMS).drop(columns=["format", "answer"])
+        items = _read(folder / ITEMS).filter(["id", "family", "depth", "prompt"])
         files = [path for path in sorted(folder.glob("*.jsonl")) if path.name != ITEMS]
         frames += [_with_metrics(path).merge(items, on="id") for path in files]
     if not frames:
@@ -106,7 +107,7 @@ def import_predictions(path: Path, examples: Sequence[Example]) -> Predictions:
         )
     return {
         NO_DIAL: [
-            Prediction(e.id, given[e.id], given[e.id].strip(), e.answer.strip(), None)
-            for e in examples
+            Prediction(e.id, text, text.strip(), Prompting().reference(e, text.strip()), None)
+            for e, text in ((e, given[e.id]) for e in examples)
         ]
     }

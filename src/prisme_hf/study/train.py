@@ -1,13 +1,16 @@
 """Training one system of a run, as its spec says, and saving it."""
 
 import gc
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..errors import PrismeError
+from ..model import PrismeAdapterConfig
 from ..ranks import claimed, on_first_rank
+from ..resources import bundled
 from ..scoring.loading import identify
 from ..storage import replacing, write_json
 from ..systems.registry import Job
@@ -127,8 +130,14 @@ def _write_system(folder: Path, run: Run, model: Any, record: dict[str, Any]) ->
     if model is not None:
         stops = list(prompting.stop_token_ids)
         model.generation_config.update(eos_token_id=stops, pad_token_id=stops[0])
+        is_ours = isinstance(getattr(model, "active_peft_config", None), PrismeAdapterConfig)
+        if is_ours:
+            model.active_peft_config.stop_token_ids = stops
         model.save_pretrained(folder)
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank form
+        if is_ours:
+            shutil.copyfile(bundled("hub_cards") / "local-adapter.md", folder / "README.md")
+            model.generation_config.save_pretrained(folder)
     run.inputs.tokenizer.save_pretrained(folder)
     prompting.save(folder)
     write_json(folder / TRAINING, record)

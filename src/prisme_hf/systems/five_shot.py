@@ -37,7 +37,7 @@ class FiveShot(SystemSpec):
         turns: Messages = []
         for shot in shots:
             turns += [turn for turn in shot.turns() if turn["role"] != "system"]
-            turns.append({"role": "assistant", "content": shot.answer.strip()})
+            turns.append(shot.answer_turn())
         is_chat = inputs.prompting.chat or any(isinstance(shot.prompt, list) for shot in shots)
 
         def prompt_of(example: Example) -> str | Messages:

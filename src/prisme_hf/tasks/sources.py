@@ -7,7 +7,8 @@ from typing import Any
 
 import datasets
 
-from ..data.examples import Columns, Example, to_examples
+from ..data.columns import Columns
+from ..data.examples import Example
 from ..data.files import KINDS, kind_of, read_records
 from ..data.records import Record, arrow_records, make_record, within_limit
 from ..errors import PrismeError
@@ -19,11 +20,13 @@ Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 def read_examples(source: Source, columns: Columns | None = None) -> list[Example]:
     """Read a path, `suite[:SPLIT]`, a Hub dataset `OWNER/NAME[:CONFIG[:SPLIT]]`, or rows."""
     columns = columns or Columns()
-    records = _read_source(source, columns)
-    if not records:
-        name = source if isinstance(source, str | Path) else "the data"
-        raise PrismeError(f"{name} has no examples")
-    return to_examples(records, columns)
+    return columns.to_examples(read_source(source, columns))
+
+
+def read_source(source: Source, columns: Columns) -> list[Record]:
+    if records := _read_source(source, columns):
+        return records
+    raise PrismeError(f"{source if isinstance(source, str | Path) else 'the data'} has no examples")
 
 
 def source_name(source: Source) -> str:
@@ -43,7 +46,7 @@ def _read_source(source: Source, columns: Columns) -> list[Record]:
     if repo == "suite" and not path.is_file():
         return _from_rows(name, load_suite(rest or "train"))
     if path.is_file() or (path.is_dir() and not _is_dataset_repository(path)):
-        return read_records(path, lambda keys: bool(columns.find(keys)))
+        return read_records(path, lambda keys: bool(columns.layouts(keys)))
     if not Path(repo).is_dir() and (kind_of(path) in KINDS or repo.count("/") != 1):
         raise PrismeError(f"no such file: {name} (a Hub dataset is named OWNER/NAME)")
     config, _, split = rest.partition(":")

@@ -9,7 +9,8 @@ from typing import Annotated
 from pydantic import Field, field_validator
 from transformers import PreTrainedTokenizerBase
 
-from ..data.examples import Columns, Example
+from ..data.columns import Columns
+from ..data.examples import Example
 from ..data.prompting import Prompting, compile_pattern
 from ..errors import PrismeError, unknown
 from ..protocol.seal import Protocol
@@ -35,6 +36,8 @@ class TaskSpec(Section):
     max_examples: Count | None = None
     prompt_column: str | None = None
     answer_column: str | None = None
+    prompt_template: str | None = None
+    all_turns: bool = False  # train on every assistant turn, and not only on the last
     answer_pattern: str | None = None
     max_new_tokens: Count | None = None
     chat: bool | None = None
@@ -78,9 +81,15 @@ class UserTask(Task):
     def examples(self) -> dict[str, list[Example]]:
         """Every part and split in full, read when first wanted."""
         data, eval_data = self.sources or (self.spec.data, self.spec.eval_data)
-        columns = Columns(self.spec.prompt_column, self.spec.answer_column)
+        columns = Columns(
+            self.spec.prompt_column, self.spec.answer_column, self.spec.prompt_template
+        )
         splits = {name: read_examples(source, columns) for name, source in eval_data.items()}
-        return partition(read_examples(data, columns)[: self.spec.max_examples], splits)
+        parts = partition(read_examples(data, columns)[: self.spec.max_examples], splits)
+        # After the partition, so that the turns of one conversation stay in one part.
+        for name in _LEARNED_FROM if self.spec.all_turns else ():
+            parts[name] = [turn for example in parts[name] for turn in example.each_answer()]
+        return parts
 
     def is_built(self) -> bool:
         return (self.folder / MANIFEST).exists()
@@ -122,6 +131,7 @@ class UserTask(Task):
         one_line = not any("\n" in example.answer.strip() for example in everything)
         prompting = replace(
             prompting,
+            prompt_template=self.spec.prompt_template,
             max_new_tokens=self.spec.max_new_tokens or longest + max(2, longest // 4),
             # The frozen model was never taught to stop, and is not marked down for going on.
             answer_pattern=self.spec.answer_pattern or ("first-line" if one_line else None),
@@ -149,7 +159,10 @@ class UserTask(Task):
     def _present_digest(self) -> str:
         """A scored example counts with its id, by which predictions are paired."""
         content = {
-            name: [[e.prompt, e.answer] if name in _LEARNED_FROM else e.as_item() for e in part]
+            name: [
+                [e.prompt, e.answer, *e.extras().values()] if name in _LEARNED_FROM else e.as_item()
+                for e in part
+            ]
             for name, part in self.examples.items()
         }
         return sha256_json(content)

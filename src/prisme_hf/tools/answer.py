@@ -35,5 +35,5 @@ def answer(system: System, prompt: str, dial: Dial, max_new_tokens: int | None =
     output, actions = generate_greedily(system.model, ids, dial, stops, max_new_tokens=wanted)
     new = output[0].tolist()
     stopped = new[-1] in stops
-    text = system.tokenizer.decode(new[: len(new) - stopped])
+    text = system.prompting.answer_proper(system.tokenizer.decode(new[: len(new) - stopped]))
     return Answer(prompt_ids, new, actions[0].tolist(), text, not stopped)

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..config.loading import CONFIG
-from ..data.examples import Columns, Example
+from ..data.columns import Columns
+from ..data.examples import Example
 from ..data.prompting import compile_pattern
 from ..errors import PrismeError, unknown
 from ..model.routers import router_class
@@ -36,7 +37,7 @@ class Evaluation:
     source: str  # a model's folder or Hub name, or a file of predictions
     splits: Sequence[str] = ()
     data: str | None = None  # in place of the suite
-    columns: Columns | None = None
+    columns: Columns = field(default_factory=Columns)
     budgets: Sequence[int] = ()
     routers: Sequence[str] = ()
     items: int | None = None
@@ -101,7 +102,10 @@ class Evaluation:
 
     def _predict(self) -> Iterator[tuple[str, Predictions]]:
         if self.data:
-            examples = read_examples(self.data, self.columns)[: self.items]
+            columns = self.columns
+            if not (columns.prompt or columns.template):
+                columns = replace(columns, template=self._system.prompting.prompt_template)
+            examples = read_examples(self.data, columns)[: self.items]
             yield "eval_data", predict(self._system, examples, self._dials)
             return
         for split in self._splits:

@@ -3,7 +3,9 @@
 import ctypes
 import platform
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
+# mallopt's numbers for its settings.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 

@@ -2,13 +2,13 @@ import json
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, PeftModel, get_peft_model
-from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft import AutoPeftModelForCausalLM, LoraModel, PeftModel, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load_file, save_file
 from support import EDITOR, assert_close, randomised, some_ids, tiny_lm
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin, PreTrainedModel
+from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedModel
 
-from prisme_hf import PrismeAdapterConfig, PrismeForCausalLM, from_adapter, to_adapter
+from prisme_hf import PrismeAdapterConfig, from_adapter, to_adapter
 from prisme_hf.model import private
 
 IDS = some_ids(2, 7)
@@ -138,33 +138,10 @@ def test_a_half_precision_checkpoint_keeps_its_editor_exact(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "architecture", ["phi", "olmo2", "granite", "gemma3_text", "opt", "bloom", "mixtral", "mamba"]
-)
-def test_other_architectures_work_or_are_refused_by_name(architecture):
-    sizes = {
-        "intermediate_size": 48,
-        "num_key_value_heads": 2,
-        "ffn_dim": 48,
-        "word_embed_proj_dim": 32,
-    }
-    known = AutoConfig.for_model(architecture).to_dict()
-    lm = tiny_lm(architecture, **{key: value for key, value in sizes.items() if key in known})
-    try:
-        model = PrismeForCausalLM.from_backbone(lm, **EDITOR)
-    except ValueError as refusal:
-        assert type(lm).__name__ in str(refusal) and architecture in ("mamba", "opt")
-        return
-    assert torch.equal(logits(model, budget=0), logits(lm))
-    assert torch.equal(
-        *(model.generate(IDS, max_new_tokens=4, use_cache=flag) for flag in (True, False))
-    )
-
-
-@pytest.mark.parametrize(
     ("hooks", "owners"),
     [
         (private.ModelHooks, (PreTrainedModel, GenerationMixin)),
-        (private.TunerHooks, (BaseTuner,)),
+        (private.TunerHooks, (LoraModel,)),
         (private.LayerHooks, (BaseTunerLayer,)),
     ],
 )

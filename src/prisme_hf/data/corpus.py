@@ -139,12 +139,14 @@ def _tokenizer_texts(texts: Iterable[str], characters: int) -> Iterator[str]:
 
 
 def _blocks(documents: Iterable[tuple[int, Document]]) -> Iterator[list[tuple[int, Document]]]:
-    block, size = [], 0
+    block = []
+    size = 0
     for entry in documents:
         block.append(entry)
         if (size := size + len(entry[1][1])) >= BLOCK_CHARACTERS:
             yield block
-            block, size = [], 0
+            block = []
+            size = 0
     if block:
         yield block
 

@@ -16,7 +16,7 @@ import pyarrow.parquet
 
 from ..errors import PrismeError, unknown
 from ..terminal import say
-from .records import JSON, HeaderTest, Record, arrow_records, make_record, within_limit
+from .records import JSON, HeaderTest, Record, arrow_records, column_key, make_record, within_limit
 from .spreadsheets import read_table, read_workbook
 from .text import decode
 

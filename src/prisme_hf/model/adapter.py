@@ -1,8 +1,11 @@
 """The editor as a PEFT adapter, injected between a model's decoder and its head."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum
-from types import MethodType
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +14,28 @@ from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .backbone import decoder_of, require_supported, shallow_copy, signature, signature_mismatch
+from .backbone import (
+    decoder_name,
+    decoder_of,
+    require_supported,
+    shallow_copy,
+    signature,
+    signature_mismatch,
+)
 from .editor import Editor
 from .private import EDITORS, GENERATION_OVERRIDES, LayerHooks, TunerHooks
 from .settings import EditorSettings
-from .thinking import Parts, decode, forward, prepare_inputs_for_generation
+from .thinking import (
+    Parts,
+    RowEditors,
+    decode,
+    forward,
+    prepare_inputs_for_generation,
+    refuse_continuous_batching,
+)
+
+NO_ADAPTER = "__base__"  # PEFT's name for it
+_ROW_ADAPTERS: ContextVar[Sequence[str] | None] = ContextVar("row_adapters", default=None)
 
 
 class PrismePeftType(str, Enum):  # noqa: UP042 - PEFT's own enum has this form
@@ -55,19 +75,31 @@ class PrismeLayer(LayerHooks, nn.Module, BaseTunerLayer):
         self.unverified: set[str] = set()  # adapters whose saved weights are still to arrive
 
     def parts(self) -> Parts:
+        lm = self.owner[0]
         active = [name for name in self.active_adapters if name in self.prisme_editors]
         if self.disable_adapters or not active:
-            return Parts(self.owner[0], self.base_layer, None)
+            return Parts(lm, self.base_layer, None)
+        if names := self._row_adapters():
+            editors = {name: self._editor(name) for name in names if name != NO_ADAPTER}
+            return Parts(lm, self.base_layer, RowEditors(names, editors))
         if len(active) > 1:
             raise ValueError(f"one PRISME adapter can be active at a time, not {', '.join(active)}")
-        editor = self.prisme_editors[active[0]]
+        return Parts(lm, self.base_layer, self._editor(active[0]))
+
+    @staticmethod
+    @torch.compiler.disable
+    def _row_adapters() -> Sequence[str] | None:
+        return _ROW_ADAPTERS.get()
+
+    def _editor(self, name: str) -> Editor:
+        editor = self.prisme_editors[name]
         assert isinstance(editor, Editor)
         if editor.training and not self.owner[0].training:
             editor.eval()  # PEFT starts an adapter in training mode, even on a model that is not
-        if active[0] in self.unverified:
+        if name in self.unverified:
             _refuse_missing([k for k, v in editor.state_dict().items() if v.isnan().any()])
-            self.unverified.remove(active[0])
-        return Parts(self.owner[0], self.base_layer, editor)
+            self.unverified.remove(name)
+        return editor
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Trainers that apply the head themselves call this, so it returns edited states."""
@@ -92,6 +124,7 @@ def _parts(lm: PreTrainedModel) -> Parts:
 BOUND_METHODS = GENERATION_OVERRIDES | {
     "forward": forward,
     "prepare_inputs_for_generation": prepare_inputs_for_generation,
+    "init_continuous_batching": refuse_continuous_batching,
     "prisme_parts": _parts,
 }
 
@@ -100,9 +133,13 @@ class PrismeTuner(TunerHooks, BaseTuner):
     prefix = "prisme_"
     tuner_layer_cls = PrismeLayer
 
+    @property
+    def target(self) -> str:
+        return decoder_name(self.model)
+
     def attach(self, config: PrismeAdapterConfig, adapter_name: str) -> None:
         lm: Any = self.model
-        layer = getattr(lm, getattr(lm, "base_model_prefix", ""), None)
+        layer = getattr(lm, decoder_name(lm), None)
         bare = without_adapter(lm) if isinstance(layer, PrismeLayer) else lm
         require_supported(bare)
         found = signature(bare)
@@ -117,20 +154,35 @@ class PrismeTuner(TunerHooks, BaseTuner):
         config.resolve(lm.config.hidden_size)
         if not isinstance(layer, PrismeLayer):
             layer = PrismeLayer(lm)
-            setattr(lm, lm.base_model_prefix, layer)
+            setattr(lm, decoder_name(lm), layer)
             for name, function in BOUND_METHODS.items():
-                setattr(lm, name, MethodType(function, lm))
+                setattr(lm, name, partial(function, lm))  # a bound method would not unpickle
         if config.stop_token_ids:
             own = lm.generation_config.eos_token_id
             own = own if isinstance(own, list) else [] if own is None else [own]
             lm.generation_config.eos_token_id = list(dict.fromkeys(config.stop_token_ids + own))
         editor = Editor(config, lm.get_output_embeddings().weight)
+        # TRL makes a reference adapter from another's very config, and copies only parameters.
+        for twin in (other for other in layer.prisme_editors.values() if other.settings is config):
+            for ours, theirs in zip(editor.buffers(), twin.buffers(), strict=True):
+                ours.copy_(theirs)
         layer.prisme_editors[adapter_name] = editor
         if is_being_loaded:
             # transformers' own loader only logs missing weights. Marked, they fail at first use.
             layer.unverified.add(adapter_name)
             for tensor in editor.state_dict().values():
                 tensor.fill_(torch.nan)
+
+    @contextmanager
+    def naming_rows(self, adapter_names: Sequence[str] | None) -> Iterator[None]:
+        """Give each row of the batch the adapter that PEFT's `adapter_names` names."""
+        if unknown := set(adapter_names or ()) - {NO_ADAPTER, *self.peft_config}:
+            raise ValueError(f"adapter_names has no adapter's name: {min(unknown)}")
+        token = _ROW_ADAPTERS.set(adapter_names or _ROW_ADAPTERS.get())
+        try:
+            yield
+        finally:
+            _ROW_ADAPTERS.reset(token)
 
     def detach(self) -> nn.Module:
         _strip(self.model)
@@ -152,7 +204,7 @@ def _refuse_missing(missing: list[str]) -> None:
 
 
 def _strip(lm: Any) -> None:
-    setattr(lm, lm.base_model_prefix, decoder_of(lm).base_layer)
+    setattr(lm, decoder_name(lm), decoder_of(lm).base_layer)
     for name in (*BOUND_METHODS, "peft_config"):
         vars(lm).pop(name, None)
 

@@ -17,13 +17,19 @@ _SIGNATURE_SAMPLES = 32
 _SIGNATURE_TOLERANCE = 0.01
 
 
+def decoder_name(lm: Any) -> str:
+    """Llama 4's text model has the prefix of its multimodal parent, and its decoder is `model`."""
+    prefix = getattr(lm, "base_model_prefix", "")
+    return prefix if hasattr(lm, prefix) else "model"
+
+
 def decoder_of(lm: PreTrainedModel) -> nn.Module:
-    return getattr(lm, lm.base_model_prefix)
+    return getattr(lm, decoder_name(lm))
 
 
 def shallow_copy(lm: PreTrainedModel) -> PreTrainedModel:
     """The same weights, in a model that can take an adapter without changing `lm`."""
-    other = with_submodule(lm, lm.base_model_prefix, decoder_of(lm))
+    other = with_submodule(lm, decoder_name(lm), decoder_of(lm))
     other.generation_config = copy.deepcopy(lm.generation_config)
     return other
 
@@ -35,13 +41,31 @@ def context_length(lm: PreTrainedModel) -> int | None:
 class _Decoded(BaseModelOutputWithPast):
     """A decoder's output, with None for the extras that some architectures pass along."""
 
-    cross_attentions = router_logits = None
+    cross_attentions = router_logits = shared_kv_states = None
 
 
+class _ReadyDecoder:
+    """Stands in for a decoder whose output is known."""
+
+    def __init__(self, decoded: Any) -> None:
+        self.decoded = decoded
+
+    def __call__(self, *_: Any, **__: Any) -> Any:
+        return self.decoded
+
+    @property
+    def decoder(self) -> "_ReadyDecoder":
+        """OPT's head reaches one level deeper."""
+        return self
+
+
+@torch.compiler.disable  # it cannot trace a child that is not a module
 def finish(lm: PreTrainedModel, decoded: Any, **kwargs: Any) -> Any:
     """Run the LM's own forward on a ready decoder output: its head, soft-cap, scale and loss."""
-    shell = with_submodule(lm, lm.base_model_prefix, lambda *_, **__: decoded)
-    return type(lm).forward(shell, return_dict=True, **kwargs)
+    shell = with_submodule(lm, decoder_name(lm), _ReadyDecoder(decoded))
+    # Some heads read the input's length.
+    inputs = {"inputs_embeds": decoded.last_hidden_state, "return_dict": True}
+    return type(lm).forward(shell, **inputs | kwargs)
 
 
 def logits_of(lm: PreTrainedModel, hidden: Tensor) -> Tensor:
@@ -75,10 +99,10 @@ def _obstacle(lm: PreTrainedModel) -> str | None:
     is_lm = isinstance(lm, PreTrainedModel) and lm.can_generate()
     if not is_lm or lm.config.is_encoder_decoder or lm.get_output_embeddings() is None:
         return "it is not a decoder-only transformers model with an LM head"
-    if not hasattr(lm, lm.base_model_prefix) or lm.config.get_text_config() is not lm.config:
+    if not hasattr(lm, decoder_name(lm)) or lm.config.get_text_config() is not lm.config:
         return "it wraps another model; attach PRISME to the plain language model"
-    if not all(isinstance(layer, DynamicLayer) for layer in DynamicCache(config=lm.config).layers):
-        return "its cache holds recurrent state, which the editor's memory cannot join"
+    if not any(isinstance(layer, DynamicLayer) for layer in DynamicCache(config=lm.config).layers):
+        return "it has no attention layer, whose cache the editor's memory could keep step with"
     if lm.get_output_embeddings().weight.shape[1] != lm.config.hidden_size:
         return "its LM head does not read the final hidden state directly"
     if lm.device.type == "meta":

@@ -37,16 +37,18 @@ class EditorCache(DynamicLayer):
     memory: Memory | None
     waiting: Tokens | None
 
-    def __init__(self) -> None:
+    def __init__(self, adapter: str = "") -> None:
         super().__init__()
+        self.adapter = adapter  # where several share one batch
         self.reset()
 
     @classmethod
-    def within(cls, cache: Cache, past_length: int) -> "EditorCache":
-        """The last layer of `cache`, which is added on first use."""
-        if not cache.layers or not isinstance(cache.layers[-1], cls):
-            cache.layers.append(cls())
-        layer = cache.layers[-1]
+    def within(cls, cache: Cache, past_length: int, adapter: str) -> "EditorCache":
+        """The editor's layer of `cache`, which is added after the backbone's on first use."""
+        ours = (layer for layer in reversed(cache.layers) if isinstance(layer, cls))
+        layer = next((layer for layer in ours if layer.adapter == adapter), None)
+        if layer is None:
+            cache.layers.append(layer := cls(adapter))
         if (seen := layer.get_seq_length()) != past_length:
             raise ValueError(
                 f"this cache holds {past_length} tokens, but the editor has seen {seen}: "

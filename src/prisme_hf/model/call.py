@@ -14,6 +14,8 @@ class Call(NamedTuple):
     mask: Any
     positions: Tensor | None
     logits_to_keep: int | Tensor
+    adapter: str = ""  # where several share the batch: this one, and its rows, [batch, 1]
+    rows: Tensor | None = None
 
     def tokens(self) -> Tokens:
         hidden = self.hidden

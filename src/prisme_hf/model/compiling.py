@@ -17,7 +17,8 @@ from torch.overrides import TorchFunctionMode
 from .private import CompilerError
 
 # A large matrix is read at this many places at once, which keeps more of the memory bus busy.
-_STREAMS, _LARGE = 4, 2**19
+_STREAMS = 4
+_LARGE = 2**19
 
 
 class Compiled:

@@ -6,6 +6,7 @@ from peft import PeftModel, get_peft_model
 
 from .adapter import PrismeAdapterConfig, without_adapter
 from .backbone import shallow_copy
+from .editor import Editor
 from .modeling import PrismeForCausalLM
 
 
@@ -21,7 +22,7 @@ def to_adapter(model: PrismeForCausalLM) -> PeftModel:
 def from_adapter(adapted: Any) -> PrismeForCausalLM:
     """The active adapter and its backbone as one model, which saves as one checkpoint."""
     parts = adapted.prisme_parts() if hasattr(adapted, "prisme_parts") else None
-    if parts is None or parts.editor is None:
+    if parts is None or not isinstance(parts.editor, Editor):
         raise ValueError(f"this {type(adapted).__name__} has no active PRISME adapter")
     settings = parts.editor.settings.editor_settings()
     model = PrismeForCausalLM.from_backbone(without_adapter(parts.lm), **settings)

@@ -19,7 +19,9 @@ from .workspace import Workspace, rms, unit
 DISTANCES = 128
 HIDDEN_WEIGHT = 0.3  # of h, beside the token's own vector
 # A parameter that is multiplied by a gain learns that much faster.
-QUERY_GAIN, MATCH_GAIN, DISTANCE_GAIN = 2, 4, 8
+QUERY_GAIN = 2
+MATCH_GAIN = 4
+DISTANCE_GAIN = 8
 # Tokens think in chunks of at most this many (token, column) pairs, which bounds memory.
 CHUNK_PAIRS = 2**17
 
@@ -91,8 +93,8 @@ class Editor(nn.Module):
         self.write = linear(w, d)  # U
         self.copy_gain = nn.Parameter(zeros())  # gamma
         self.controller = Controller(w, settings.controller_size)
-        self.controller.to(head_weight.device, torch.float32)
-        if not head_weight.is_meta:
+        self.controller.to(self.step.device, torch.float32)
+        if not self.step.is_meta:  # or saved weights are on their way
             start_editor(self, head_weight)
 
     @torch.no_grad()

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
-from .backbone import decoder_of
+from .backbone import decoder_name, decoder_of
 from .compiling import Compiled, fused
 from .memory import Memory
 from .private import of_any_length, with_submodule
@@ -31,7 +32,7 @@ _BUDGETS = [torch.tensor([budget], device="cpu") for budget in range(MAX_BUDGET 
 
 def fast_backbone(lm: PreTrainedModel) -> PreTrainedModel:
     """A model that shares the weights of `lm`, and decodes single tokens by the compiled step."""
-    fast = with_submodule(lm, lm.base_model_prefix, _FastDecoder(decoder_of(lm)))
+    fast = with_submodule(lm, decoder_name(lm), _FastDecoder(decoder_of(lm)))
     for name, child in lm.named_children():
         if child is lm.get_output_embeddings():
             fast = with_submodule(fast, name, _FastHead(child))
@@ -111,6 +112,7 @@ class _FastDecoder(_StandIn):
         if (
             _is_single(input_ids, 0)
             and type(cache) is DynamicCache
+            and not any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in cache.layers)
             and cache.get_seq_length() >= _SHORTEST_CACHE
             and (mask is None or (mask.ndim == 2 and mask.all()))
             and not (kwargs.get("output_hidden_states") or kwargs.get("output_attentions"))

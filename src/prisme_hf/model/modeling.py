@@ -13,7 +13,13 @@ from .editor import Editor
 from .fast import fast_backbone, think_fast
 from .private import ModelHooks
 from .settings import SETTING_NAMES
-from .thinking import Parts, decode, forward, prepare_inputs_for_generation
+from .thinking import (
+    Parts,
+    decode,
+    forward,
+    prepare_inputs_for_generation,
+    refuse_continuous_batching,
+)
 
 
 class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
@@ -24,15 +30,22 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
 
     forward = forward
     prepare_inputs_for_generation = prepare_inputs_for_generation
+    init_continuous_batching = refuse_continuous_batching
 
     def __init__(self, config: PrismeConfig, backbone: PreTrainedModel | None = None) -> None:
         super().__init__(config)
+        self.is_backbone_shared = backbone is not None
         if backbone is None:
             backbone = AutoModelForCausalLM.from_config(config.text_config)
         self.backbone = backbone.requires_grad_(False)
         self.editor = Editor(config, backbone.get_output_embeddings().weight)
         self.fast_parts: Parts | None = None
         self.post_init()
+
+    def init_weights(self) -> None:
+        """This would tie and start weights, which in a model that we were handed are the user's."""
+        if not self.is_backbone_shared:
+            super().init_weights()
 
     @classmethod
     def from_backbone(
@@ -47,6 +60,8 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         if isinstance(backbone, str | os.PathLike):
             lm = AutoModelForCausalLM.from_pretrained(backbone)
         require_supported(lm)
+        if lm.get_output_embeddings().weight is not lm.get_input_embeddings().weight:
+            lm.config.tie_word_embeddings = False  # a head that was trained apart must load apart
         model = cls(PrismeConfig(**settings | {"text_config": copy.deepcopy(lm.config)}), lm)
         model.config.text_config = lm.config
         model.generation_config = copy.deepcopy(lm.generation_config)
@@ -80,6 +95,19 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
     def get_output_embeddings(self) -> nn.Module:
         return self.backbone.get_output_embeddings()
 
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        self.backbone.set_input_embeddings(value)
+
+    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
+        self.backbone.set_output_embeddings(new_embeddings)
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Module:
+        """No weight of the editor depends on the vocabulary's size."""
+        embeddings = self.backbone.resize_token_embeddings(*args, **kwargs)
+        self.backbone.requires_grad_(False)
+        self.config.text_config.vocab_size = self.backbone.config.vocab_size
+        return embeddings
+
     def train(self, mode: bool = True) -> "PrismeForCausalLM":
         super().train(mode)
         self.backbone.eval()  # frozen means no dropout either
@@ -102,7 +130,8 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
 class _EditedDecoder(nn.Module):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        self.parts, self.decoder = parts, parts.decoder
+        self.parts = parts
+        self.decoder = parts.decoder
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return decode(self.parts, *args, **kwargs)[0]

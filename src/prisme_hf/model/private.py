@@ -41,8 +41,20 @@ def _get_candidate_generator(self: Any, *, model_kwargs: dict[str, Any], **kwarg
     return GenerationMixin._get_candidate_generator(self, model_kwargs=theirs, **kwargs)
 
 
+def _prepare_generation_config(self: Any, generation_config: Any, **kwargs: Any) -> Any:
+    """A dial in the generation config would swallow the keyword, and then be ignored itself."""
+    dial = {name: kwargs.pop(name) for name in ("budget", "router") if name in kwargs}
+    config, rest = GenerationMixin._prepare_generation_config(self, generation_config, **kwargs)
+    for name in ("budget", "router"):
+        stored = vars(config).pop(name, getattr(self.generation_config, name, None))
+        if (value := stored if dial.get(name) is None else dial[name]) is not None:
+            rest[name] = value
+    return config, rest
+
+
 GENERATION_OVERRIDES: dict[str, Callable[..., Any]] = {
-    "_get_candidate_generator": _get_candidate_generator
+    "_get_candidate_generator": _get_candidate_generator,
+    "_prepare_generation_config": _prepare_generation_config,
 }
 
 
@@ -53,6 +65,7 @@ class ModelHooks:
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True  # the backbone decides
     _supports_attention_backend = True
     _get_candidate_generator = _get_candidate_generator
+    _prepare_generation_config = _prepare_generation_config
 
     def _init_weights(self, module: nn.Module) -> None:
         """The editor starts its own weights, and loading refuses a checkpoint that lacks any."""
@@ -61,6 +74,8 @@ class ModelHooks:
 class TunerHooks:
     """Ties PEFT's private hooks to the public methods of `PrismeTuner`."""
 
+    target: str
+    naming_rows: Callable[..., Any]
     attach: Callable[..., None]
     detach: Callable[[], nn.Module]
     check_weights: Callable[..., None]
@@ -70,10 +85,13 @@ class TunerHooks:
         return peft_config
 
     def _check_target_module_exists(self, peft_config: Any, key: str) -> bool:
-        return key == self.model.base_model_prefix
+        return key == self.target
 
     def _create_and_replace(self, peft_config: Any, adapter_name: str, *_: Any, **__: Any) -> None:
         self.attach(peft_config, adapter_name)
+
+    def _enable_peft_forward_hooks(self, *_: Any, adapter_names: Any = None, **__: Any) -> Any:
+        return self.naming_rows(adapter_names)
 
     def _check_merge_allowed(self) -> None:
         raise ValueError(
@@ -104,5 +122,12 @@ class TunerHooks:
 
 
 class LayerHooks:
+    prisme_editors: Any
+    owner: Any
+
     def _move_adapter_to_device_of_base_layer(self, adapter_name: str, **_: Any) -> None:
-        """The editor is made on the LM head's device; the decoder has no one weight to follow."""
+        """The editor follows the LM head; the decoder has no one weight to follow."""
+        editor = self.prisme_editors[adapter_name]
+        device = self.owner[0].get_output_embeddings().weight.device
+        if not editor.step.is_meta and device.type != "meta":
+            editor.to(device)

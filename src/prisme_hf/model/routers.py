@@ -29,7 +29,9 @@ class Router:
     """
 
     def __init__(self, editor: "Editor", head: Head) -> None:
-        self.editor, self.head, self.settings = editor, head, editor.settings
+        self.editor = editor
+        self.head = head
+        self.settings = editor.settings
 
     def pair(self, workspace: Workspace) -> tuple[Tensor, Tensor]:
         """The slot that each token reads, and another that it writes."""

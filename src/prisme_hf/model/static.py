@@ -30,14 +30,17 @@ class _StaticLayer(DynamicLayer):
     """Its tensors are [columns, heads, size], and their last column awaits the new token."""
 
     def __init__(self, keys: Tensor, values: Tensor) -> None:
-        self.keys, self.values, self.is_initialized = keys, values, True
+        self.keys = keys
+        self.values = values
+        self.is_initialized = True
 
     def get_seq_length(self) -> int:
         return self.keys.shape[0] - 1
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         last = torch.full((1,), self.get_seq_length())
-        self.keys[last], self.values[last] = keys[:, :, 0], values[:, :, 0]
+        self.keys[last] = keys[:, :, 0]
+        self.values[last] = values[:, :, 0]
         return _by_head(self.keys), _by_head(self.values)
 
 

@@ -1,9 +1,9 @@
 """The forward pass that both forms share: decoder, editor, head."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,15 @@ class PrismeOutput(CausalLMOutputWithPast):
     """`actions_taken` has one count per row of `logits`: [batch, positions]."""
 
     actions_taken: Tensor | None = None
+    aux_loss: Tensor | None = None  # these two come from a mixture of experts
+    router_logits: tuple[Tensor, ...] | None = None
+
+
+class RowEditors(NamedTuple):
+    """Several adapters in one batch. A row whose name has no editor is left as it is."""
+
+    names: Sequence[str]  # one for each prompt
+    editors: Mapping[str, Editor]
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,7 @@ class Parts:
 
     lm: PreTrainedModel
     decoder: nn.Module
-    editor: Editor | None
+    editor: Editor | RowEditors | None
     think_step: Callable[..., StepOutput] = think_step  # for one token at batch 1
 
 
@@ -83,6 +92,8 @@ def forward(
         hidden_states=decoded.hidden_states,
         attentions=decoded.attentions,
         actions_taken=actions,
+        aux_loss=finished.get("aux_loss"),
+        router_logits=finished.get("router_logits"),
     )
     return output.to_tuple() if as_tuple else output
 
@@ -138,10 +149,41 @@ def decode(
         positions=kwargs.get("position_ids"),
         logits_to_keep=logits_to_keep,
     )
-    decoded.last_hidden_state, actions = _edit(
-        parts, decoded.cache, past_length, call, budget, router
-    )
+    edit = _edit_rows if isinstance(parts.editor, RowEditors) else _edit
+    edited, actions = edit(parts, decoded.cache, past_length, call, budget, router)
+    decoded.last_hidden_state = edited
+    if decoded.hidden_states and decoded.hidden_states[-1] is hidden:
+        decoded.hidden_states = (*decoded.hidden_states[:-1], edited)
     return decoded, actions
+
+
+def refuse_continuous_batching(self: Any, *_: Any, **__: Any) -> None:
+    raise NotImplementedError(
+        "PRISME does not support continuous batching (generate_batch), whose paged cache has no "
+        "place for the editor's memory; use generate on a padded batch"
+    )
+
+
+@torch.compiler.disable
+def _edit_rows(
+    parts: Parts, cache: Cache | None, past_length: int | Tensor, call: Call, *dial: Any
+) -> tuple[Tensor, Tensor]:
+    """Each editor notes every row, so that beams can reorder its cache, and thinks in its own."""
+    assert isinstance(parts.editor, RowEditors)
+    names, editors = parts.editor
+    hidden = call.hidden
+    copies, left_over = divmod(len(hidden), len(names))  # beams and samples repeat a prompt
+    if left_over:
+        raise ValueError(f"adapter_names has {len(names)} names for {len(hidden)} rows")
+    actions = torch.zeros_like(wanted_positions(hidden, call.logits_to_keep))
+    for name, editor in editors.items():
+        is_own = torch.tensor([each == name for each in names], device=hidden.device)
+        rows = is_own.repeat_interleave(copies)[:, None]
+        own = call._replace(adapter=name, rows=rows)
+        edited, taken = _edit(replace(parts, editor=editor), cache, past_length, own, *dial)
+        hidden = edited.where(rows[..., None], hidden)
+        actions = actions + taken
+    return hidden, actions
 
 
 @torch.compiler.disable  # how many tokens act depends on the data
@@ -156,10 +198,10 @@ def _edit(
     editor = parts.editor
     hidden = call.hidden
     past_length = int(past_length)
-    assert editor is not None
+    assert isinstance(editor, Editor)
     head_rows = parts.lm.get_output_embeddings().weight.detach()
     router, budget = _read_dial(editor, partial(logits_of, parts.lm), budget, router_name, hidden)
-    layer = None if cache is None else EditorCache.within(cache, past_length)
+    layer = None if cache is None else EditorCache.within(cache, past_length, call.adapter)
     if budget and layer and call.is_decoding_step() and can_step(editor, layer):
         token = head_rows[call.ids.flatten().to(head_rows.device)].to(hidden.device)
         step = parts.think_step(router, budget, layer.memory, token, hidden[0])
@@ -181,7 +223,7 @@ def _edit(
             if layer
             else tokens.memorised(editor, head_rows)
         )
-        real = tokens.real.flatten()
+        real = (tokens.real if call.rows is None else tokens.real & call.rows).flatten()
         flat = hidden.flatten(0, 1)
         at = (torch.zeros_like(real).index_fill_(0, wanted.flatten(), True) & real).nonzero()[:, 0]
         rows = at // hidden.shape[1]

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import DivergedError
-from ..model.backbone import decoder_of
+from ..model.backbone import decoder_name, decoder_of
 from ..terminal import say
 from .language import LanguageObjective
 from .loop import TrainingJob, train
@@ -91,7 +91,7 @@ def without_casts(lm: PreTrainedModel) -> AbstractContextManager[None]:
 
 
 def _linear_layers(lm: PreTrainedModel) -> dict[str, Any]:
-    layers = decoder_of(lm).named_modules(prefix=lm.base_model_prefix)
+    layers = decoder_of(lm).named_modules(prefix=decoder_name(lm))
     return {name: layer for name, layer in layers if isinstance(layer, nn.Linear | Conv1D)}
 
 

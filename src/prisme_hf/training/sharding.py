@@ -11,7 +11,8 @@ from ..ranks import world
 
 def load_sharded(name: str) -> PreTrainedModel:
     """Only the decoder's layers are sharded: the editor reads the head's rows directly."""
-    lm, state = AutoModelForCausalLM.from_pretrained(name).requires_grad_(False), world()
+    lm = AutoModelForCausalLM.from_pretrained(name).requires_grad_(False)
+    state = world()
     mesh = init_device_mesh(state.device.type, (state.num_processes,))
     for layers in decoder_of(lm).children():
         if isinstance(layers, nn.ModuleList):

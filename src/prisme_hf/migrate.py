@@ -33,6 +33,7 @@ FORMAT_1_EDITOR = {
 FORMAT_1_RECIPE = {"length_pool": 1, "check_every": 0, "patience": 2}
 FORMAT_1_STUDY = {
     "task": None,
+    "init_from": None,
     "backbone": {"dtype": None},
     "editor": FORMAT_1_EDITOR,
     "backbone_training": FORMAT_1_RECIPE,

@@ -187,6 +187,49 @@ def test_a_backbone_whose_weights_have_changed_is_refused(tmp_path):
         prisme_hf.fit(tmp_path / "out", copy_task(20), tmp_path / "other", **QUICK)
 
 
+def test_training_goes_on_from_an_adapter(compared, base, tmp_path):
+    options = {"steps": 2, "learning_rate": 1e-6, "init_from": compared.folder}
+    near = copy_task(20, seed=1)
+    result = prisme_hf.fit(base, copy_task(30, seed=3), tmp_path / "out", eval_data=near, **options)
+    before, after = (
+        next(r["loss"] for r in fit.rows if r["budget"] == 2 and r["split"] != "far")
+        for fit in (compared, result)
+    )
+    assert after == pytest.approx(before, abs=0.01) and after < 0.5 * result.rows[0]["loss"]
+    with pytest.raises(prisme_hf.PrismeError, match="has width 16, which cannot change"):
+        prisme_hf.fit(base, near, tmp_path / "wider", width=24, **options)
+    with pytest.raises(ValueError, match="another backbone"):
+        prisme_hf.fit(save_base(tmp_path / "gpt2", "gpt2"), near, tmp_path / "wider", **options)
+    assert not (tmp_path / "wider").exists()
+
+
+def test_calibrate_changes_the_controller_and_nothing_else(compared, prisme, tmp_path):
+    folder = shutil.copytree(compared.folder / "seed-1/prisme", tmp_path / "adapter")
+    config = stored(folder / "adapter_config.json")
+    uncalibrated = config | {"router": "uniform", "budget": 4, "value_lambda": 99.0}
+    (folder / "adapter_config.json").write_text(json.dumps(uncalibrated))
+    before = load_system(folder).editor.state_dict()
+    data = write_jsonl(tmp_path / "rows.jsonl", copy_task(40, seed=5))
+    assert "Saved in" in prisme("calibrate", folder, "--data", data, "--steps", 20).out
+    system = load_system(folder)
+    changed = {
+        name for name, new in system.editor.state_dict().items() if not new.equal(before[name])
+    }
+    assert changed and all(name.startswith("controller.") for name in changed)
+    assert system.dial() == ("value", 8) and system.model.config.value_lambda < 99
+    assert stored(folder / "adapter_config.json")["stop_token_ids"] == config["stop_token_ids"]
+    assert {row["router"] for row in stored(folder / "scores.json")["rows"]} == {"uniform"}
+
+
+def test_a_project_that_has_moved_still_loads_and_resumes(tmp_path):
+    before = prisme_hf.fit(
+        save_base(tmp_path / "a/base"), copy_task(20), tmp_path / "a/out", **QUICK
+    )
+    moved = (tmp_path / "a").rename(tmp_path / "b")
+    assert load_system(moved / "out").thinks and load_system(moved / "out/seed-1/prisme").thinks
+    assert prisme_hf.fit(moved / "base", copy_task(20), moved / "out", **QUICK).rows == before.rows
+
+
 def test_worked_solutions_through_a_chat_template(tmp_path):
     """The reference's working differs from what is trained, so only the pattern can match them."""
     base = save_base(tmp_path / "base", "gpt2", CHAT)

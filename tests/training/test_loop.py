@@ -6,6 +6,8 @@ import signal
 
 import pytest
 import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 from support import ROOT, finish, read_jsonl, start
 from toy import RECIPE, Toy
@@ -86,6 +88,12 @@ def test_a_loss_that_is_not_finite_stops_before_it_is_saved(tmp_path, unbroken):
     toy.at_step(3, lambda: toy.system.model.editor.query.weight.data.fill_(torch.nan))
     with pytest.raises(PrismeError, match="not finite at step 4"):
         toy.train()
+    assert_identical(Toy(tmp_path).train(), unbroken)
+
+
+def test_another_trainers_mixed_precision_changes_nothing(tmp_path, unbroken, monkeypatch):
+    monkeypatch.setattr(AcceleratorState, "_shared_state", {})
+    assert Accelerator(mixed_precision="bf16", cpu=True).native_amp
     assert_identical(Toy(tmp_path).train(), unbroken)
 
 

@@ -16,6 +16,7 @@ app = typer.Typer(help="A dial for thinking on any frozen language model.", **_S
 for command in (
     study.run,
     models.fit,
+    models.calibrate,
     models.generate,
     models.predict,
     models.trace,

@@ -1,4 +1,4 @@
-"""Commands that work on one model: fit, generate, predict, trace, eval and publish."""
+"""Commands that work on one model: fit, calibrate, generate, predict, trace, eval and publish."""
 
 import re
 import shlex
@@ -57,6 +57,7 @@ def fit(
     all_turns: Annotated[
         bool, Option("--all-turns", help="Train on every assistant turn, not only the last.")
     ] = False,
+    init_from: Annotated[str | None, Option(help="An adapter to train further.")] = None,
     compare: Annotated[
         list[str] | None,
         Option(help="Systems to train beside it: lora-tuned, lora, five-shot, recurrent, ..."),
@@ -110,6 +111,7 @@ def fit(
         chat=chat,
         prompt_template=prompt_template,
         all_turns=all_turns,
+        init_from=init_from,
         compare=",".join(compare or ()),
         metrics=metric or (),
         dtype=dtype,
@@ -120,6 +122,27 @@ def fit(
     )
     show(result, f"The adapter is in {out}, and the report in {out / 'report.html'}")
     show(f"Next: prisme predict {shlex.quote(str(out))} --data PROMPTS.jsonl --out ANSWERS.jsonl")
+
+
+def calibrate(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A model or an adapter; it is changed.")],
+    data: Annotated[str, Option(help="Examples that the editor was not trained on.")],
+    steps: Annotated[int, Option(help="Of the controller's training.")] = 600,
+    prompt_column: Column = None,
+    answer_column: Column = None,
+    prompt_template: PromptTemplate = None,
+) -> None:
+    """Give an editor from another trainer its controller and thresholds."""
+    from ..data.columns import Columns
+    from ..tools.calibrate import calibrate as run_stages
+
+    chosen = run_stages(folder, data, Columns(prompt_column, answer_column, prompt_template), steps)
+    value = chosen["value"]
+    show(
+        f"Saved in {folder}. On the calibration rows, the controller takes "
+        f"{value['mean_actions']:.1f} actions a token, for {value['exact_match']:.1%} exact match.",
+        f"Next: prisme eval {shlex.quote(str(folder))} --eval-data HELD_OUT.jsonl",
+    )
 
 
 def generate(

@@ -113,6 +113,7 @@ class StudyConfig(Section):
     data: DataUse = DataUse()
     backbone: BackboneSpec = BackboneSpec()
     editor: dict[str, Any] = Field({}, validate_default=True)
+    init_from: str | None = None  # an adapter, from whose weights `prisme` starts
     backbone_training: Recipe = Recipe()
     adapter_training: Recipe = Recipe()
     controller_training: Recipe = CONTROLLER_RECIPE

@@ -40,23 +40,29 @@ class Columns:
         if self.template is not None and (self.prompt or not self._template_keys()):
             raise PrismeError("a prompt template names a {column}, and replaces --prompt-column")
 
+    def or_template(self, saved: str | None) -> "Columns":
+        """With a model's own template, unless the user has said where the prompt is."""
+        return self if self.prompt or self.template else replace(self, template=saved)
+
     def layouts(self, keys: Collection[str]) -> list[Layout]:
         """Every way in which `keys` could be read."""
         if self.template and not all(key in keys for key in self._template_keys()):
             return []
         named_prompt = self._template_keys()[:1] or [column_key(n) for n in [self.prompt] if n]
-        for usual_prompts, usual_answers in FORMS:
+        is_named = bool(named_prompt or self.answer)
+        conversations = [Layout(None, key) for key in CONVERSATIONS if key in keys and not is_named]
+        if conversations and not self.has_answers:
+            return conversations[:1]
+        for usual_prompts, usual_answers in FORMS[:1] if conversations else FORMS:
             prompts = [key for key in named_prompt or usual_prompts if key in keys]
             answers = [column_key(self.answer)] if self.answer else usual_answers
             found = [key for key in answers if key in keys] if self.has_answers else [None]
             if layouts := [Layout(p, a) for p in prompts for a in found if p != a]:
                 return layouts
-        if named_prompt or self.answer:
-            return []
         # `text` beside a lone prompt or answer column is likelier its other half than plain text.
         is_half = any(key in keys for names in FORMS[0] for key in names)
-        alone = CONVERSATIONS if is_half else (*CONVERSATIONS, "text")
-        return [Layout(None, key) for key in alone if key in keys][:1]
+        is_plain_text = "text" in keys and not (is_named or is_half)
+        return conversations[:1] or ([Layout(None, "text")] if is_plain_text else [])
 
     def to_examples(self, records: Sequence[Record]) -> list[Example]:
         """Any column that holds text and is not read is named in a message."""
@@ -80,11 +86,11 @@ class Columns:
         if prompt_key is None and answer_key == "text":
             return replace(example, answer=text_of(record, "text"))
         prompt = self._prompt(record, prompt_key, used) if prompt_key else []
-        if _is_text(fields.get("system")) and "system" not in used:
+        if _is_text(fields.get("system")) and "system" not in used and not self.template:
             used.add("system")
             system = {"role": "system", "content": text_of(record, "system")}
             prompt = [system, *replace(example, prompt=prompt).turns()]
-        if fields.get("tools") and "tools" not in used:
+        if fields.get("tools") and isinstance(prompt, list):
             used.add("tools")
             example = replace(example, tools=read_list(record, "tools") or None)
         example = replace(example, prompt=prompt)

@@ -133,8 +133,7 @@ class PrismeTuner(TunerHooks, BaseTuner):
     prefix = "prisme_"
     tuner_layer_cls = PrismeLayer
 
-    @property
-    def target(self) -> str:
+    def target_name(self) -> str:
         return decoder_name(self.model)
 
     def attach(self, config: PrismeAdapterConfig, adapter_name: str) -> None:

@@ -40,6 +40,7 @@ class EditorCache(DynamicLayer):
     def __init__(self, adapter: str = "") -> None:
         super().__init__()
         self.adapter = adapter  # where several share one batch
+        self.is_initialized = True
         self.reset()
 
     @classmethod

@@ -74,7 +74,7 @@ class ModelHooks:
 class TunerHooks:
     """Ties PEFT's private hooks to the public methods of `PrismeTuner`."""
 
-    target: str
+    target_name: Callable[[], str]
     naming_rows: Callable[..., Any]
     attach: Callable[..., None]
     detach: Callable[[], nn.Module]
@@ -85,7 +85,7 @@ class TunerHooks:
         return peft_config
 
     def _check_target_module_exists(self, peft_config: Any, key: str) -> bool:
-        return key == self.target
+        return key == self.target_name()
 
     def _create_and_replace(self, peft_config: Any, adapter_name: str, *_: Any, **__: Any) -> None:
         self.attach(peft_config, adapter_name)

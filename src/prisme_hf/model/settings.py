@@ -20,6 +20,7 @@ _LIMITS = {
     "context_window": 32,
     "controller_size": 4096,
 }
+SHAPE_NAMES = ("editor", *_LIMITS)  # the settings that decide the shapes of the weights
 _THRESHOLDS = ("entropy_threshold", "norm_threshold", "value_lambda", "value_kappa")
 
 

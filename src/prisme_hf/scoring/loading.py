@@ -23,7 +23,7 @@ from ..model import PrismeAdapterConfig
 from ..model.backbone import shallow_copy
 from ..model.conversion import from_adapter
 from ..ranks import world
-from ..storage import sha256_file, sha256_json
+from ..storage import read_json, sha256_file, sha256_json
 from .system import System
 
 
@@ -108,14 +108,23 @@ def is_adapter(name: str) -> bool:
 
 def identify(name: str) -> dict[str, str | None]:
     """A downloaded or local model's Hub commit, and the hash of its weights' files."""
-    folder = Path(cached_file(resolve_name(name), "config.json")).parent
+    config = "adapter_config.json" if is_adapter(name) else "config.json"
+    folder = Path(cached_file(resolve_name(name), config)).parent
     hashes = [sha256_file(path) for path in sorted(folder.glob("*.safetensors"))]
     revision = folder.name if folder.parent.name == "snapshots" else None
     return {"name": name, "revision": revision, "sha256": sha256_json(hashes)}
 
 
 def _base_of(adapter: str) -> str:
-    return PeftConfig.from_pretrained(adapter).base_model_name_or_path
+    """Its backbone's name. A local one that has moved along with the adapter is found again."""
+    named = PeftConfig.from_pretrained(adapter).base_model_name_or_path
+    record = Path(adapter) / "training.json"
+    if Path(named).exists() or not record.exists():
+        return named
+    relative = read_json(record).get("base_model_from_run")
+    run_folders = (Path(adapter), *Path(adapter).parents[:2]) if relative else ()
+    places = ((folder / str(relative)).resolve() for folder in run_folders)
+    return next((str(place) for place in places if holds_weights(place)), named)
 
 
 def _find(name: str, file: str) -> str | None:

@@ -6,17 +6,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from peft import PeftConfig
 from rich.console import Group
 
 from ..config.study import CONTROLLER_RECIPE, StudyConfig
 from ..data.prompting import require_fit
 from ..data.rows import TokenRows
 from ..errors import PrismeError
+from ..model import PrismeAdapterConfig
 from ..model.backbone import context_length, require_supported
+from ..model.settings import SHAPE_NAMES
 from ..ranks import claimed, on_first_rank
 from ..report.build import Report
 from ..schema import validated
-from ..scoring.loading import is_adapter, load_lm, load_tokenizer, resolve_name
+from ..scoring.loading import is_adapter, load_lm, load_model, load_tokenizer, resolve_name
 from ..scoring.statistics import Interval
 from ..storage import sha256_json
 from ..systems.registry import BACKBONE, SUBJECT, check_systems
@@ -78,15 +81,19 @@ def fit(
     dtype: str | None = None,
     prompt_template: str | None = None,
     all_turns: bool = False,
+    init_from: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> FitResult:
     """Train an adapter into `out`, or go on where the same call stopped.
 
     `data` is a file, a folder, a Hub dataset, "suite" or a list of rows; `eval_data` is one too, or
     several by name. Each system in `compare` trains beside PRISME, at `seeds` seeds that count up
-    from `seed`. Other keywords set the editor.
+    from `seed`. `init_from` is an adapter to train further. Other keywords set the editor.
     """
     out = Path(out)
+    if not isinstance(model, str | os.PathLike):
+        raise PrismeError(f"model must be a Hub name or a folder, not a {type(model).__name__}")
+    start = resolve_name(init_from) if init_from else None
     if not 1 <= seeds <= MAX_SEEDS:
         raise PrismeError(f"seeds is how many to train, from 1 to {MAX_SEEDS}, not {seeds}")
     rivals = compare.replace(",", " ").split() if isinstance(compare, str) else compare or ()
@@ -115,7 +122,8 @@ def fit(
             "calibration_items": max(_FEWEST_FOR_A_PART, draws // 4),
         },
         "backbone": {"pretrained": source_name(model), "seed": seed, "dtype": dtype},
-        "editor": settings,
+        "editor": _inherited(start, settings) if start else settings,
+        "init_from": start,
         "adapter_training": {
             "steps": steps,
             "batch_size": batch_size,
@@ -145,6 +153,17 @@ def fit(
         return on_first_rank(lambda: _conclude(run))
 
 
+def _inherited(adapter: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """The adapter's own sizes, which cannot change, and any other `settings`."""
+    config = PeftConfig.from_pretrained(adapter) if is_adapter(adapter) else None
+    if not isinstance(config, PrismeAdapterConfig):
+        raise PrismeError(f"{adapter} is not a PRISME adapter")
+    sizes = {name: getattr(config, name) for name in SHAPE_NAMES}
+    if changed := [name for name in sizes if settings.get(name, sizes[name]) != sizes[name]]:
+        raise PrismeError(f"{adapter} has {changed[0]} {sizes[changed[0]]}, which cannot change")
+    return {"training_budgets": config.training_budgets} | settings | sizes
+
+
 def _named_splits(eval_data: Any) -> Mapping[str, Source]:
     if isinstance(eval_data, Mapping):
         return eval_data
@@ -159,12 +178,17 @@ def _checked_rows(task: UserTask, config: StudyConfig) -> dict[str, TokenRows]:
         task.scorer(answers, answers)
     name = resolve_name(str(config.backbone.pretrained))
     if is_adapter(name):
-        raise PrismeError(f"{name} is an adapter; name a whole model (merge a LoRA into its base)")
+        raise PrismeError(
+            f"{name} is an adapter; name its base as the model, and it as --init-from. "
+            "A LoRA must be merged into its base first"
+        )
     tokenizer = load_tokenizer(name)
     prompting = task.prompting(tokenizer)
     rows = {part: prompting.encode(tokenizer, group) for part, group in task.examples.items()}
     lm = load_lm(name, config.backbone.dtype)
     require_supported(lm)
+    if config.init_from:
+        load_model(config.init_from, backbone=lm)  # which refuses another backbone's adapter
     lengths = [length for part in rows.values() for length in part.lengths.tolist()]
     require_fit(everything, lengths, context_length(lm))
     largest = max(int(part.ids.max()) for part in rows.values())

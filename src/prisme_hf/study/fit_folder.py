@@ -12,8 +12,9 @@ from ..config.loading import CONFIG, load_config
 from ..config.study import StudyConfig
 from ..errors import PrismeError
 from ..migrate import FORMAT_1_EDITOR, FORMAT_1_RECIPE
+from ..scoring.loading import identify
 from ..storage import move_into, read_json, write_json, write_text
-from ..systems.registry import SUBJECT, SYSTEMS, Job
+from ..systems.registry import BACKBONE, SUBJECT, SYSTEMS, Job
 from ..tasks.user import UserTask
 from .data import build_data
 from .folder import Run, require_ours
@@ -30,6 +31,7 @@ def request(config: StudyConfig, data_digest: str) -> dict[str, Any]:
         "model": backbone.pretrained,
         "dtype": backbone.dtype,
         "data": data_digest,
+        "init_from": config.init_from and identify(config.init_from)["sha256"],
         "training": training,
     }
 
@@ -44,6 +46,9 @@ def adopt(out: Path, config: StudyConfig, asked: dict[str, Any], rows: int) -> S
     # The caller does not choose these, so a fit keeps those that it began with.
     kept = {key: stored["training"][key] for key in FORMAT_1_RECIPE}
     asked = asked | {"training": asked["training"] | kept}
+    recorded = (Run.of(out, config).training(Job(BACKBONE, 0)) or {}).get("backbone")
+    if recorded and recorded["sha256"] == identify(asked["model"])["sha256"]:
+        stored["model"] = asked["model"]  # the same weights, wherever they now are
     if changed := [key for key in asked if asked[key] != stored.get(key)]:
         raise PrismeError(
             f"{out} holds a fit with other {changed[0]} settings; choose a new folder"

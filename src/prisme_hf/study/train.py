@@ -1,6 +1,7 @@
 """Training one system of a run, as its spec says, and saving it."""
 
 import gc
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -116,6 +117,8 @@ def _provenance(run: Run, job: Job) -> dict[str, Any]:
     provenance = {"base_model": pretrained, "data_sha256": run.task.digest(), **environment()}
     if pretrained and job == run.jobs[0]:
         provenance["backbone"] = identify(pretrained)
+    if pretrained and Path(pretrained).is_dir():
+        provenance["base_model_from_run"] = os.path.relpath(pretrained, run.folder.resolve())
     if credit := run.task.credit():
         uses_text = config.backbone_training.text_rows or config.adapter_training.text_rows
         corpus = config.corpus if uses_text else None

@@ -10,6 +10,7 @@ from ..config.study import StudyConfig
 from ..model import PrismeForCausalLM
 from ..model.conversion import to_adapter
 from ..ranks import in_lockstep, on_first_rank
+from ..scoring.loading import load_model
 from ..scoring.operations import Operations
 from ..scoring.system import Dial
 from ..training.calibration import calibrate
@@ -41,7 +42,11 @@ class Prisme(SystemSpec):
 
     def build(self, setup: Setup) -> PrismeForCausalLM:
         backbone = load_sharded(setup.backbone) if in_lockstep() else setup.load_backbone()
-        return self._attach(setup.config, backbone, setup.seed)
+        model = self._attach(setup.config, backbone, setup.seed)
+        if setup.config.init_from and self.kind is None:  # the controls start from nothing
+            start = load_model(setup.config.init_from, backbone=backbone)
+            model.editor.load_state_dict(start.editor.state_dict())
+        return model
 
     def train(self, model: PrismeForCausalLM, setup: Setup) -> Stages:
         """A stage that has already finished only loads its checkpoint."""

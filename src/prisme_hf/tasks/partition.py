@@ -49,6 +49,18 @@ def partition(
     return {"training": [example for group in queue for example in group], **parts}
 
 
+def halves(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
+    """For the controller and for calibration, with no prompt in common."""
+    keys = sorted(set(map(_key, examples)))[
+        : MAX_PROMPTS["controller"] + MAX_PROMPTS["calibration"]
+    ]
+    if len(keys) < MIN_PROMPTS:
+        raise PrismeError(f"the data has {len(keys)} different prompts; {MIN_PROMPTS} are needed")
+    second = set(keys[: min(len(keys) // 2, MAX_PROMPTS["calibration"])])
+    first = set(keys) - second
+    return [e for e in examples if _key(e) in first], [e for e in examples if _key(e) in second]
+
+
 def _key(example: Example) -> bytes:
     asked = example.prompt or example.answer
     return hashlib.sha256(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 from transformers import PreTrainedTokenizerBase
@@ -23,6 +23,12 @@ from .task import VALIDATION_ITEMS, DataUse, Part, Task
 
 MANIFEST = "manifest.json"
 _LEARNED_FROM = ("training", "controller", "calibration")
+
+
+def require_open_to_training(data: Any) -> Any:
+    if isinstance(data, str) and data.startswith(("suite:dev", "suite:test")):
+        raise PrismeError(f"{data} cannot be trained or calibrated on; pass it as --eval-data")
+    return data
 
 
 class TaskSpec(Section):
@@ -45,9 +51,7 @@ class TaskSpec(Section):
     @field_validator("data")
     @classmethod
     def _open_to_training(cls, data: str) -> str:
-        if data.startswith(("suite:dev", "suite:test")):
-            raise ValueError(f"{data} cannot be trained or calibrated on; pass it as --eval-data")
-        return data
+        return require_open_to_training(data)
 
     @field_validator("eval_data")
     @classmethod

@@ -102,9 +102,7 @@ class Evaluation:
 
     def _predict(self) -> Iterator[tuple[str, Predictions]]:
         if self.data:
-            columns = self.columns
-            if not (columns.prompt or columns.template):
-                columns = replace(columns, template=self._system.prompting.prompt_template)
+            columns = self.columns.or_template(self._system.prompting.prompt_template)
             examples = read_examples(self.data, columns)[: self.items]
             yield "eval_data", predict(self._system, examples, self._dials)
             return

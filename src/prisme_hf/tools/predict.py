@@ -52,8 +52,8 @@ def predict(
     dial = system.dial(router, budget)
     if max_new_tokens:
         system = replace(system, prompting=replace(system.prompting, max_new_tokens=max_new_tokens))
-    template = prompt_template or (None if prompt_column else system.prompting.prompt_template)
-    columns = Columns(prompt_column, None, template, has_answers=False)
+    columns = Columns(prompt_column, None, prompt_template, has_answers=False)
+    columns = columns.or_template(system.prompting.prompt_template)
     records = read_source(data, columns)
     _require_room(records)
     examples = columns.to_examples(records)

@@ -62,7 +62,7 @@ class TrainingJob:
     folder: Path
     label: str
     cap: Cap | None = None
-    precision: str = "no"  # Accelerate's `mixed_precision`; a CPU always computes in float32
+    precision: str = "no"  # or "bf16", for autocast on any device but a CPU
     trackers: tuple[str, ...] = ()
 
     def part(self, name: str) -> "TrainingJob":
@@ -76,13 +76,7 @@ def train(
 
     Returns the stage's record. If the recipe has checks, the weights end as the best check's.
     """
-    on_cpu = world().device.type == "cpu"
-    accelerator = Accelerator(
-        cpu=on_cpu,
-        mixed_precision="no" if on_cpu else job.precision,
-        log_with=list(job.trackers) or None,
-        project_dir=job.folder,
-    )
+    accelerator = _accelerator(job)
     objective.to(accelerator.device)
     state = _starting_state(objective, recipe, job.folder / CHECKPOINT)
     progress = state.progress
@@ -110,7 +104,7 @@ def train(
     with _noting_signals() as signalled, flushing_denormals(), PeakMemory() as memory, bar:
         while goes_on():
             step = objective.draw(progress.steps)
-            loss = _accumulate(module, step, accelerator)
+            loss = _accumulate(module, step, accelerator, job.precision)
             norm = nn.utils.clip_grad_norm_(state.weights.values(), MAX_GRADIENT_NORM)
             # One exchange settles the loss and every decision, so that no rank acts alone.
             due = time.monotonic() - saved_at >= recipe.checkpoint_seconds
@@ -155,6 +149,18 @@ def train(
     )
 
 
+def _accelerator(job: TrainingJob) -> Accelerator:
+    """Without mixed precision, of which Accelerate keeps one setting for the whole process.
+
+    So another trainer's setting neither conflicts with `job.precision` nor overrides it.
+    """
+    world()  # connects the ranks
+    accelerator = Accelerator(log_with=list(job.trackers) or None, project_dir=job.folder)
+    accelerator.native_amp = False
+    accelerator.scaler = None
+    return accelerator
+
+
 def _starting_state(objective: Objective, recipe: Recipe, checkpoint: Path) -> TrainingState:
     weights = objective.trained_weights()
     first_batch = objective.draw(0).digest.hex()
@@ -183,12 +189,17 @@ def make_optimiser(objective: Objective, recipe: Recipe) -> Muon:
     )
 
 
-def _accumulate(module: nn.Module, step: Step[Any], accelerator: Accelerator) -> Tensor:
+def _accumulate(
+    module: nn.Module, step: Step[Any], accelerator: Accelerator, precision: str
+) -> Tensor:
+    device = accelerator.device.type
+    is_mixed = precision == "bf16" and device != "cpu"
     total = torch.zeros((), device=accelerator.device)
     for part in step.parts:
         is_local = part is not step.parts[-1] and hasattr(module, "no_sync")
         with module.no_sync() if is_local else nullcontext():  # type: ignore[operator]
-            loss = module(part)
+            with torch.autocast(device, torch.bfloat16) if is_mixed else nullcontext():
+                loss = module(part)
             accelerator.backward(loss * accelerator.num_processes)  # ranks average; we want the sum
         total += loss.detach()
     return total

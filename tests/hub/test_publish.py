@@ -141,7 +141,8 @@ from prisme_hf.data.documents import DocumentSource
 source = DocumentSource("lab/suite", "train", "prompt")
 print(len(list(source.documents(source.revision(), skip=10))))
 """
-    assert against(hub, program, tmp_path).split()[-3:] == ["value", "20", "590"]
+    router, notice, *counts = against(hub, program, tmp_path).splitlines()[-4:]
+    assert (router, counts) == ("value", ["20", "590"]) and "not used: id, family" in notice
 
 
 def test_cards_quote_the_runs_own_results(hub, study):

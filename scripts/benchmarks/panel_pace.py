@@ -1,6 +1,5 @@
 """A few steps of LoRA and of the editor on a fitted task, one after the other, in core-seconds."""
 
-import gc
 import tempfile
 import time
 from pathlib import Path
@@ -15,7 +14,6 @@ from prisme_hf.training.editing import EditorObjective
 from prisme_hf.training.language import LanguageObjective
 from prisme_hf.training.loop import flushing_denormals, make_optimiser
 from prisme_hf.training.lora import lora_of_rank, without_casts
-from prisme_hf.training.peak_memory import PeakMemory
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Stream, TrainingRows
 
@@ -38,16 +36,13 @@ def paces(run: Run) -> dict[str, float]:
 
     rows = run.inputs.rows("all-training")
     stream = Stream(TrainingRows(rows), SYSTEMS["lora-tuned"].recipe(config, len(rows)), [1], 0)
-    del model
-    gc.collect()
     lora_of_rank(lm, config.lora_tuned.rank)
-    with PeakMemory() as memory, without_casts(lm):
+    with without_casts(lm):
         lora = per_token(LanguageObjective(lm, stream))
     return {
         "states": states.cost["core_seconds"] * stored.sum() / sample.lengths.sum(),
         "editor_per_token": editor,
         "lora_per_token": lora,
-        "lora_peak_memory_mb": memory.megabytes,
     }
 
 

@@ -100,7 +100,6 @@ def _costs(task: dict[str, Any]) -> dict[str, str]:
             "timed: PRISME's core-seconds": f"{editor:,.0f}",
             "timed: LoRA's core-seconds": f"{rival:,.0f}",
             "timed: PRISME over LoRA": f"{editor / rival:.2f}",
-            "timed: LoRA's peak MB": f"{timed['lora_peak_memory_mb']:,.0f}",
         }
     return column
 

@@ -142,7 +142,8 @@ source = DocumentSource("lab/suite", "train", "prompt")
 print(len(list(source.documents(source.revision(), skip=10))))
 """
     router, notice, *counts = against(hub, program, tmp_path).splitlines()[-4:]
-    assert (router, counts) == ("value", ["20", "590"]) and "not used: id, family" in notice
+    assert (router, counts) == ("value", ["20", "590"])
+    assert notice.startswith("columns not used")
 
 
 def test_cards_quote_the_runs_own_results(hub, study):

@@ -7,7 +7,7 @@ corpus:
   licence: public domain; collected by the American Presidency Project
 data: {backbone_items: 200000, adapter_items: 100000, adapter_windows: 8000, controller_windows: 100}
 backbone: {vocab_size: 1024, width: 96, layers: 3, heads: 4, key_value_heads: 4, feed_forward: 192, init_std: 0.06}
-editor: {width: 64, training_budgets: [1, 2, 4, 8]}
+editor: {width: 64, code_size: 64, training_budgets: [1, 2, 4, 8]}
 backbone_training:
   {steps: 6000, batch_size: 32, learning_rate: 0.003, prompt_weight: 0.15, curriculum: 0.6,
    text_rows: 4, text_length: 64, text_weight: 0.15, micro_tokens: 1024}

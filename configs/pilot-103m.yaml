@@ -29,7 +29,8 @@ backbone:
   feed_forward: 2048  # ours, inferred
   context: 2048  # ours
 editor:
-  training_budgets: [1, 2, 4, 8]  # protocol; the default width gives its parameter count
+  training_budgets: [1, 2, 4, 8]  # protocol
+  controller_size: 64  # ours; with the default width, it gives the protocol's parameter count
 backbone_training:
   steps: 2700  # protocol: about 200M tokens
   text_rows: 64  # ours

@@ -2,7 +2,7 @@
 name: quick
 data: {backbone_items: 120000, adapter_items: 100000}
 backbone: {vocab_size: 600, width: 96, layers: 3, heads: 4, key_value_heads: 4, feed_forward: 192, init_std: 0.06}
-editor: {width: 64, training_budgets: [1, 2, 4, 8]}
+editor: {width: 64, code_size: 64, training_budgets: [1, 2, 4, 8]}
 backbone_training: {steps: 3000, batch_size: 32, learning_rate: 0.003, prompt_weight: 0.15, curriculum: 0.6, micro_tokens: 1024}
 adapter_training: {steps: 3000, batch_size: 64, learning_rate: 0.001, curriculum: 0.7}
 controller_training: {steps: 2000}

@@ -21,7 +21,7 @@ from prisme_hf.tasks.suite.splits import SuiteSpec
 
 ROOT = Path(__file__).parents[1]
 ROUTERS = ("random", "uniform", "fixed", "entropy", "norm", "value")
-EDITOR = {"width": 16, "heads": 2, "head_size": 8, "controller_size": 16}
+EDITOR = {"width": 16, "heads": 2, "head_size": 8, "controller_size": 16, "code_size": 16}
 # Other streams than suite v1's, so that no test ever sees one of its test items.
 SMALL_SUITE = SuiteSpec(
     train_items=600, calibration_items=20, regime_items=20,

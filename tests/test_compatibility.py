@@ -158,4 +158,6 @@ def test_migration_names_every_setting_that_format_1_did_not_store():
 def test_presets_have_the_hashes_that_format_1_froze():
     frozen = json.loads((FORMAT_1 / "preset-hashes.json").read_text())
     for name, digest in frozen.items():
-        assert digest in load_config(FORMAT_1 / "presets" / f"{name}.yaml").digests()
+        preset = FORMAT_1 / "presets" / f"{name}.yaml"
+        assert digest in load_config(preset, ["editor.prisme_format=1"]).digests()
+        assert digest not in load_config(preset).digests()  # today it trains another editor

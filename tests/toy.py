@@ -11,10 +11,11 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from support import EDITOR, copy_task, small_tokenizer, tiny_lm
+from support import EDITOR, copy_task, small_tokenizer, some_ids, tiny_lm
 
 from prisme_hf import PrismeForCausalLM
 from prisme_hf.data.prompting import Prompting
+from prisme_hf.data.rows import TokenRows
 from prisme_hf.ranks import on_first_rank, world
 from prisme_hf.scoring.generation import predict
 from prisme_hf.scoring.system import Dial, System
@@ -26,7 +27,15 @@ from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Stream, TrainingRows
 
-RECIPE = Recipe(steps=8, batch_size=7, micro_tokens=48, checkpoint_seconds=0, learning_rate=0.003)
+RECIPE = Recipe(
+    steps=8,
+    batch_size=7,
+    micro_tokens=48,
+    checkpoint_seconds=0,
+    learning_rate=0.003,
+    feature_dropout=0.2,
+    average_steps=4,
+)
 
 
 class Toy:
@@ -38,10 +47,11 @@ class Toy:
         self.system = System(model, tokenizer, Prompting(False, (0,), 2))
         self.examples = read_examples(copy_task(45))
         rows = self.system.prompting.encode(tokenizer, self.examples)
-        states = [StateStore(lm, rows, folder / "states", cap_gb)]
-        self.objective = EditorObjective(
-            model, Stream(TrainingRows(rows), recipe, [1, 2], 1), states
-        )
+        states = [StateStore(lm, rows, folder / "states", cap_gb, model.editor.taps)]
+        text = TokenRows.windows(some_ids(60).numpy(), 10)
+        ordinary = StateStore(lm, text, folder / "states", cap_gb, model.editor.taps)
+        stream = Stream(TrainingRows(rows), recipe, [1, 2], 1)
+        self.objective = EditorObjective(model, stream, states, ordinary=ordinary)
 
     def at_step(self, when, action):
         """Do something just before the loop draws a step."""

@@ -7,7 +7,7 @@ from harness import begin, interleaved
 from torch import Tensor
 
 from prisme_hf import Router
-from prisme_hf.model.editor import Editor
+from prisme_hf.model.formats import make_editor
 from prisme_hf.model.memory import Memory
 from prisme_hf.model.settings import EditorSettings
 from prisme_hf.model.stepping import think_step
@@ -26,16 +26,18 @@ class MostStopEarly(Router):
 def main() -> None:
     settings = EditorSettings()
     settings.resolve(HIDDEN)
-    editor = Editor(settings, torch.randn(1000, HIDDEN))
+    editor = make_editor(settings, torch.randn(1000, HIDDEN))
     weights = sum(weight.nbytes for weight in editor.parameters())
 
     def remembered(batch: int, context: int) -> Memory:
-        hidden = torch.randn(batch, context, HIDDEN)
-        return editor.memorise(hidden, hidden, torch.ones(batch, context, dtype=torch.bool))
+        features = torch.randn(batch, context, editor.taps, HIDDEN)
+        real = torch.ones(batch, context, dtype=torch.bool)
+        return editor.memorise(features[:, :, 0], features, real)
 
     def one_token(context: int) -> partial[object]:
         past = remembered(1, context)
-        return partial(think_step, Router(editor, None), 8, past, *torch.randn(2, 1, HIDDEN))
+        features = torch.randn(1, editor.taps, HIDDEN)
+        return partial(think_step, Router(editor, None), 8, past, features[:, 0], features)
 
     def many_tokens(router: type[Router]) -> partial[object]:
         last = (torch.arange(BATCH), torch.full((BATCH,), 199), torch.randn(BATCH, HIDDEN))
@@ -43,7 +45,7 @@ def main() -> None:
 
     by_context = {f"context {context}": one_token(context) for context in (200, 2000)}
     for name, seconds in interleaved(by_context, 50).items():
-        cache = sum(part.nbytes for part in by_context[name].args[2])
+        cache = sum(part.nbytes for part in vars(by_context[name].args[2]).values())
         working = peak_bytes(by_context[name], editor) - weights
         print(
             f"{name}: {1000 * seconds:.2f} ms for 8 actions, "

@@ -27,9 +27,10 @@ def main(folder: Path) -> None:
         PrismeForCausalLM.from_backbone(lm),
     )
     (part,), ids = stream[0].parts, torch.tensor(rows.ids[None]).long()
-    editing = EditorObjective(model, stream, [StateStore(lm, rows, folder, 0)])
+    editing = EditorObjective(model, stream, [StateStore(lm, rows, folder, 0, model.editor.taps)])
+    (ours,) = editing.draw(0).parts
     peaks = {
-        "editor at budget 8, states recomputed": peak_bytes(lambda: editing(part).backward(), model)
+        "editor at budget 8, states recomputed": peak_bytes(lambda: editing(ours).backward(), model)
     }
     lora_of_size(lm, count_parameters(model.editor))
     chunked = LanguageObjective(lm, stream)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from prisme_hf import PrismeForCausalLM
+from prisme_hf.data.written import cost_of_writing
 from prisme_hf.scoring.loading import load_lm
 from prisme_hf.study.folder import Run
 from prisme_hf.systems.registry import SYSTEMS
@@ -28,11 +29,14 @@ def paces(run: Run) -> dict[str, float]:
     sample = run.inputs.rows("training")[:SAMPLE_ROWS]
     stored = np.concatenate([run.inputs.rows(part).lengths for part in ("training", "validation")])
     with tempfile.TemporaryDirectory() as folder:
-        states = StateStore(lm, sample, Path(folder), config.states_cap_gb)
         model = PrismeForCausalLM.from_backbone(lm, **config.editor)
+        states, ordinary = (
+            StateStore(lm, rows, Path(folder), config.states_cap_gb, model.editor.taps)
+            for rows in (sample, run.inputs.ordinary_text())
+        )
         budgets = model.config.training_budgets
         stream = Stream(TrainingRows(sample), config.adapter_training, budgets, 0)
-        editor = per_token(EditorObjective(model, stream, [states]))
+        editor = per_token(EditorObjective(model, stream, [states], ordinary=ordinary))
 
     rows = run.inputs.rows("all-training")
     stream = Stream(TrainingRows(rows), SYSTEMS["lora-tuned"].recipe(config, len(rows)), [1], 0)
@@ -41,6 +45,8 @@ def paces(run: Run) -> dict[str, float]:
         lora = per_token(LanguageObjective(lm, stream))
     return {
         "states": states.cost["core_seconds"] * stored.sum() / sample.lengths.sum(),
+        "ordinary_text": cost_of_writing(run.written)["core_seconds"]
+        + ordinary.cost["core_seconds"],
         "editor_per_token": editor,
         "lora_per_token": lora,
     }

@@ -45,8 +45,22 @@ def panel_tables(folder: Path) -> str:
             scores[title] = _scores(task, split, np.ones_like(is_new))
             if _NOTABLE_SHARE <= 1 - is_new.mean() < 1:
                 scores[f"{title}, new wordings"] = _scores(task, split, is_new)
+    harms = {f"`{name}`": _harms(task) for name, task in tasks.items()}
     costs = {f"`{name}`": _costs(task) for name, task in tasks.items()}
-    return "\n\n".join(map(_markdown, (scores, costs)))
+    return "\n\n".join(map(_markdown, (scores, harms, costs)))
+
+
+def _harms(task: dict[str, Any]) -> dict[str, str]:
+    """The change in cross-entropy, as the mean over seeds."""
+    column = {}
+    for text, seeds in task.get("other_text", {}).items():
+        frozen, forced, dialled = (
+            fmean(seed[dial]["cross_entropy"] for seed in seeds) for dial in range(3)
+        )
+        actions = fmean(seed[2]["mean_actions"] for seed in seeds)
+        column[f"{text}, budget 8"] = f"{forced / frozen - 1:+z.2%}"
+        column[f"{text}, controller (actions)"] = f"{dialled / frozen - 1:+z.2%} ({actions:.2f})"
+    return column
 
 
 def _scores(task: dict[str, Any], split: str, items: NDArray[np.bool_]) -> dict[str, str]:
@@ -94,7 +108,7 @@ def _costs(task: dict[str, Any]) -> dict[str, str]:
     if timed := task.get("timed"):
         stages = ours["stages"]
         editor = timed["states"] + timed["editor_per_token"] * stages["B"]["tokens"]
-        editor += stages["C"]["core_seconds"] + stages["D"]["core_seconds"]
+        editor += timed["ordinary_text"] + stages["C"]["core_seconds"] + stages["D"]["core_seconds"]
         rival = timed["lora_per_token"] * stage["tokens"] * stage["best"]["step"] / stage["steps"]
         column |= {
             "timed: PRISME's core-seconds": f"{editor:,.0f}",

@@ -15,6 +15,7 @@ from typing import Any
 
 import pandas as pd
 from harness import begin
+from panel_harm import harms
 from panel_pace import paces
 from panel_table import panel_tables
 
@@ -47,6 +48,7 @@ def measure(task: Path, options: argparse.Namespace) -> None:
     if missing := [name for name in options.rivals if name not in summary["systems"]]:
         trained = summarise(fitted(compare=missing))["systems"]
         summary["systems"] |= {name: trained[name] for name in missing}
+    summary["other_text"] = harms(run, task)
     if options.timing:
         summary["timed"] = paces(run)
     write_json(path, summary)

@@ -44,7 +44,7 @@ def main(folder: Path) -> None:
 
         return step
 
-    stored, recomputed = (StateStore(lm, rows, folder, cap) for cap in (1, 0))
+    stored, recomputed = (StateStore(lm, rows, folder, cap, model.editor.taps) for cap in (1, 0))
     seconds = interleaved(
         {
             "editor on stored states": stepper(EditorObjective(model, stream("muon"), [stored])),

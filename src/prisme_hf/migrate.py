@@ -30,12 +30,21 @@ FORMAT_1_EDITOR = {
     "value_kappa": 0.0,
     "prisme_format": 1,
 }
-FORMAT_1_RECIPE = {"length_pool": 1, "check_every": 0, "patience": 2}
+LATER_EDITOR = {"taps": 4, "ladder_layers": 1, "code_size": 128, "value_actions": 0}
+FORMAT_1_RECIPE = {
+    "length_pool": 1,
+    "check_every": 0,
+    "patience": 2,
+    "average_steps": 0,
+    "feature_dropout": 0,
+    "sampled_tokens": 0,
+}
 FORMAT_1_STUDY = {
     "task": None,
     "init_from": None,
     "backbone": {"dtype": None},
-    "editor": FORMAT_1_EDITOR,
+    "data": {"shares_validation": False, "writes_text": False},
+    "editor": FORMAT_1_EDITOR | LATER_EDITOR,
     "backbone_training": FORMAT_1_RECIPE,
     "adapter_training": FORMAT_1_RECIPE,
     "controller_training": FORMAT_1_RECIPE,

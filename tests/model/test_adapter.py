@@ -64,8 +64,8 @@ def test_using_a_new_adapter_outside_training_changes_nothing():
 def test_loading_restores_weights_and_calibration_or_refuses(saved, load):
     folder, expected = saved
     assert torch.equal(logits(load(str(folder))), expected)
-    without(folder / "adapter_model.safetensors", "query")
-    with pytest.raises(ValueError, match=r"missing 1 weights, such as query\.weight"):
+    without(folder / "adapter_model.safetensors", "read_total")
+    with pytest.raises(ValueError, match=r"missing 1 weights, such as read_total\.weight"):
         logits(load(str(folder)))
 
 
@@ -119,11 +119,11 @@ def test_the_right_backbone_in_another_dtype_is_accepted(saved):
 def test_a_checkpoint_that_lacks_a_weight_or_is_too_new_is_refused(tmp_path):
     randomised(tiny_lm()).save_pretrained(tmp_path)
     without(tmp_path / "model.safetensors", "token_mean")
-    with pytest.raises(ValueError, match=r"lacks 1 weights, such as editor\.token_mean"):
+    with pytest.raises(ValueError, match=r"lacks 1 weights, such as editor\.reader\.token_mean"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"prisme_format": 2}))
-    with pytest.raises(ValueError, match="format 2"):
+    (tmp_path / "config.json").write_text(json.dumps(config | {"prisme_format": 3}))
+    with pytest.raises(ValueError, match="format 3"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
 

@@ -8,12 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROUTERS, assert_close, randomised, some_ids, tiny_lm
 
-from prisme_hf.model import stepping
-
 
 @pytest.mark.parametrize("editor", ["sparse", "dense", "recurrent"])
 @settings(max_examples=4)
-@given(key_window=st.integers(1, 7), context_window=st.integers(1, 7), length=st.integers(9, 140))
+@given(key_window=st.integers(1, 7), context_window=st.integers(1, 7), length=st.integers(9, 300))
 def test_a_step_equals_the_whole_text(editor, key_window, context_window, length):
     model = randomised(
         tiny_lm(), editor=editor, key_window=key_window, context_window=context_window
@@ -21,7 +19,7 @@ def test_a_step_equals_the_whole_text(editor, key_window, context_window, length
     ids = some_ids(1, length + 2)
     with (
         torch.no_grad(),
-        mock.patch.object(stepping, "begin_step", wraps=stepping.begin_step) as steps,
+        mock.patch.object(model.editor, "begin_step", wraps=model.editor.begin_step) as steps,
     ):
         for router in ROUTERS:
             dial = {"budget": 8, "router": router}

@@ -10,7 +10,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from prisme_hf.data.examples import Example
 from prisme_hf.data.prompting import Prompting
 from prisme_hf.data.rows import TokenRows
-from prisme_hf.model.editor import Editor
 from prisme_hf.scoring import latency
 from prisme_hf.scoring.generation import Reader, predict, predict_together
 from prisme_hf.scoring.language import cross_entropy
@@ -139,7 +138,8 @@ def test_latency_is_per_token_and_relative_to_the_same_path(system, monkeypatch)
         now[0] += seconds
 
     monkeypatch.setattr(latency, "synchronised_time", lambda: now[0])
-    monkeypatch.setattr(Editor, "act", lambda *args, act=Editor.act: spend(0.001) or act(*args))
+    act = model.editor.act
+    monkeypatch.setattr(model.editor, "act", lambda *args: spend(0.001) or act(*args))
     contenders = [
         latency.Contender("frozen", NO_DIAL, "stock", model.backbone),
         latency.Contender("prisme", Dial("uniform", 4), "stock", model),

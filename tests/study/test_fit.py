@@ -115,9 +115,13 @@ def test_fit_learns_compares_and_is_used_by_every_command(prisme, base, tmp_path
     out = tmp_path / "adapter"
     command = ["fit", "--model", base, "--data", data, "--out", out, "--steps", 100, "--width", 24]
     outcome = prisme(*command, "--learning-rate", 0.01, "--compare", "lora")
-    assert "210 training, 30 held-out, 30 calibration, 30 controller" in outcome.err
+    assert "240 training, 30 held-out, 30 calibration" in outcome.err
     assert "<|endoftext|>]]" in outcome.err
     assert "lora trails PRISME" in outcome.out and "core-seconds" in outcome.out
+    assert "text that the backbone wrote" in outcome.out and "fixed budget" in outcome.out
+    bare, *_, forced, dialled, _ = stored(out / "results.json")["cross_entropy"]
+    assert forced["budget"] == 8 and forced["cross_entropy"] < 1.01 * bare["cross_entropy"]
+    assert dialled["router"] == "value" and dialled["mean_actions"] < 0.2
     frozen, _, _, at_four, _, _, lora = stored(out / "results.json")["rows"]
     assert frozen["exact_match"] < 0.1 < 0.7 < at_four["exact_match"]
     assert lora["loss"] < frozen["loss"]
@@ -167,6 +171,7 @@ def test_a_second_call_redoes_only_what_it_changes(base, tmp_path):
     assert changed(first, second) == {
         "seed-1/lora/adapter_model.safetensors",
         "predictions/held_out/lora.seed-1.jsonl",
+        "predictions/corpus_val/lora.seed-1.json",
     }
     result, third = call(seeds=2)
     assert second.keys() < third.keys() and all("seed-2" in path for path in changed(second, third))

@@ -15,13 +15,14 @@ from prisme_hf.scoring.generation import predict
 from prisme_hf.scoring.prediction import summarise
 from prisme_hf.scoring.system import Dial
 from prisme_hf.training import forcing
-from prisme_hf.training.calibration import Outcome, calibrate, cheapest
+from prisme_hf.training.calibration import Outcome, calibrate, cheapest, is_better
 from prisme_hf.training.control import ControllerObjective
 from prisme_hf.training.language import LanguageObjective
 from prisme_hf.training.loop import TrainingJob, make_optimiser, train
 from prisme_hf.training.lora import lora_of_size
 from prisme_hf.training.optimiser import orthogonalise
 from prisme_hf.training.recipe import Recipe
+from prisme_hf.training.shortlist import Shortlister
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Stream, TrainingRows
 
@@ -90,21 +91,22 @@ def test_muon_evens_out_singular_values(shape):
 @pytest.mark.parametrize("cap_gb", [1, 4e-6, 0])
 def test_states_are_right_on_both_sides_of_the_cap(tmp_path, cap_gb):
     lm, batch = tiny_lm(), ROWS.batch(np.arange(24))
-    store = StateStore(lm, ROWS, tmp_path, cap_gb)
+    store = StateStore(lm, ROWS, tmp_path, 2 * cap_gb, taps=2)
     assert store.stored_rows == {1: 24, 4e-6: 11, 0: 0}[cap_gb]
-    expected = forcing.final_states(lm, batch)[batch.mask]
-    torch.testing.assert_close(store[batch][batch.mask].float(), expected, atol=4e-3, rtol=0)
+    expected = forcing.read_features(lm, batch, taps=2)[batch.mask]
+    torch.testing.assert_close(store[batch][batch.mask].float(), expected, atol=4e-3, rtol=1e-3)
 
 
 def test_states_are_computed_once_for_the_same_weights_tokens_and_dtype(tmp_path):
-    def passes(lm, rows=ROWS):
+    def passes(lm, rows=ROWS, taps=1):
         calls = []
         lm.model.register_forward_hook(lambda *_: calls.append(1))
-        StateStore(lm, rows, tmp_path, 1)
+        StateStore(lm, rows, tmp_path, 1, taps)
         return len(calls)
 
     assert passes(tiny_lm()) and not passes(tiny_lm())
     assert passes(tiny_lm(seed=1)) and passes(tiny_lm().bfloat16()) and passes(tiny_lm(), ROWS[1:])
+    assert passes(tiny_lm(), taps=2)
     for shard in tmp_path.iterdir():
         shard.write_bytes(shard.read_bytes()[:-64] + bytes(64))
     assert passes(tiny_lm()) and not passes(tiny_lm())
@@ -176,3 +178,31 @@ def test_calibration_gives_up_neither_accuracy_for_loss_nor_actions_for_noise():
     }
     outcomes = [Outcome({name: 1}, *numbers) for name, numbers in figures.items()]
     assert cheapest(outcomes, frozen_loss=2).settings == {"enough": 1}
+
+
+@pytest.mark.parametrize(
+    ("exact_match", "loss", "actions", "is_kept"),
+    [(0.8, 0.3, 1, True), (0.9, 0.3, 7, True), (0.8, 0.2, 1.5, False), (0.79, 0.2, 0.5, False)],
+)
+def test_the_controller_must_clearly_beat_a_fixed_budget(exact_match, loss, actions, is_kept):
+    fixed = Outcome({}, exact_match=0.8, loss=0.2, mean_actions=2)
+    assert is_better(Outcome({}, exact_match, loss, actions), fixed) == is_kept
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "phi"])
+def test_shortlists_add_up_to_the_whole_softmax(architecture):
+    """With the head's own soft-cap, or its bias."""
+    lm = tiny_lm(architecture, vocab_size=4096).requires_grad_(False)
+    lm.lm_head.weight.mul_(0.3)
+    if lm.lm_head.bias is not None:
+        lm.lm_head.bias.normal_()
+    hidden, targets = torch.randn(3, 32), torch.from_numpy(ROWS.row(0)[:3]).long()
+    shortlister = Shortlister(lm, ROWS, others=512)
+    lists = [shortlister(step, [ROWS[:2]]) for step in range(8)]
+    assert all(len(shortlist.ids) <= 768 for shortlist in lists)
+    assert len(torch.cat([shortlist.ids for shortlist in lists]).unique()) == 4096
+    weights = torch.tensor([1.0, 0, 0])
+    sampled = torch.stack([forcing.weighted_loss(lm, hidden, targets, weights, s) for s in lists])
+    whole = forcing.weighted_loss(lm, hidden, targets, weights)
+    assert_close(sampled.exp().mean(), whole.exp())
+    assert Shortlister(lm, ROWS, others=0)(0, [ROWS]) is None

@@ -72,7 +72,7 @@ def fit(
     key_window: Size = None,
     context_window: Size = None,
     training_budget: Annotated[
-        list[int] | None, Option(help="Repeat it; by default 4 and 8.")
+        list[int] | None, Option(help="Repeat it; by default 1 and 2 twice each, 4 and 8.")
     ] = None,
 ) -> None:
     """Train an adapter on your model and data, and score it on held-out rows."""
@@ -138,8 +138,9 @@ def calibrate(
 
     chosen = run_stages(folder, data, Columns(prompt_column, answer_column, prompt_template), steps)
     value = chosen["value"]
+    who = "a fixed budget did best: it" if "controller" in chosen else "the controller"
     show(
-        f"Saved in {folder}. On the calibration rows, the controller takes "
+        f"Saved in {folder}. On the calibration rows, {who} takes "
         f"{value['mean_actions']:.1f} actions a token, for {value['exact_match']:.1%} exact match.",
         f"Next: prisme eval {shlex.quote(str(folder))} --eval-data HELD_OUT.jsonl",
     )

@@ -152,6 +152,8 @@ class StudyConfig(Section):
             raise ValueError("systems must include frozen and prisme")
         if self.task and not self.backbone.pretrained:
             raise ValueError("task needs backbone.pretrained")
+        if self.data.writes_text and (self.corpus or not self.backbone.pretrained):
+            raise ValueError("data.writes_text needs backbone.pretrained, and no corpus")
         if not self.task and self.editor["editor"] != "sparse":
             raise ValueError("editor.editor must be sparse; dense and recurrent go in systems")
         for recipe in (self.backbone_training, self.adapter_training):

@@ -23,7 +23,8 @@ from .backbone import (
     signature_mismatch,
 )
 from .editor import Editor
-from .private import EDITORS, GENERATION_OVERRIDES, LayerHooks, TunerHooks
+from .formats import make_editor
+from .private import EDITORS, GENERATION_OVERRIDES, LayerHooks, TunerHooks, keep_picklable
 from .settings import EditorSettings
 from .thinking import (
     Parts,
@@ -141,6 +142,7 @@ class PrismeTuner(TunerHooks, BaseTuner):
         layer = getattr(lm, decoder_name(lm), None)
         bare = without_adapter(lm) if isinstance(layer, PrismeLayer) else lm
         require_supported(bare)
+        keep_picklable(bare)
         found = signature(bare)
         expected = config.backbone_signature
         is_being_loaded = expected and config.inference_mode
@@ -160,7 +162,7 @@ class PrismeTuner(TunerHooks, BaseTuner):
             own = lm.generation_config.eos_token_id
             own = own if isinstance(own, list) else [] if own is None else [own]
             lm.generation_config.eos_token_id = list(dict.fromkeys(config.stop_token_ids + own))
-        editor = Editor(config, lm.get_output_embeddings().weight)
+        editor = make_editor(config, lm.get_output_embeddings().weight)
         # TRL makes a reference adapter from another's very config, and copies only parameters.
         for twin in (other for other in layer.prisme_editors.values() if other.settings is config):
             for ours, theirs in zip(editor.buffers(), twin.buffers(), strict=True):

@@ -19,7 +19,7 @@ class AttentionInputs(NamedTuple):
     """The text as some tokens see it. Tokens of one row share one copy of its memory."""
 
     keys: Tensor  # [rows, columns, heads * head size]
-    notes: Tensor  # [rows, columns, w]
+    notes: Tensor  # [rows, columns, any]
     distance: Tensor  # [tokens, columns]: how far back each column lies
     visible: Tensor | None = None  # [tokens, 1, columns]; None if every column is
     cell: Tensor | None = None  # each token's place in a [rows, per_row] grid, unless they fill it
@@ -28,12 +28,13 @@ class AttentionInputs(NamedTuple):
     @classmethod
     def of(cls, memory: Memory, rows: Tensor, columns: Tensor) -> "AttentionInputs":
         """For the tokens at (`rows`, `columns`); `rows` must be sorted."""
-        keys, notes, positions = memory
+        keys = memory.keys
+        notes = memory.notes
         if (end := int(columns.max()) + 1) < _WORTH_CUTTING * keys.shape[1]:
             keys = keys[:, :end]
             notes = notes[:, :end]
         distance = columns[:, None] - torch.arange(keys.shape[1], device=rows.device)
-        visible = (distance >= 0) & (distance <= positions[rows, columns, None])
+        visible = (distance >= 0) & (distance <= memory.positions[rows, columns, None])
         present, row, counts = rows.unique_consecutive(return_inverse=True, return_counts=True)
         if len(present) < len(keys):
             keys = keys.index_select(0, present)

@@ -9,20 +9,21 @@ from transformers import Cache
 from transformers.cache_utils import DynamicLayer
 
 from .editor import Editor
+from .features import Features
 from .memory import Memory
 
 
 class Tokens(NamedTuple):
-    """Tokens as the backbone left them. All but `hidden` are [batch, columns]."""
+    """Tokens as the backbone left them. All start [batch, columns]."""
 
     ids: Tensor
-    hidden: Tensor
+    features: Features
     real: Tensor  # not padding
     starts: Tensor  # the first of a packed text
 
     def memorised(self, editor: Editor, head_rows: Tensor, earlier: Memory | None = None) -> Memory:
-        vectors = head_rows[self.ids.to(head_rows.device)].to(self.hidden.device)
-        return editor.memorise(vectors, self.hidden, self.real, self.starts, earlier)
+        vectors = head_rows[self.ids.to(head_rows.device)].to(self.features.device)
+        return editor.memorise(vectors, self.features, self.real, self.starts, earlier)
 
 
 class EditorCache(DynamicLayer):
@@ -72,7 +73,7 @@ class EditorCache(DynamicLayer):
         return Tokens(*(torch.cat(pair, 1) for pair in zip(self.waiting, tokens, strict=True)))
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> None:
-        self.memory = self.memory and Memory(*map(change, self.memory))
+        self.memory = self.memory and self.memory.map(change)
         self.waiting = self.waiting and Tokens(*map(change, self.waiting))
 
     # What transformers asks of every layer.
@@ -82,14 +83,16 @@ class EditorCache(DynamicLayer):
         self.waiting = None
 
     def get_seq_length(self) -> int:
-        return sum(part[0].shape[1] for part in (self.memory, self.waiting) if part)
+        noted = self.memory.length if self.memory else 0
+        return noted + (self.waiting.ids.shape[1] if self.waiting else 0)
 
     def crop(self, tokens_to_remove: int) -> None:
         kept = max(0, self.get_seq_length() - abs(tokens_to_remove))
-        noted = min(kept, self.memory.notes.shape[1] if self.memory else 0)
-        memory = self.memory or ()
+        noted = min(kept, self.memory.length if self.memory else 0)
         waiting = self.waiting or ()
-        self.memory = Memory(*(part[:, :noted] for part in memory)) if noted else None
+        self.memory = (
+            self.memory.map(lambda part: part[:, :noted]) if self.memory and noted else None
+        )
         self.waiting = Tokens(*(p[:, : kept - noted] for p in waiting)) if kept > noted else None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:

@@ -1,23 +1,26 @@
 """The new tokens of one forward pass, as its caller described them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .cache import Tokens
+from .features import Features
 
 
 class Call(NamedTuple):
     ids: Tensor
     hidden: Tensor
+    features: Callable[[int], Features]  # given the number of taps
     mask: Any
     positions: Tensor | None
     logits_to_keep: int | Tensor
     adapter: str = ""  # where several share the batch: this one, and its rows, [batch, 1]
     rows: Tensor | None = None
 
-    def tokens(self) -> Tokens:
+    def tokens(self, taps: int) -> Tokens:
         hidden = self.hidden
         positions = self.positions
         if self.mask is None:
@@ -25,7 +28,8 @@ class Call(NamedTuple):
         else:
             real = self._plain_mask()[:, -hidden.shape[1] :].to(hidden.device, torch.bool)
         starts = torch.zeros_like(real) if positions is None else (positions == 0).expand_as(real)
-        return Tokens(self.ids.to(hidden.device), hidden, real, starts.to(hidden.device))
+        ids = self.ids.to(hidden.device)
+        return Tokens(ids, self.features(taps), real, starts.to(hidden.device))
 
     def is_decoding_step(self) -> bool:
         """One real token that goes on with its text, and whose logits are wanted."""

@@ -41,6 +41,12 @@ class Controller(nn.Module):
         self.predict = nn.Linear(size, 2 * MAX_BUDGET + 2 * SLOTS)
         self.slot_advantage = nn.Linear(width, 2, bias=False)
 
+    @torch.no_grad()
+    def start(self) -> None:
+        """Untrained, it expects no gain from any action."""
+        for weight in (self.step, *self.predict.parameters(), self.slot_advantage.weight):
+            weight.zero_()
+
     def forecast(self, workspace: Workspace) -> Forecast:
         state = (workspace.context, workspace.slots, workspace.total, workspace.last_edit)
         return self(workspace.step, *state)
@@ -48,6 +54,8 @@ class Controller(nn.Module):
     def forward(
         self, step: int | Tensor, context: Tensor, slots: Tensor, total: Tensor, last_edit: Tensor
     ) -> Forecast:
+        width = context.shape[1]  # it reads the thoughts, and not the codes that follow them
+        slots, total, last_edit = (part[..., :width] for part in (slots, total, last_edit))
         parts = torch.stack([context, total, last_edit], 1)
         features = torch.cat([rms(parts).flatten(1), parts.norm(dim=-1).log1p()], -1)
         hidden = F.silu(self.read(features) + self.step[step])

@@ -15,12 +15,13 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from .backbone import decoder_name, decoder_of
 from .compiling import Compiled, fused
+from .features import Features
 from .memory import Memory
 from .private import of_any_length, with_submodule
 from .routers import Router, ValueRouter
 from .settings import MAX_BUDGET
 from .static import for_step
-from .stepping import StepOutput, begin_step, think_step
+from .stepping import StepOutput, terms_at_the_end, think_step
 
 Written = tuple[Tensor, Tensor, Tensor]  # a workspace's slots, total and last edit
 
@@ -40,25 +41,24 @@ def fast_backbone(lm: PreTrainedModel) -> PreTrainedModel:
 
 
 def think_fast(
-    router: Router, budget: int, past: Memory, token: Tensor, hidden: Tensor
+    router: Router, budget: int, past: Memory, token: Tensor, features: Features
 ) -> StepOutput:
     """`think_step` as one compiled call, for the routers that never branch in Python."""
-    if type(router) not in _COMPILED_ROUTERS or not hidden.is_cpu:
-        return think_step(router, budget, past, token, hidden)
-    keys = of_any_length(past.keys.contiguous(), 1)
-    notes = of_any_length(past.notes.contiguous(), 1)
-    past = Memory(keys, notes, past.positions)
-    return _think_step(router, _BUDGETS[budget], past, token, _plain(hidden))
+    if type(router) not in _COMPILED_ROUTERS or not features.is_cpu:
+        return think_step(router, budget, past, token, features)
+    past = past.map(lambda part: of_any_length(part.contiguous(), 1))
+    return _think_step(router, _BUDGETS[budget], past, token, _plain(features))
 
 
 @Compiled
 def _think_step(
-    router: Router, budget: Any, past: Memory, token: Tensor, hidden: Tensor
+    router: Router, budget: Any, past: Memory, token: Tensor, features: Features
 ) -> StepOutput:
     if not torch.compiler.is_compiling():
-        return think_step(router, int(budget), past, token, hidden)
+        return think_step(router, int(budget), past, token, features)
     editor = router.editor
-    memory, start, fixed = fused(begin_step, editor, past, token, hidden)
+    memory, start = fused(editor.begin_step, past, token, features)
+    fixed = fused(terms_at_the_end, editor, memory, start)
 
     # The loop carries (actions taken, what they wrote, the next route). Some of these are cloned,
     # since no two of them may share memory.
@@ -77,15 +77,16 @@ def _think_step(
     taken, (_, total, _), *_ = torch.while_loop(
         lambda _taken, _written, acts, *_: acts.clone(), act, (*first, *decide(*first))
     )
-    edited = torch.where(taken > 0, hidden + fused(editor.shift, total), hidden)
-    return StepOutput(memory, edited.to(hidden.dtype), taken[None])
+    edited = fused(editor.edited, start.hidden, total, start.relevance)
+    return StepOutput(memory, edited.where(taken > 0, start.hidden), taken[None])
 
 
 @Compiled
 def _decoder_step(
-    decoder: nn.Module, ids: Tensor, positions: Tensor | None, cache: DynamicCache
+    decoder: nn.Module, ids: Tensor, positions: Tensor | None, cache: DynamicCache, layers: Any
 ) -> Any:
-    return fused(decoder, input_ids=ids, position_ids=positions, cache=cache, use_cache=True)
+    inputs = {"input_ids": ids, "position_ids": positions, "output_hidden_states": layers}
+    return fused(decoder, **inputs, cache=cache, use_cache=True)
 
 
 @Compiled
@@ -115,13 +116,15 @@ class _FastDecoder(_StandIn):
             and not any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in cache.layers)
             and cache.get_seq_length() >= _SHORTEST_CACHE
             and (mask is None or (mask.ndim == 2 and mask.all()))
-            and not (kwargs.get("output_hidden_states") or kwargs.get("output_attentions"))
+            and not kwargs.get("output_attentions")
         ):
-            # The backbone's layers alone, so that one graph serves it with or without an editor.
+            # The backbone's layers alone, so that the graph does not depend on the editor's.
             own = copy.copy(cache)
             own.layers = [for_step(each) for each in cache.layers[: self.config.num_hidden_layers]]
             ids, positions = (_plain(t) for t in (input_ids, kwargs.get("position_ids")))
-            decoded = _decoder_step(self.stock, ids, positions, own)
+            decoded = _decoder_step(
+                self.stock, ids, positions, own, kwargs.get("output_hidden_states")
+            )
             decoded.cache = cache
             return decoded
         return self.stock(input_ids=input_ids, **kwargs)

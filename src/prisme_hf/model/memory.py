@@ -1,6 +1,8 @@
-"""What the editor remembers of a batch of texts: a key and a note for each token."""
+"""What the editor remembers of a batch of texts: a few vectors for each token."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,26 +11,50 @@ from torch.nn import functional as F
 PADDING = -1  # the position of a token that is not there
 
 
-class Memory(NamedTuple):
-    keys: Tensor  # k: [batch, columns, heads * head size]
-    notes: Tensor  # m: [batch, columns, w], in float32
-    positions: Tensor  # [batch, columns]: each token's place in its own text
+@dataclass(frozen=True)
+class Memory:
+    """Every tensor starts [batch, columns]. An editor adds what else it needs in a subclass."""
 
-    def window(self, rows: Tensor, columns: Tensor, size: int) -> Tensor:
-        """[tokens, size, w]: each token's note, then the earlier ones; zeros before the start."""
-        back = torch.arange(size, device=rows.device)
-        at = rows[:, None] * self.notes.shape[1] + (columns[:, None] - back).clamp(min=0)
-        in_text = back <= self.positions[rows, columns, None]
-        return F.embedding(at, self.notes.flatten(0, 1)) * in_text[..., None]
+    positions: Tensor  # each token's place in its own text
+    keys: Tensor  # by which an action finds a token: [..., heads * head size]
+    notes: Tensor  # what it fetches from there
 
-    def without_gaps(self, rows: Tensor, columns: Tensor) -> tuple["Memory", Tensor]:
+    @property
+    def length(self) -> int:
+        return self.positions.shape[1]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)(*[change(part) for part in vars(self).values()])
+
+    def followed_by(self, *later: Self) -> Self:
+        parts = zip(*[vars(memory).values() for memory in (self, *later)], strict=True)
+        return type(self)(*[torch.cat(pieces, 1) for pieces in parts])
+
+    def without_gaps(self, rows: Tensor, columns: Tensor) -> tuple[Self, Tensor]:
         """Padding inside a text (a padded second turn) moved to its end, and the new `columns`."""
-        is_padding = self.positions == PADDING
-        if not (is_padding[:, :-1] & (self.positions[:, 1:] > 0)).any():
+        if not has_gaps(self.positions):
             return self, columns
-        order = is_padding.argsort(dim=1, stable=True)
-        every_row = torch.arange(len(order), device=order.device)[:, None]
-        return Memory(*(part[every_row, order] for part in self)), order.argsort(1)[rows, columns]
+        order = (self.positions == PADDING).argsort(dim=1, stable=True)
+        return self.map(lambda part: in_order(part, order)), order.argsort(1)[rows, columns]
+
+
+def has_gaps(positions: Tensor) -> bool:
+    return bool(((positions[:, :-1] == PADDING) & (positions[:, 1:] > 0)).any())
+
+
+def in_order(part: Tensor, order: Tensor) -> Tensor:
+    """Each row of [batch, columns, ...] with its columns in that row's `order`."""
+    return part[torch.arange(len(order), device=order.device)[:, None], order]
+
+
+def window(part: Tensor, rows: Tensor, columns: Tensor, positions: Tensor, size: int) -> Tensor:
+    """[..., size, x]: the vector at each (row, column), then the earlier ones; zeros before a text.
+
+    `part` is [batch, columns, x], and `positions` has the places of the tokens asked about.
+    """
+    back = torch.arange(size, device=part.device)
+    at = rows[..., None] * part.shape[1] + (columns[..., None] - back).clamp(min=0)
+    return F.embedding(at, part.flatten(0, 1)) * (back <= positions[..., None])[..., None]
 
 
 def text_positions(real: Tensor, starts: Tensor | None, earlier: Tensor | None) -> Tensor:

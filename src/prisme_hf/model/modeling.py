@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedModel
 
 from .backbone import decoder_of, require_supported
 from .configuration import PrismeConfig
-from .editor import Editor
 from .fast import fast_backbone, think_fast
-from .private import ModelHooks
+from .formats import make_editor
+from .private import ModelHooks, keep_picklable
 from .settings import SETTING_NAMES
 from .thinking import (
     Parts,
@@ -38,7 +38,8 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         if backbone is None:
             backbone = AutoModelForCausalLM.from_config(config.text_config)
         self.backbone = backbone.requires_grad_(False)
-        self.editor = Editor(config, backbone.get_output_embeddings().weight)
+        keep_picklable(backbone)
+        self.editor = make_editor(config, backbone.get_output_embeddings().weight)
         self.fast_parts: Parts | None = None
         self.post_init()
 

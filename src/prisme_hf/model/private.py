@@ -1,6 +1,7 @@
 """Every use of a private name of torch, transformers or PEFT. A test checks that each exists."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch._dynamo import maybe_mark_dynamic
 from torch._dynamo.exc import ShortenTraceback
 from transformers import GenerationMixin
+from transformers.utils import output_capturing
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -33,6 +35,36 @@ def with_own_hooks(module: Module) -> Module:
     shell = copy.copy(module)
     shell._forward_hooks = copy.copy(module._forward_hooks)
     return shell
+
+
+class _CapturingHook:
+    """The hook by which transformers records a layer's output, in a form that can be pickled."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+        stand_in = nn.Identity()
+        output_capturing.install_output_capuring_hook(stand_in, *arguments)
+        (self.hook,) = stand_in._forward_hooks.values()
+
+    def __call__(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        self.hook(module, inputs, output)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.arguments
+
+
+def keep_picklable(lm: nn.Module) -> None:
+    """Asked for hidden states, transformers would leave local functions in the model for good."""
+    for module in lm.modules():
+        if module is not lm and getattr(module, "_can_record_outputs", None):
+            output_capturing.maybe_install_capturing_hooks(module)
+        for number, hook in module._forward_hooks.items():
+            if getattr(hook, "__module__", None) == output_capturing.__name__:
+                known = inspect.getclosurevars(hook).nonlocals
+                arguments = (
+                    known[name] for name in ("key", "index", "capture_initial_hidden_state")
+                )
+                module._forward_hooks[number] = _CapturingHook(*arguments)
 
 
 def _get_candidate_generator(self: Any, *, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from .gate import SHUT_BELOW
 from .settings import SLOTS
 from .workspace import Workspace
 
@@ -103,7 +104,10 @@ class NormRouter(Router):
 
 
 class ValueRouter(Router):
-    """The controller's best action, for as long as some horizon is worth its cost."""
+    """The controller's best action, for as long as some horizon is worth its cost.
+
+    It declines wherever the gate is shut.
+    """
 
     def pair(self, workspace: Workspace) -> tuple[Tensor, Tensor]:
         return self.editor.controller.forecast(workspace).best_action()[:2]
@@ -111,10 +115,13 @@ class ValueRouter(Router):
     def route(self, workspace: Workspace, budget: int) -> Route:
         forecast = self.editor.controller.forecast(workspace)
         source, target, advantage = forecast.best_action()
+        is_relevant = workspace.relevance > SHUT_BELOW
+        if count := self.settings.value_actions:
+            return Route(source, target, is_relevant & (workspace.step < count))
         cost = self.settings.value_lambda
         caution = self.settings.value_kappa
         worth = forecast.worth(advantage, budget - workspace.step, cost, caution)
-        return Route(source, target, worth > 0)
+        return Route(source, target, is_relevant & (worth > 0))
 
 
 class ValueStopRouter(ValueRouter):

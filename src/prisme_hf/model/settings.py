@@ -9,7 +9,7 @@ SLOTS = 16
 MAX_BUDGET = 8
 STUDY_BUDGETS = (1, 2, 4, 8)  # the pre-registered ones
 EDITOR_KINDS = ("sparse", "dense", "recurrent")
-FORMAT = 1
+FORMAT = 2
 
 # The largest value of each size; the smallest is 1.
 _LIMITS = {
@@ -19,8 +19,11 @@ _LIMITS = {
     "key_window": 32,
     "context_window": 32,
     "controller_size": 4096,
+    "taps": 16,
+    "ladder_layers": 8,
+    "code_size": 1024,
 }
-SHAPE_NAMES = ("editor", *_LIMITS)  # the settings that decide the shapes of the weights
+SHAPE_NAMES = ("prisme_format", "editor", *_LIMITS)  # these decide the shapes of the weights
 _THRESHOLDS = ("entropy_threshold", "norm_threshold", "value_lambda", "value_kappa")
 
 
@@ -34,7 +37,7 @@ def check_budget(budget: Any) -> int:
 @dataclass(kw_only=True, repr=False, eq=False)
 class EditorSettings:
     editor: str = "sparse"
-    width: int = 0  # 0: about a third of the backbone's
+    width: int = 0  # 0: about a quarter of the backbone's, from 64 to 256
     heads: int = 8
     head_size: int = 16
     key_window: int = 4  # tokens; should just span one statement
@@ -50,12 +53,17 @@ class EditorSettings:
     value_lambda: float = 0.02
     value_kappa: float = 0.0
     prisme_format: int = FORMAT
+    # Format 1 ignores the three sizes.
+    taps: int = 4  # evenly spaced layers of the backbone, the last among them
+    ladder_layers: int = 1
+    code_size: int = 128
+    value_actions: int = 0  # if not 0, `value` takes this many wherever the gate is open
 
     def check(self) -> None:
-        if self.prisme_format != FORMAT:
+        if self.prisme_format not in range(1, FORMAT + 1):
             raise ValueError(
-                f"this editor has format {self.prisme_format}, but this prisme-hf reads {FORMAT}; "
-                "upgrade"
+                f"this editor has format {self.prisme_format}, but this prisme-hf reads up to "
+                f"{FORMAT}; upgrade"
             )
         if self.editor not in EDITOR_KINDS:
             choices = ", ".join(EDITOR_KINDS)
@@ -70,6 +78,7 @@ class EditorSettings:
             if not isinstance(value := getattr(self, name), Real) or not math.isfinite(value):
                 raise ValueError(f"{name} must be a finite number, not {value!r}")
         self.budget = check_budget(self.budget)
+        self.value_actions = check_budget(self.value_actions)
         budgets = self.training_budgets if isinstance(self.training_budgets, list | tuple) else []
         self.training_budgets = [check_budget(budget) for budget in budgets]
         if min(self.training_budgets, default=0) == 0:
@@ -78,7 +87,10 @@ class EditorSettings:
     def resolve(self, hidden_size: int) -> None:
         """Check the settings, and size the editor for a backbone."""
         self.check()
-        self.width = self.width or min(hidden_size, max(64, hidden_size // 24 * 8))
+        usual = (
+            hidden_size // 24 * 8 if self.prisme_format == 1 else min(256, hidden_size // 30 * 8)
+        )
+        self.width = self.width or min(hidden_size, max(64, usual))
 
     def editor_settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in SETTING_NAMES}

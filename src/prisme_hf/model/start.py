@@ -8,68 +8,42 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from .editor import Editor
+from .ladder import ECHO_HEADS
 
-# Of the mean variance. It keeps directions that the sample happens to lack from being blown up.
-_WHITENING_FLOOR = 0.1
+if TYPE_CHECKING:
+    from .format_2 import Format2Editor
+
+_RESIDUAL_LAYERS = ("contract", "mix", "mix_values", "neighbours", "read", "read_total")
 
 
 @torch.no_grad()
-def start_editor(editor: "Editor", head_weight: Tensor) -> None:
+def start_editor(editor: "Format2Editor", head_weight: Tensor) -> None:
     settings = editor.settings
-    width = settings.width
-    window = settings.key_window
-    # Until `Editor.centre` has seen data, the whole vocabulary stands in for it.
-    editor.token_mean.copy_(head_weight.mean(0, dtype=torch.float32))
-    nn.init.orthogonal_(editor.note_token.weight, gain=max(1, width / head_weight.shape[1]) ** 0.5)
+    reader = editor.reader
+    for name, layer in editor.named_modules():
+        if name.rpartition(".")[2] in _RESIDUAL_LAYERS and not name.startswith("controller"):
+            layer.weight.mul_(0.3)
     for name, vectors in editor.named_parameters(recurse=False):
         if name in ("step", "source", "target"):
             vectors.normal_(std=0.2)  # these break the symmetry between steps and slots
+    # Until `centre` has seen data, the whole vocabulary stands in for it.
+    reader.token_mean.copy_(head_weight.mean(0, dtype=torch.float32))
+    nn.init.orthogonal_(reader.coder, gain=max(1, settings.code_size / head_weight.shape[1]) ** 0.5)
 
-    # What was written, and what was just said, become the query; ...
-    identity = torch.eye(width, device=head_weight.device)
-    editor.read_total.weight.mul_(0.3).add_(identity, alpha=0.5)
-    editor.context_notes.weight.mul_(0.5).add_(
-        identity.repeat(1, settings.context_window), alpha=0.4
-    )
-    # ... each head finds the same thing a few tokens before the one that it attends to; ...
-    queries = editor.query.weight.mul_(0.3).view(settings.heads, settings.head_size, width)
-    keys = editor.key.weight.mul_(0.3).view(*queries.shape[:2], window, width)
+    # The echo's heads reach from about three tokens to twenty.
+    forget, role = reader.ladder.echo.mention.bias.view(ECHO_HEADS, -1)[:, :2].unbind(1)
+    forget.copy_(1 + 2 * (torch.arange(ECHO_HEADS) >= ECHO_HEADS // 2))
+    role.fill_(1)
+
+    # Each head looks a few tokens after a mention of the code that is held, ...
+    editor.match.weight.zero_()
+    match = editor.match.bias.zero_().view(settings.heads, settings.context_window + 1, -1)
     for head in range(settings.heads):
-        shared = nn.init.orthogonal_(torch.empty_like(queries[head]))
-        queries[head] += shared
-        keys[head, :, 1 + head % (window - 1) if window > 1 else 0] += shared
-    # ... and the note that it fetches is copied to the output.
-    editor.offset[:, 0] = 1
+        match[head, -1, head % max(1, settings.key_window - 1)] = 0.5
+    # ... and the code that it finds there is held in its place, and copied to the output.
     editor.gate.weight.mul_(0.1)
-    editor.gate.bias.fill_(0.5)
+    editor.gate.bias.fill_(2 / settings.heads)
     editor.copy_gain.fill_(0.3)
-
-    editor.mix_notes.weight.mul_(0.3)
-    editor.contract.weight.mul_(0.3)
-    for weight in (editor.match.weight, editor.match.bias, editor.write.weight):
+    for weight in (editor.write.weight, *editor.relevance.parameters()):
         weight.zero_()
-    controller = editor.controller
-    for weight in (
-        controller.step,
-        *controller.predict.parameters(),
-        controller.slot_advantage.weight,
-    ):
-        weight.zero_()
-
-
-@torch.no_grad()
-def whiten_notes(editor: "Editor", tokens: Tensor) -> None:
-    """Turn A so that the data's distinct `tokens`, [count, d], get notes that differ the most.
-
-    A pretrained model's digits are nearly parallel, and a random projection would blur them.
-    """
-    if len(tokens) < 2:
-        return
-    variances, directions = torch.linalg.eigh(tokens.T @ tokens / len(tokens))
-    kept = min(len(tokens), len(variances))
-    floor = _WHITENING_FLOOR * variances[-kept:].mean()
-    weight = editor.note_token.weight
-    weight.copy_(weight @ (directions * (variances + floor).rsqrt()) @ directions.T)
-    weight.div_((tokens @ weight.T).square().mean().sqrt())
+    editor.controller.start()

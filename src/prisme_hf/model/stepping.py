@@ -4,14 +4,15 @@ Here time goes on calls rather than on arithmetic, so the editor is handed its i
 without the masks and the indexing that a batch needs.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .attention import AttentionInputs
 from .cache import EditorCache
-from .editor import Editor, FixedTerms
+from .editor import Editor
+from .features import Features
 from .memory import Memory
 from .routers import Router
 from .workspace import Workspace
@@ -25,43 +26,35 @@ class StepOutput(NamedTuple):
 
 def can_step(editor: Editor, cache: EditorCache) -> bool:
     """Plain inference, after a full window of noted tokens with no padding among them."""
-    if cache.memory is None or cache.waiting is not None:
+    memory = cache.memory
+    if memory is None or cache.waiting is not None:
         return False
-    _, notes, positions = cache.memory
     return (
-        not (torch.is_grad_enabled() or torch.is_autocast_enabled(notes.device.type))
-        and editor.step.dtype == notes.dtype
-        and notes.shape[1] > max(editor.settings.key_window, editor.settings.context_window)
-        and positions[0, -1].item() == notes.shape[1] - 1
+        not (torch.is_grad_enabled() or torch.is_autocast_enabled(memory.notes.device.type))
+        and editor.step.dtype == memory.notes.dtype
+        and memory.length > max(editor.settings.key_window, editor.settings.context_window)
+        and memory.positions[0, -1].item() == memory.length - 1
     )
 
 
-def begin_step(
-    editor: Editor, past: Memory, token: Tensor, hidden: Tensor
-) -> tuple[Memory, Workspace, FixedTerms]:
-    """Note a token, and make it ready to act. `token` is its LM-head row, [1, d]."""
-    settings = editor.settings
-    notes = torch.cat([past.notes, editor.note(token, hidden)[None]], 1)
-    window = notes[:, -max(settings.key_window, settings.context_window) :].flip(1)
-    keys = torch.cat([past.keys, editor.key_of(window[:, : settings.key_window])[None]], 1)
-    positions = torch.arange(notes.shape[1], device=notes.device)
-    row = positions[:1]
-    column = positions[-1:]
-    recent = window[:, : settings.context_window]
-    workspace = editor.empty_workspace(recent, hidden, row, column, position=column)
-    text = AttentionInputs(keys, notes, distance=(column - positions)[None])
-    return Memory(keys, notes, positions[None]), workspace, editor.fixed_terms(workspace, text)
+def terms_at_the_end(editor: Editor, memory: Memory, workspace: Workspace) -> Any:
+    """The fixed terms of a token that sees every column."""
+    distance = workspace.column - memory.positions
+    return editor.fixed_terms(workspace, AttentionInputs(memory.keys, memory.notes, distance))
 
 
 def think_step(
-    router: Router, budget: int, past: Memory, token: Tensor, hidden: Tensor
+    router: Router, budget: int, past: Memory, token: Tensor, features: Features
 ) -> StepOutput:
+    """`token` is the new token's LM-head row, [1, d]."""
     editor = router.editor
-    memory, workspace, fixed = begin_step(editor, past, token, hidden)
+    memory, workspace = editor.begin_step(past, token, features)
+    fixed = None
     while workspace.step < budget:
         source, target, acts = router.route(workspace, budget)
         if acts is not None and not acts:
             break
+        fixed = fixed or terms_at_the_end(editor, memory, workspace)
         workspace = editor.act(workspace, fixed, source, target).workspace
     actions = workspace.index.new_full((1, 1), workspace.step)
     return StepOutput(memory, editor.read_out(workspace), actions)

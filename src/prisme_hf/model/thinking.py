@@ -15,6 +15,7 @@ from .backbone import finish, logits_of, nearest_tokens
 from .cache import EditorCache
 from .call import Call, wanted_positions
 from .editor import Editor
+from .features import features_of, layers_for
 from .routers import Head, RandomRouter, Router, router_class
 from .settings import check_budget
 from .stepping import StepOutput, can_step, think_step
@@ -44,6 +45,11 @@ class Parts:
     decoder: nn.Module
     editor: Editor | RowEditors | None
     think_step: Callable[..., StepOutput] = think_step  # for one token at batch 1
+
+    def editors(self) -> list[Editor]:
+        if isinstance(self.editor, RowEditors):
+            return list(self.editor.editors.values())
+        return [] if self.editor is None else [self.editor]
 
 
 @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -137,6 +143,10 @@ def decode(
     past_length = 0 if cache is None else cache.get_seq_length()
     if isinstance(past_length, Tensor):
         past_length = past_length.clone()  # a static cache counts in place
+    asked = kwargs.get("output_hidden_states")
+    asked = parts.lm.config.output_hidden_states if asked is None else asked
+    if layers := layers_for(parts.lm, [editor.taps for editor in parts.editors()]):
+        kwargs["output_hidden_states"] = layers if asked is False else True
     with torch.set_grad_enabled(parts.editor is None and torch.is_grad_enabled()):
         decoded = parts.decoder(input_ids=input_ids, **kwargs | {"return_dict": True})
     hidden = decoded.last_hidden_state
@@ -145,6 +155,7 @@ def decode(
     call = Call(
         ids=nearest_tokens(parts.lm, kwargs["inputs_embeds"]) if input_ids is None else input_ids,
         hidden=hidden,
+        features=partial(features_of, parts.lm, decoded),
         mask=kwargs.get("attention_mask") if token_mask is None else token_mask,
         positions=kwargs.get("position_ids"),
         logits_to_keep=logits_to_keep,
@@ -152,7 +163,9 @@ def decode(
     edit = _edit_rows if isinstance(parts.editor, RowEditors) else _edit
     edited, actions = edit(parts, decoded.cache, past_length, call, budget, router)
     decoded.last_hidden_state = edited
-    if decoded.hidden_states and decoded.hidden_states[-1] is hidden:
+    if asked is False:
+        decoded.hidden_states = decoded["hidden_states"] = None
+    elif decoded.hidden_states and decoded.hidden_states[-1] is hidden:
         decoded.hidden_states = (*decoded.hidden_states[:-1], edited)
     return decoded, actions
 
@@ -204,15 +217,15 @@ def _edit(
     layer = None if cache is None else EditorCache.within(cache, past_length, call.adapter)
     if budget and layer and call.is_decoding_step() and can_step(editor, layer):
         token = head_rows[call.ids.flatten().to(head_rows.device)].to(hidden.device)
-        step = parts.think_step(router, budget, layer.memory, token, hidden[0])
+        step = parts.think_step(router, budget, layer.memory, token, call.features(editor.taps)[0])
         layer.memory, edited, actions = step
         return edited.view_as(hidden), actions
 
-    tokens = call.tokens()
+    tokens = call.tokens(editor.taps)
     wanted = wanted_positions(hidden, call.logits_to_keep)
     is_learning = editor.training and torch.is_grad_enabled()
     if is_learning and not editor.is_centred:  # in someone else's training loop
-        editor.centre(head_rows, tokens.ids[tokens.real], hidden[tokens.real])
+        editor.centre(head_rows, tokens.ids[tokens.real], tokens.features[tokens.real])
     if budget == 0:
         actions = torch.zeros_like(wanted)
         if layer:

@@ -14,6 +14,11 @@ def rms(vectors: Tensor) -> Tensor:
     return torch.rms_norm(vectors, vectors.shape[-1:], eps=EPSILON)
 
 
+def norm(vectors: Tensor) -> Tensor:
+    """Layer norm, without parameters. On a CPU it is one kernel, where `rms` is five."""
+    return torch.layer_norm(vectors, vectors.shape[-1:], eps=EPSILON)
+
+
 def unit(vectors: Tensor) -> Tensor:
     """Scaled to length one, unless it is zero."""
     return vectors / torch.linalg.vector_norm(vectors, dim=-1, keepdim=True).clamp(min=EPSILON)
@@ -29,11 +34,12 @@ class Workspace:
     column: Tensor
     position: Tensor  # each token's place in its own text
     hidden: Tensor  # h: [tokens, d]
-    recent: Tensor  # the context window's notes, of unit length: [tokens, window, w]
+    recent: Tensor  # the codes of the last few tokens: [tokens, context window, code size]
     context: Tensor  # c: [tokens, w]
-    slots: Tensor  # Z: [tokens, 16, w]
-    total: Tensor  # sum(Z): [tokens, w]
-    last_edit: Tensor  # [tokens, w]
+    relevance: Tensor  # the log-odds that the editor was trained for such a token
+    slots: Tensor  # Z, each a thought and then a code: [tokens, 16, w + code size]
+    total: Tensor  # sum(Z): [tokens, w + code size]
+    last_edit: Tensor  # the same
 
     def __len__(self) -> int:
         return len(self.index)

@@ -108,9 +108,9 @@ def _comparisons(evidence: Evidence) -> _Findings:
         "lora_difference": lora and asdict(comparisons.interval_of(lora)),
     }
     tables = [*shown, comparisons.seed_table(evidence)]
-    return _Findings(
-        comparisons.headline(main), tables, [*shown, sections.cost_table(evidence)], results
-    )
+    shown += [sections.language_table(evidence)] if evidence.language else []
+    headline = comparisons.headline(main) + comparisons.fallbacks(evidence)
+    return _Findings(headline, tables, [*shown, sections.cost_table(evidence)], results)
 
 
 def _provenance(evidence: Evidence, protocol: Protocol) -> dict[str, Any]:

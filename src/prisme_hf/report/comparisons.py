@@ -76,6 +76,16 @@ def headline(comparisons: list[dict[str, Any]]) -> list[str]:
     return [line for _, line in sorted(lines)]
 
 
+def fallbacks(evidence: Evidence) -> list[str]:
+    """A line for each seed whose controller did no better than a fixed number of actions."""
+    return [
+        f"At seed {record['seed']} the controller was no better than a fixed budget, so `value` "
+        f"takes {count} action{'s' * (count > 1)} on the task's tokens, and declines on others."
+        for record in evidence.records(SUBJECT)
+        if (count := record["stages"]["D"]["chosen"]["value"]["settings"].get("value_actions"))
+    ]
+
+
 def difference_table(comparisons: list[dict[str, Any]]) -> Table:
     metrics = list(dict.fromkeys(row["metric"] for row in comparisons))
     cells: dict[tuple[str, str], dict[str, str]] = {}

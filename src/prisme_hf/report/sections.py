@@ -194,9 +194,9 @@ def language_table(evidence: Evidence) -> Table:
                     number(actions),
                 ]
             )
-    return Table(
-        "Cross-entropy on the held-out corpus", ["system", "nats", "change", "actions"], rows
-    )
+    is_written = evidence.config.data.writes_text
+    text = "held-out text that the backbone wrote" if is_written else "the held-out corpus"
+    return Table(f"Cross-entropy on {text}", ["system", "nats", "change", "actions"], rows)
 
 
 def seconds(record: dict[str, Any]) -> float:

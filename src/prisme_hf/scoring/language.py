@@ -9,7 +9,7 @@ from ..data.rows import Indices, TokenRows
 from ..model.backbone import logits_of
 from ..model.routers import router_class
 from ..ranks import map_shared
-from ..training.forcing import batch_tokens, final_states, memorise, score_tokens
+from ..training.forcing import batch_tokens, memorise, read_features, score_tokens
 from .system import Dial, System
 
 
@@ -22,13 +22,13 @@ def cross_entropy(
 
     def run(group: Indices) -> list[tuple[float, float]]:
         batch = text.batch(group).to(lm.device)
-        hidden = final_states(lm, batch)
         rows, columns = batch.scored.nonzero().unbind(1)
-        editor = system.model.editor if system.thinks else None
-        memory = memorise(lm, editor, batch, hidden) if editor else None
+        editor = system.editor
+        features = read_features(lm, batch, editor.taps if editor else 1)
+        memory = memorise(lm, editor, batch, features) if editor else None
         sums = []
         for dial in dials:
-            states = hidden[rows, columns]
+            states = features[rows, columns, -1]
             actions = torch.zeros(())
             if editor and memory:
                 router = router_class(dial.router)(editor, partial(logits_of, lm))

@@ -1,12 +1,15 @@
 """Analytic operations per decoded token: two for each multiply-add of a matrix product."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..model import PrismeForCausalLM
+from ..model.format_2 import Format2Editor
+from ..model.ladder import ECHO_HEADS, ECHO_SIZE, REACH
 from ..model.settings import SLOTS
 
 
@@ -38,7 +41,7 @@ class Operations:
     backbone: int
     note: int = 0
     context: int = 0
-    likeness: int = 0  # to the recent notes, once for all of a token's actions
+    likeness: int = 0  # to the recent tokens, once for all of a token's actions
     action: int = 0
     read_out: int = 0
     forecast: int = 0
@@ -49,25 +52,12 @@ class Operations:
         if not isinstance(model, PrismeForCausalLM):
             return cls(backbone_operations(model, context))
         editor = model.editor
-        settings = model.config
-        heads = settings.heads
-        per_column = heads * heads * settings.head_size + (1 + heads) * settings.width
-        per_column += heads * (settings.context_window + 1) * settings.key_window
-        likeness = 2 * settings.context_window * settings.width * context
-        look = (editor.query, editor.match, editor.gate, editor.mix_notes)
-        write = _products(editor.expand, editor.contract)
-        write += 0 if settings.editor == "recurrent" else _products(editor.read_slots)
-        write *= SLOTS if settings.editor == "dense" else 1
         controller = editor.controller
         return cls(
             backbone=backbone_operations(model.backbone, context),
-            note=_products(editor.note_token, editor.note_hidden, editor.key),
-            context=_products(editor.context_hidden, editor.context_notes),
-            likeness=likeness,
-            action=_products(editor.read_total, *look) + 2 * per_column * context + write,
-            read_out=_products(editor.write, editor.note_token),
             forecast=_products(controller) + (SLOTS - 1) * _products(controller.slot_advantage),
             head=_products(model.get_output_embeddings()),
+            **(_format_2 if isinstance(editor, Format2Editor) else _format_1)(editor, context),
         )
 
     def extra(self, router: str, budget: int, actions: float) -> float:
@@ -89,3 +79,45 @@ class Operations:
             + min(1, actions) * (self.likeness + self.read_out)
             + routing
         )
+
+
+def _writing(editor: Any, *feed_forward: nn.Module) -> int:
+    kind = editor.settings.editor
+    once = _products(*feed_forward) + (0 if kind == "recurrent" else _products(editor.read_slots))
+    return once * (SLOTS if kind == "dense" else 1)
+
+
+def _format_2(editor: Any, context: int) -> dict[str, int]:
+    settings = editor.settings
+    code = settings.code_size
+    inner = settings.heads * settings.head_size
+    near = min(context, REACH)
+    echo = near * (code + ECHO_HEADS * (near + ECHO_SIZE))
+    attention = settings.ladder_layers * near * 2 * inner
+    coding = 2 * editor.reader.coder.numel()
+    per_column = 2 * settings.heads * inner + 2 * code + editor.match.out_features
+    look = _products(editor.read_total, editor.query, editor.match, editor.gate, editor.mix_values)
+    return {
+        "note": _products(editor.reader) + coding + 2 * (echo + attention),
+        "context": _products(editor.relevance),
+        "likeness": 2 * settings.context_window * code * context,
+        "action": look + 2 * per_column * context + _writing(editor, editor.feed_forward),
+        "read_out": _products(editor.write) + coding,
+    }
+
+
+def _format_1(editor: Any, context: int) -> dict[str, int]:
+    settings = editor.settings
+    heads = settings.heads
+    per_column = heads * heads * settings.head_size + (1 + heads) * settings.width
+    per_column += editor.match.out_features
+    look = _products(editor.read_total, editor.query, editor.match, editor.gate, editor.mix_notes)
+    return {
+        "note": _products(editor.note_token, editor.note_hidden, editor.key),
+        "context": _products(editor.context_hidden, editor.context_notes),
+        "likeness": 2 * settings.context_window * settings.width * context,
+        "action": look
+        + 2 * per_column * context
+        + _writing(editor, editor.expand, editor.contract),
+        "read_out": _products(editor.write, editor.note_token),
+    }

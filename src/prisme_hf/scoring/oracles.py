@@ -17,7 +17,7 @@ from ..model.memory import Memory
 from ..model.settings import SLOTS
 from ..model.workspace import Workspace
 from ..ranks import map_shared
-from ..training.forcing import final_states, score_tokens, scored_workspaces
+from ..training.forcing import read_features, score_tokens, scored_workspaces
 from .prediction import Prediction
 from .system import Dial, System
 
@@ -40,7 +40,7 @@ def consult_oracle(
 
     def run(number: int) -> list[Prediction]:
         batch = rows.batch(np.array([number])).to(lm.device)
-        memory, chunks = scored_workspaces(lm, editor, batch, final_states(lm, batch))
+        memory, chunks = scored_workspaces(lm, editor, batch, read_features(lm, batch, editor.taps))
         generator = torch.Generator().manual_seed(number)
         best: tuple[list[tuple[float, bool]], ...] = ([], [])
         for token in (token for chunk in chunks for token in chunk.split(1)):
@@ -50,7 +50,8 @@ def consult_oracle(
             perturbed = centre + noise.to(totals) * (totals - centre).square().mean().sqrt()
             target = batch.targets[token.row, token.column].expand(len(totals))
             for found, tries in zip(best, (totals, perturbed), strict=True):
-                losses, right = score_tokens(lm, token.hidden + editor.shift(tries), target)
+                edited = editor.edited(token.hidden, tries, token.relevance)
+                losses, right = score_tokens(lm, edited, target)
                 found.append((float(losses.min()), bool(right[losses.argmin()])))
         return [_as_prediction(system, examples[number], found, steps) for found in best]
 
@@ -60,7 +61,7 @@ def consult_oracle(
 
 
 def all_routes(editor: Editor, memory: Memory, workspace: Workspace, steps: int) -> Tensor:
-    """sum(Z) after every route of `steps` actions: [tokens * 240 ** steps, w]."""
+    """sum(Z) after every route of `steps` actions: [tokens * 240 ** steps, w + code size]."""
     if steps == 0:
         return workspace.total
     totals = []

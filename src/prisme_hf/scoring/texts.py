@@ -14,6 +14,7 @@ from transformers.cache_utils import DynamicLayer
 from ..model.backbone import decoder_of, logits_of
 from ..model.cache import EditorCache, Tokens
 from ..model.editor import Editor
+from ..model.features import features_of, layers_for
 from ..model.routers import router_class
 from .system import Dial
 
@@ -61,15 +62,18 @@ class Texts:
         """Add tokens, [texts, tokens], of which those not `real` are padding."""
         real = torch.ones_like(ids, dtype=torch.bool) if real is None else real
         self.mask = torch.cat([self.mask, real], 1)
-        self.hidden = decoder_of(self.lm)(
+        decoded = decoder_of(self.lm)(
             input_ids=ids,
             attention_mask=self.mask.long(),
             position_ids=(self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
             cache=self.cache,
             use_cache=True,
-        ).last_hidden_state
-        tokens = Tokens(ids, self.hidden, real, starts=torch.zeros_like(real))
+            output_hidden_states=layers_for(self.lm, [editor.taps for editor in self.memories]),
+        )
+        self.hidden = decoded.last_hidden_state
         for editor, memory in self.memories.items():
+            features = features_of(self.lm, decoded, editor.taps)
+            tokens = Tokens(ids, features, real, starts=torch.zeros_like(real))
             memory.remember(editor, self.lm.get_output_embeddings().weight, tokens)
 
     def select(self, rows: Tensor) -> None:

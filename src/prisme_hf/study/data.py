@@ -4,7 +4,8 @@ from transformers import AutoModelForCausalLM
 
 from ..data.corpus import build_corpus
 from ..data.tokenizer import train_tokenizer
-from ..scoring.loading import load_tokenizer, resolve_name
+from ..data.written import write_ordinary_text
+from ..scoring.loading import load_lm, load_tokenizer, resolve_name
 from ..storage import exclusive, replacing
 from .folder import WAIT_SECONDS, Run
 
@@ -26,5 +27,9 @@ def build_data(run: Run) -> None:
             build_corpus(run.corpus, config.corpus, pretrained or vocab_size, texts)
             return
         tokenizer = load_tokenizer(pretrained) if pretrained else train_tokenizer(texts, vocab_size)
+        if config.data.writes_text:
+            write_ordinary_text(
+                run.written, load_lm(run.backbone, config.backbone.dtype), tokenizer
+            )
         with replacing(run.tokenizer) as scratch:
             tokenizer.save_pretrained(scratch)

@@ -38,6 +38,8 @@ MAX_SEEDS = 100
 _CHECKS = 12  # on the validation rows, in a whole run of stage B
 _PATIENCE = 4  # a third of the run, since several hops are learned late and suddenly
 _MICRO_TOKENS = 2048
+_FEATURE_DROPOUT = 0.3
+_SAMPLED_TOKENS = 1536
 _FEWEST_FOR_A_PART = 200
 
 
@@ -99,6 +101,9 @@ def fit(
     rivals = compare.replace(",", " ").split() if isinstance(compare, str) else compare or ()
     splits = _named_splits(eval_data)
     draws = max(1, min(steps * batch_size, 10**9))
+    editor = _inherited(start, settings) if start else settings
+    editor = on_first_rank(lambda: fit_folder.editor_defaults(out, editor)) | editor
+    has_ladder = editor["prisme_format"] != 1
     chosen = {
         "name": "fit",
         "seeds": list(range(seed, seed + seeds)),
@@ -120,9 +125,11 @@ def fit(
             "adapter_items": draws,
             "controller_items": max(_FEWEST_FOR_A_PART, draws // 4),
             "calibration_items": max(_FEWEST_FOR_A_PART, draws // 4),
+            "shares_validation": has_ladder,
+            "writes_text": has_ladder,
         },
         "backbone": {"pretrained": source_name(model), "seed": seed, "dtype": dtype},
-        "editor": _inherited(start, settings) if start else settings,
+        "editor": editor,
         "init_from": start,
         "adapter_training": {
             "steps": steps,
@@ -131,6 +138,9 @@ def fit(
             "check_every": max(25, steps // _CHECKS),
             "patience": _PATIENCE,
             "micro_tokens": _MICRO_TOKENS,
+            "average_steps": steps // 4,
+            "feature_dropout": _FEATURE_DROPOUT,
+            "sampled_tokens": _SAMPLED_TOKENS,
         },
         "controller_training": {"steps": min(steps, CONTROLLER_RECIPE.steps)},
         "lora": {"learning_rate": lora_learning_rate},
@@ -200,7 +210,10 @@ def _checked_rows(task: UserTask, config: StudyConfig) -> dict[str, TokenRows]:
     if (reach := config.data.adapter_items) < len(training):
         say(f"these steps reach {reach:,} of {len(training):,} training examples")
     prompt, answer = map(tokenizer.decode, training.halves(0))
-    sizes = ", ".join(f"{len(group):,} {part.replace('_', '-')}" for part, group in rows.items())
+    counts = {part: len(group) for part, group in rows.items()}
+    if task.shares_validation:
+        counts["training"] += counts.pop("controller")
+    sizes = ", ".join(f"{count:,} {part.replace('_', '-')}" for part, count in counts.items())
     say(f"{sizes} examples. One as the model sees it, with the loss on what is in [[ ]]:")
     say(f"{prompt}[[{answer}]]")
     return rows

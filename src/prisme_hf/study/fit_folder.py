@@ -11,7 +11,8 @@ from typing import Any
 from ..config.loading import CONFIG, load_config
 from ..config.study import StudyConfig
 from ..errors import PrismeError
-from ..migrate import FORMAT_1_EDITOR, FORMAT_1_RECIPE
+from ..migrate import FORMAT_1_EDITOR, FORMAT_1_RECIPE, LATER_EDITOR
+from ..model.settings import FORMAT
 from ..scoring.loading import identify
 from ..storage import move_into, read_json, write_json, write_text
 from ..systems.registry import BACKBONE, SUBJECT, SYSTEMS, Job
@@ -20,6 +21,7 @@ from .data import build_data
 from .folder import Run, require_ours
 
 REQUEST = "fit.json"
+_TRAINING_BUDGETS = [1, 1, 2, 2, 4, 8]  # the small ones are the cheapest, and the most used
 _FORMAT_1_LORA_EPOCHS = 3
 
 
@@ -36,13 +38,21 @@ def request(config: StudyConfig, data_digest: str) -> dict[str, Any]:
     }
 
 
+def editor_defaults(out: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """A fit that was begun with format 1 goes on with it."""
+    begun = read_json(out / REQUEST)["training"] if (out / REQUEST).is_file() else None
+    if settings.get("prisme_format") == 1 or (begun and begun.get("prisme_format", 1) == 1):
+        return FORMAT_1_EDITOR
+    return {"prisme_format": FORMAT, "training_budgets": _TRAINING_BUDGETS}
+
+
 def adopt(out: Path, config: StudyConfig, asked: dict[str, Any], rows: int) -> StudyConfig:
     """The config under which `out` goes on. A folder that holds another fit is refused."""
     require_ours(out, REQUEST)
     if not (out / REQUEST).exists():
         return config
     stored = read_json(out / REQUEST)
-    stored["training"] = FORMAT_1_RECIPE | FORMAT_1_EDITOR | stored["training"]
+    stored["training"] = FORMAT_1_RECIPE | FORMAT_1_EDITOR | LATER_EDITOR | stored["training"]
     # The caller does not choose these, so a fit keeps those that it began with.
     kept = {key: stored["training"][key] for key in FORMAT_1_RECIPE}
     asked = asked | {"training": asked["training"] | kept}

@@ -8,6 +8,7 @@ from typing import Any
 from ..config.loading import CONFIG, load_config
 from ..config.study import StudyConfig
 from ..errors import PrismeError
+from ..migrate import LATER_EDITOR
 from ..scoring.loading import holds_weights, load_tokenizer
 from ..storage import exclusive, read_json, write_text
 from ..systems.inputs import Inputs
@@ -46,6 +47,14 @@ class Run:
         runs = (cls.open(p) for p in parents if (p / CONFIG).is_file() and (p / "data").is_dir())
         return next(runs, None)
 
+    @classmethod
+    def going_on(cls, folder: Path, config: StudyConfig, scorer: Scorer | None = None) -> "Run":
+        """A config that began a run when editors had format 1 still means that run."""
+        older = config.editor | LATER_EDITOR | {"prisme_format": 1}
+        then = config.model_copy(update={"editor": older})
+        is_that = (folder / CONFIG).is_file() and load_config(folder).decisive() == then.decisive()
+        return cls.of(folder, then if is_that else config, scorer)
+
     def claim(self) -> None:
         """Start the run in an empty folder, or check that the folder holds this very run."""
         require_ours(self.folder, CONFIG)
@@ -72,7 +81,9 @@ class Run:
                 f"{self.folder} has no data yet; run the same command with `--stage data` first, "
                 "on a machine with a network"
             )
-        return Inputs(self.config, self.task, load_tokenizer(self.tokenizer), self.corpus)
+        return Inputs(
+            self.config, self.task, load_tokenizer(self.tokenizer), self.corpus, self.written
+        )
 
     def has_data(self) -> bool:
         last = self.corpus / "manifest.json" if self.config.corpus else self.tokenizer
@@ -81,6 +92,10 @@ class Run:
     @property
     def corpus(self) -> Path:
         return self.folder / "data" / "corpus"
+
+    @property
+    def written(self) -> Path:
+        return self.folder / "data" / "written.safetensors"
 
     @property
     def tokenizer(self) -> Path:

@@ -42,7 +42,7 @@ def run_study(
     if test:
         protocol.require_unsealed("test data")
     require_world_size(world_size)
-    run = Run.of(folder, config, scorer)
+    run = Run.going_on(folder, config, scorer)
     on_first_rank(run.claim)
     say(f"{config.name} in {folder}: {world().num_processes} process(es) on {world().device.type}")
     stages = stages or STAGES

@@ -39,7 +39,8 @@ def score_systems(run: Run, jobs: Sequence[Job], protocol: Protocol | None = Non
     part = "test" if protocol else "val"
     splits = run.task.split_names(test=bool(protocol))
     paths = {split: {job: run.predictions(split, job) for job in jobs} for split in splits}
-    paths |= {part: {job: run.language(part, job) for job in jobs}} if run.config.corpus else {}
+    has_text = run.config.corpus or run.config.data.writes_text
+    paths |= {part: {job: run.language(part, job) for job in jobs}} if has_text else {}
     pending = on_first_rank(
         lambda: {
             name: [job for job in jobs if not own[job].exists()] for name, own in paths.items()
@@ -58,7 +59,7 @@ def score_systems(run: Run, jobs: Sequence[Job], protocol: Protocol | None = Non
             if pending[split]:
                 examples = [read_split(run, split, gates[job]) for job in pending[split]][-1]
                 _score_split(run, {job: systems[job] for job in pending[split]}, split, examples)
-        for job in pending[part] if run.config.corpus else ():
+        for job in pending[part] if has_text else ():
             _score_text(run, job, systems[job], part, gates[job])
     for job, split in product(jobs, splits):
         on_first_rank(partial(store_metrics, run, job, split))

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from ..config.study import StudyConfig
@@ -12,6 +13,7 @@ from ..data.corpus import open_part
 from ..data.examples import Example
 from ..data.prompting import Prompting, require_fit
 from ..data.rows import TokenRows
+from ..data.written import read_ordinary_text
 from ..errors import PrismeError
 from ..protocol.seal import Protocol
 from ..tasks.task import Part, Task
@@ -28,6 +30,7 @@ class Inputs:
     task: Task
     tokenizer: PreTrainedTokenizerBase
     corpus: Path
+    written: Path  # the backbone's own text
     _rows: dict[Part, TokenRows] = field(default_factory=dict)
 
     @cached_property
@@ -63,7 +66,18 @@ class Inputs:
         withheld = text and text[-self.config.data.controller_windows :]
         return TrainingRows(self.rows("controller"), None, withheld)
 
+    def ordinary_text(self) -> TokenRows | None:
+        """What an editor is taught to leave alone."""
+        return read_ordinary_text(self.written, False) if self.config.data.writes_text else None
+
+    def seen_by_controller(self) -> NDArray[np.bool_]:
+        """Which of the calibration rows it learns from."""
+        learned = {example.id for example in self.examples["controller"]}
+        return np.array([example.id in learned for example in self.examples["calibration"]])
+
     def held_out_text(self, part: str, protocol: Protocol | None = None) -> TokenRows:
+        if self.config.data.writes_text:
+            return read_ordinary_text(self.written, held_out=True)
         ids = open_part(self.corpus, part, protocol)
         windows = TokenRows.windows(ids, self.config.adapter_training.text_length)
         if not len(windows):

@@ -7,6 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ..config.study import StudyConfig
+from ..data.rows import TokenRows
+from ..data.written import cost_of_writing
 from ..model import PrismeForCausalLM
 from ..model.conversion import to_adapter
 from ..ranks import in_lockstep, on_first_rank
@@ -51,14 +53,15 @@ class Prisme(SystemSpec):
     def train(self, model: PrismeForCausalLM, setup: Setup) -> Stages:
         """A stage that has already finished only loads its checkpoint."""
         inputs = setup.inputs
-        stages = self._train_editor(model, setup)
+        stores = self._stores(model, setup)
+        stages = self._train_editor(model, setup, stores)
         if setup.until != "B":
             recipe = setup.config.controller_training
             objective = ControllerObjective(model, inputs.controller_rows(), recipe, setup.seed)
             stages["C"] = train(objective, recipe, setup.job.part("C"))
         if setup.until == "D":
             clock = Clock(setup.job.part("D").folder)
-            chosen = calibrate(model, inputs.rows("calibration"))
+            chosen = self._calibrate(model, setup, stores.get("validation"))
             on_first_rank(clock.record)
             stages["D"] = clock.read() | {"complete": True, "chosen": chosen}
         model.editor.requires_grad_()
@@ -115,20 +118,52 @@ class Prisme(SystemSpec):
         torch.manual_seed(seed)  # again, since loading a backbone may draw numbers
         return PrismeForCausalLM.from_backbone(backbone, **settings)
 
-    def _train_editor(self, model: PrismeForCausalLM, setup: Setup) -> Stages:
-        recipe = setup.config.adapter_training
-        data = setup.inputs.adapter_rows()
-        validation = [setup.inputs.rows("validation")] if recipe.check_every else []
+    def _stores(self, model: PrismeForCausalLM, setup: Setup) -> dict[str, StateStore]:
+        inputs = setup.inputs
+        data = inputs.adapter_rows()
+        wanted = {"examples": data.examples, "text": data.text}
+        if setup.config.adapter_training.check_every:
+            wanted["validation"] = inputs.rows("validation")
+        if model.config.prisme_format > 1:  # format 1 has no gate
+            wanted["ordinary"] = inputs.ordinary_text()
         clock = Clock(setup.job.part("states").folder)  # for the caps
         room = setup.config.states_cap_gb
-        stores = []
-        for rows in [*data.sources, *validation]:
-            stores.append(StateStore(model.backbone, rows, setup.states, room))
-            room -= stores[-1].stored_gb
+        stores = {}
+        for name, rows in wanted.items():
+            if rows is not None:
+                stores[name] = StateStore(
+                    model.backbone, rows, setup.states, room, model.editor.taps
+                )
+                room -= stores[name].stored_gb
         on_first_rank(clock.record)
+        return stores
+
+    def _train_editor(
+        self, model: PrismeForCausalLM, setup: Setup, stores: dict[str, StateStore]
+    ) -> Stages:
+        recipe = setup.config.adapter_training
         # Every editor is charged for the states, though only the first computes them.
-        cost = {key: sum(store.cost[key] for store in stores) for key in stores[0].cost}
-        stream = Stream(data, recipe, model.config.training_budgets, setup.seed)
-        objective = EditorObjective(model, stream, stores, stores[-1] if validation else None)
+        costs = [store.cost for store in stores.values()]
+        costs += [cost_of_writing(setup.inputs.written)] if "ordinary" in stores else []
+        cost = {key: sum(each[key] for each in costs) for key in costs[0]}
+        stream = Stream(
+            setup.inputs.adapter_rows(), recipe, model.config.training_budgets, setup.seed
+        )
+        sources = [stores[name] for name in ("examples", "text") if name in stores]
+        objective = EditorObjective(
+            model, stream, sources, stores.get("validation"), stores.get("ordinary")
+        )
         stage = train(objective, recipe, setup.job.part("B"))
         return {"states": cost | {"complete": True}, "B": stage}
+
+    def _calibrate(
+        self, model: PrismeForCausalLM, setup: Setup, validation: StateStore | None
+    ) -> dict[str, Any]:
+        inputs = setup.inputs
+        rows: TokenRows | StateStore = inputs.rows("calibration")
+        if validation and inputs.examples["validation"] == inputs.examples["calibration"]:
+            rows = validation
+        # The pre-registered study is a test of the controller, so there nothing stands in for it.
+        may_fall_back = bool(setup.config.task) and model.config.prisme_format > 1
+        seen = inputs.seen_by_controller()
+        return calibrate(model, rows, seen, may_fall_back)

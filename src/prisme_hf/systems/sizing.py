@@ -7,7 +7,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, PreTrainedConfig
 
 from ..config.study import StudyConfig
-from ..model.editor import Editor
+from ..model.formats import make_editor
 from ..model.settings import EditorSettings
 from ..training.recipe import Recipe
 
@@ -23,7 +23,7 @@ def editor_parameters(config: StudyConfig, hidden_size: int, kind: str = "sparse
     """The controller included."""
     settings = replace(EditorSettings(**config.editor), editor=kind)
     settings.resolve(hidden_size)
-    return count_parameters(Editor(settings, torch.empty(1, hidden_size, device="meta")))
+    return count_parameters(make_editor(settings, torch.empty(1, hidden_size, device="meta")))
 
 
 def decoder_config(config: StudyConfig, vocab_size: int | None = None) -> PreTrainedConfig:

@@ -38,6 +38,11 @@ class DataUse(Section):
     adapter_windows: Count = 20_000
     controller_windows: Count = 200  # withheld from stage B
     scored_per_window: Count = 16  # of an adapter's corpus window, its last tokens
+    # For a user's task. Where stage B has steps to spare it gets the controller's rows too, and the
+    # controller learns from half of the calibration rows.
+    shares_validation: bool = False
+    # The backbone writes ordinary text, on which an editor's gate learns to shut.
+    writes_text: bool = False
 
     @field_validator("families")
     @classmethod

@@ -95,6 +95,11 @@ class UserTask(Task):
             parts[name] = [turn for example in parts[name] for turn in example.each_answer()]
         return parts
 
+    @property
+    def shares_validation(self) -> bool:
+        has_spare_steps = self.use.adapter_items > len(self.examples["training"])
+        return self.use.shares_validation and has_spare_steps
+
     def is_built(self) -> bool:
         return (self.folder / MANIFEST).exists()
 
@@ -110,10 +115,16 @@ class UserTask(Task):
 
     def parts(self) -> dict[Part, list[Example]]:
         examples = self._unchanged_examples()
+        training = examples["training"]
+        controller = examples["controller"]
+        calibration = examples["calibration"][: self.use.calibration_items]
+        if self.shares_validation:
+            training = training + controller
+            controller = calibration[: max(1, len(calibration) // 2)]
         return {
-            "training": examples["training"][: self.use.adapter_items],
-            "controller": examples["controller"][: self.use.controller_items],
-            "calibration": examples["calibration"][: self.use.calibration_items],
+            "training": training[: self.use.adapter_items],
+            "controller": controller[: self.use.controller_items],
+            "calibration": calibration,
             "validation": examples["calibration"][:VALIDATION_ITEMS],
             "all-training": examples["training"] + examples["controller"],
         }

@@ -44,7 +44,7 @@ def calibrate(folder: Path, data: Source, columns: Columns, steps: int) -> dict[
     objective = ControllerObjective(system.model, TrainingRows(rows[0]), recipe, seed=1)
     with tempfile.TemporaryDirectory() as scratch:
         train(objective, recipe, TrainingJob(Path(scratch), "controller"))
-    chosen = choose_thresholds(system.model, rows[1])
+    chosen = choose_thresholds(system.model, rows[1], may_fall_back=True)
     on_first_rank(lambda: _save(system, folder))
     return chosen
 

@@ -14,6 +14,7 @@ from ..errors import PrismeError
 from ..model import PrismeForCausalLM
 from ..model.backbone import decoder_of, logits_of
 from ..model.conversion import from_adapter
+from ..model.features import features_of, layers_for
 from ..model.routers import router_class
 from ..model.settings import MAX_BUDGET
 from ..model.workspace import Workspace
@@ -124,10 +125,11 @@ def _replay(system: System, generated: Answer, dial: Dial) -> list[Token]:
     editor = system.model.editor
     head = partial(logits_of, lm)
     ids = torch.tensor([generated.prompt_ids + generated.ids[:-1]], device=lm.device)
-    hidden = decoder_of(lm)(input_ids=ids).last_hidden_state
-    memory = editor.memorise(
-        lm.get_output_embeddings().weight[ids], hidden, torch.ones_like(ids).bool()
-    )
+    decoded = decoder_of(lm)(input_ids=ids, output_hidden_states=layers_for(lm, [editor.taps]))
+    hidden = decoded.last_hidden_state
+    head_rows = lm.get_output_embeddings().weight[ids]
+    features = features_of(lm, decoded, editor.taps)
+    memory = editor.memorise(head_rows, features, torch.ones_like(ids).bool())
     router = router_class(dial.router)(editor, head)
 
     def top(workspace: Workspace) -> Top:

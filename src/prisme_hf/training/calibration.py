@@ -6,7 +6,9 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..data.rows import TokenRows
@@ -14,12 +16,15 @@ from ..model import PrismeForCausalLM
 from ..model.backbone import logits_of
 from ..model.controller import Forecast
 from ..model.editor import ActionResult
+from ..model.gate import SHUT_BELOW
 from ..model.routers import EntropyRouter, NormRouter, Router, ValueRouter
 from ..model.settings import MAX_BUDGET
 from ..model.workspace import Workspace
 from .rollouts import Rollout, roll_out
+from .states import StateStore
 
 EXACT_MATCH_MARGIN = 0.01
+CLEAR_GAIN = 0.03  # in exact match
 SHARE_OF_LOSS_SAVED = 0.99
 LAMBDAS = (-1.0, 0.0, *(round(1e-3 * 1.4**n, 5) for n in range(21)))  # -1: hardly ever stop
 KAPPAS = (-0.25, -0.1, 0.0, 0.1, 0.25, 0.5, 1.0)  # below zero, doubt is a reason to go on
@@ -36,8 +41,16 @@ class Outcome:
     mean_actions: float
 
 
-def calibrate(model: PrismeForCausalLM, rows: TokenRows) -> dict[str, Any]:
-    """Set the thresholds and the dial's defaults in the model's config, and return the evidence."""
+def calibrate(
+    model: PrismeForCausalLM,
+    rows: TokenRows | StateStore,
+    seen: NDArray[np.bool_] | None = None,
+    may_fall_back: bool = False,
+) -> dict[str, Any]:
+    """Set the thresholds and the dial's defaults in the model's config, and return the evidence.
+
+    The controller is not judged on the rows that it has `seen`, unless those are all.
+    """
     editor = model.editor
     head = partial(logits_of, model.backbone)
     entropy = EntropyRouter(editor, head)
@@ -48,7 +61,12 @@ def calibrate(model: PrismeForCausalLM, rows: TokenRows) -> dict[str, Any]:
 
     def forecasts(workspace: Workspace, _: ActionResult) -> dict[str, Tensor]:
         forecast = editor.controller.forecast(workspace)
-        return {"mean": forecast.mean, "spread": forecast.spread, "best": forecast.best_action()[2]}
+        return {
+            "mean": forecast.mean,
+            "spread": forecast.spread,
+            "best": forecast.best_action()[2],
+            "relevant": workspace.relevance > SHUT_BELOW,
+        }
 
     # No router's pairs depend on when it stops, so one full rollout serves every threshold.
     uniform, valued = roll_out(
@@ -61,13 +79,24 @@ def calibrate(model: PrismeForCausalLM, rows: TokenRows) -> dict[str, Any]:
         "calibration",
     )
     frozen_loss = float(uniform["loss"][:, 0].mean())
+    unseen = valued
+    if seen is not None and not seen.all():
+        is_kept = ~torch.from_numpy(seen)[valued["row"]]
+        unseen = {key: tokens[is_kept] for key, tokens in valued.items()}
     chosen = {
         "entropy": cheapest(list(_sweep_threshold(uniform, "entropy")), frozen_loss),
         "norm": cheapest(list(_sweep_threshold(uniform, "norm")), frozen_loss),
-        "value": cheapest(list(_sweep_penalties(valued)), frozen_loss),
+        "value": cheapest(list(_sweep_penalties(unseen)), frozen_loss),
     }
+    model.config.update({"value_actions": 0})
     for outcome in chosen.values():
         model.config.update(outcome.settings)
+    if may_fall_back:
+        counts = range(1, MAX_BUDGET + 1)
+        fixed = cheapest([_fixed(valued, count) for count in counts], frozen_loss)
+        if not is_better(chosen["value"], _fixed(unseen, int(fixed.settings["value_actions"]))):
+            chosen |= {"controller": chosen["value"], "value": fixed}
+            model.config.update(fixed.settings)
     model.config.update({"router": "value", "budget": MAX_BUDGET})
     return {name: asdict(outcome) for name, outcome in chosen.items()}
 
@@ -86,6 +115,11 @@ def _outcome(rollout: Rollout, acts: Tensor, settings: dict[str, float]) -> Outc
     )
 
 
+def _fixed(rollout: Rollout, count: int) -> Outcome:
+    acts = rollout["relevant"] & (torch.arange(MAX_BUDGET) < count)
+    return _outcome(rollout, acts, {"value_actions": count})
+
+
 def _sweep_threshold(rollout: Rollout, name: str) -> Iterator[Outcome]:
     signal = rollout[name]
     quantiles = signal[signal.isfinite()].quantile(torch.linspace(0, 1, _QUANTILES))
@@ -99,7 +133,15 @@ def _sweep_penalties(rollout: Rollout) -> Iterator[Outcome]:
     for cost, caution in product(LAMBDAS, KAPPAS):
         worth = [f.worth(best[n], MAX_BUDGET - n, cost, caution) for n, f in enumerate(forecasts)]
         settings = {"value_lambda": cost, "value_kappa": caution}
-        yield _outcome(rollout, torch.stack(worth, 1) > 0, settings)
+        yield _outcome(rollout, rollout["relevant"] & (torch.stack(worth, 1) > 0), settings)
+
+
+def is_better(controller: Outcome, fixed: Outcome) -> bool:
+    """Clearly so: being the best of many settings, the controller's is flattered by chance."""
+    gain = controller.exact_match - fixed.exact_match
+    saves_an_action = controller.mean_actions <= fixed.mean_actions - 1
+    is_no_worse = gain >= 0 and (fixed.exact_match > 0 or controller.loss <= fixed.loss)
+    return gain > CLEAR_GAIN or (saves_an_action and is_no_worse)
 
 
 def cheapest(outcomes: list[Outcome], frozen_loss: float) -> Outcome:

@@ -2,7 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -41,10 +42,12 @@ class TrainingState:
     weights: dict[str, Tensor]
     optimiser: torch.optim.Optimizer
     best_weights: dict[str, Tensor] = field(default_factory=dict)  # at the best check so far
+    averages: dict[str, Tensor] = field(default_factory=dict)  # if the recipe keeps them
 
     def save(self, path: Path) -> None:
         tensors = {f"weights/{name}": weight for name, weight in self.weights.items()}
         tensors |= {f"best/{name}": weight for name, weight in self.best_weights.items()}
+        tensors |= {f"average/{name}": weight for name, weight in self.averages.items()}
         for number, state in self.optimiser.state_dict()["state"].items():
             tensors |= {f"optimiser/{number}/{key}": value for key, value in state.items()}
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
@@ -70,6 +73,8 @@ class TrainingState:
                         self.weights[key].copy_(stored.get_tensor(name))
                     elif kind == "best":
                         self.best_weights[key] = stored.get_tensor(name).clone()
+                    elif kind == "average":
+                        self.averages[key].copy_(stored.get_tensor(name))
                     else:
                         number, key = key.split("/")
                         states[int(number)][key] = stored.get_tensor(name).clone()
@@ -80,10 +85,32 @@ class TrainingState:
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": states})
         self.progress = Progress(**asdict(self.progress) | header)
 
+    @torch.no_grad()
+    def update_averages(self, horizon: int) -> None:
+        """Over about `horizon` steps, or the last third of a run that is still short."""
+        share = max(1 / horizon, 3 / (self.progress.steps + 2))
+        for name, average in self.averages.items():
+            average.lerp_(self.weights[name], share)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """For a while, the model has the averaged weights, if there are any."""
+        self._swap_averages()
+        try:
+            yield
+        finally:
+            self._swap_averages()
+
+    @torch.no_grad()
+    def _swap_averages(self) -> None:
+        for name, average in self.averages.items():
+            self.averages[name] = self.weights[name].clone()
+            self.weights[name].copy_(average)
+
     def keep_as_best(self) -> None:
         self.best_weights = {n: w.detach().to("cpu", copy=True) for n, w in self.weights.items()}
 
     @torch.no_grad()
     def restore_best(self) -> None:
-        for name, weight in self.best_weights.items():
+        for name, weight in (self.best_weights or self.averages).items():
             self.weights[name].copy_(weight)

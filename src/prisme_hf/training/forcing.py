@@ -8,8 +8,10 @@ from transformers import PreTrainedModel
 from ..data.rows import Batch
 from ..model.backbone import decoder_of, logits_of
 from ..model.editor import CHUNK_PAIRS, Editor
+from ..model.features import Features, features_of, layers_for
 from ..model.memory import Memory
 from ..model.workspace import Workspace
+from .shortlist import Shortlist
 
 LOGITS_AT_ONCE = 2**24  # 64 MiB in float32
 
@@ -28,19 +30,34 @@ def final_states(lm: PreTrainedModel, batch: Batch) -> Tensor:
     return decoder_of(lm)(input_ids=batch.input_ids, use_cache=False).last_hidden_state
 
 
-def memorise(lm: PreTrainedModel, editor: Editor, batch: Batch, hidden: Tensor) -> Memory:
+def read_features(lm: PreTrainedModel, batch: Batch, taps: int) -> Features:
+    """[batch, positions, taps, d]."""
+    layers = layers_for(lm, [taps])
+    decoded = decoder_of(lm)(
+        input_ids=batch.input_ids, use_cache=False, output_hidden_states=layers
+    )
+    return features_of(lm, decoded, taps)
+
+
+def memorise(
+    lm: PreTrainedModel,
+    editor: Editor,
+    batch: Batch,
+    features: Features,
+    kept: Tensor | None = None,
+) -> Memory:
     tokens = F.embedding(batch.input_ids, lm.get_output_embeddings().weight)
-    return editor.memorise(tokens, hidden, batch.mask)
+    return editor.memorise(tokens, features, batch.mask, kept=kept)
 
 
 def scored_workspaces(
-    lm: PreTrainedModel, editor: Editor, batch: Batch, hidden: Tensor
+    lm: PreTrainedModel, editor: Editor, batch: Batch, features: Features
 ) -> tuple[Memory, list[Workspace]]:
     """Empty workspaces for the scored tokens, in chunks whose attention and logits both fit."""
-    memory = memorise(lm, editor, batch, hidden)
+    memory = memorise(lm, editor, batch, features)
     rows, columns = batch.scored.nonzero().unbind(1)
-    whole = editor.begin(memory, rows, columns, hidden[rows, columns].float())
-    return memory, whole.split(min(tokens_at_once(lm), max(1, CHUNK_PAIRS // hidden.shape[1])))
+    whole = editor.begin(memory, rows, columns, features[rows, columns, -1].float())
+    return memory, whole.split(min(tokens_at_once(lm), max(1, CHUNK_PAIRS // memory.length)))
 
 
 @torch.no_grad()
@@ -56,11 +73,21 @@ def score_tokens(lm: PreTrainedModel, hidden: Tensor, targets: Tensor) -> tuple[
     return torch.cat(losses), torch.cat(right)
 
 
-def weighted_loss(lm: PreTrainedModel, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+def weighted_loss(
+    lm: PreTrainedModel,
+    hidden: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    shortlist: Shortlist | None = None,
+) -> Tensor:
     """The weighted sum of the tokens' losses, for training."""
+    if shortlist:
+        lm = shortlist.head_of(lm)
+        targets = torch.searchsorted(shortlist.ids.to(targets.device), targets)
 
     def loss_of(states: Tensor, wanted: Tensor, weight: Tensor) -> Tensor:
         logits = logits_of(lm, states).float()
+        logits = logits + shortlist.log_weights.to(logits.device) if shortlist else logits
         return (F.cross_entropy(logits, wanted, reduction="none") * weight).sum()
 
     size = tokens_at_once(lm)

@@ -36,6 +36,7 @@ class Objective(nn.Module):
     """What a stage minimises. Calling it on one part of a step gives that part of the loss."""
 
     flops_per_token: float | None = None
+    is_16_bit = False  # if so, Muon works in bfloat16 on a CPU too
 
     def draw(self, step: int) -> Step[Any]:
         raise NotImplementedError
@@ -118,10 +119,13 @@ def train(
             total_loss, stopping, capped, due = shared.tolist()
             rate = recipe.rate_at(progress.steps, progress.last_step)
             _update(state, step, rate)
+            if recipe.average_steps:
+                state.update_averages(recipe.average_steps)
             if recipe.check_every and (
                 progress.steps % recipe.check_every == 0 or progress.steps == progress.last_step
             ):
-                _check(objective, recipe, state, clock)
+                with state.averaged():
+                    _check(objective, recipe, state, clock)
             if monitor.observe(total_loss, rate) and accelerator.is_main_process:
                 clock.record()
             bar.total = progress.last_step
@@ -172,6 +176,8 @@ def _starting_state(objective: Objective, recipe: Recipe, checkpoint: Path) -> T
     fingerprints = [sha256_json([s, first_batch, list(weights)]) for s in (settings, as_written)]
     progress = Progress(fingerprints[0], recipe.steps)
     state = TrainingState(progress, weights, make_optimiser(objective, recipe))
+    if recipe.average_steps:
+        state.averages = {name: weight.detach().clone() for name, weight in weights.items()}
     if checkpoint.exists():
         state.load(checkpoint, fingerprints)
     return state
@@ -186,6 +192,7 @@ def make_optimiser(objective: Objective, recipe: Recipe) -> Muon:
         decayed=matrices,
         lr=recipe.learning_rate,
         weight_decay=recipe.weight_decay,
+        in_16_bits=objective.is_16_bit,
     )
 
 

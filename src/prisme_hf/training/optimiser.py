@@ -12,13 +12,13 @@ _MOMENTUM = 0.95
 _ADAMW_UPDATE_RMS = 0.2
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
+def orthogonalise(matrices: Tensor, in_16_bits: bool = False) -> Tensor:
     """Push the singular values of each of [count, rows, columns] towards one."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT).mT
+        return orthogonalise(matrices.mT, in_16_bits).mT
     a, b, c = _NEWTON_SCHULZ
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    x = x.bfloat16() if x.is_cuda else x
+    x = x.bfloat16() if x.is_cuda or in_16_bits else x
     for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
@@ -38,12 +38,14 @@ class Muon(torch.optim.AdamW):
         decayed: Collection[str],
         lr: float,
         weight_decay: float,
+        in_16_bits: bool = False,
     ) -> None:
         matrices = [weight for name, weight in weights.items() if name in orthogonalised]
         others = [weight for name, weight in weights.items() if name not in orthogonalised]
         # Decay is applied in `step`. A group of its own would renumber checkpoints' weights.
         self.decayed = [weights[name] for name in decayed] if weight_decay else []
         self.weight_decay = weight_decay
+        self.in_16_bits = in_16_bits
         groups = [{"params": matrices}, {"params": others}]
         super().__init__(groups, lr=lr, betas=(0.9, 0.98), weight_decay=0, fused=True)
 
@@ -58,7 +60,8 @@ class Muon(torch.optim.AdamW):
             if weight.grad is not None:
                 by_shape.setdefault(weight.shape, []).append(weight)
         for shape, weights in by_shape.items():
-            updates = orthogonalise(torch.stack([self._look_ahead(w) for w in weights]))
+            directions = torch.stack([self._look_ahead(w) for w in weights])
+            updates = orthogonalise(directions, self.in_16_bits)
             # An orthogonal update has an RMS of 1 / sqrt(longer side).
             rate = group["lr"] * _ADAMW_UPDATE_RMS * max(shape) ** 0.5
             for weight, update in zip(weights, updates, strict=True):

@@ -26,6 +26,12 @@ class Recipe(Section):
     warmup_steps: int = Field(100, ge=0)
     decay_share: float = Field(0.3, ge=0, le=1)
     weight_decay: float = Field(0, ge=0)
+    # If not 0, the weights that are checked and kept are a moving average over so many steps.
+    average_steps: int = Field(0, ge=0)
+    # For editors alone: the share of features that a row loses; and how many tokens stand in for
+    # the vocabulary that a step does not hold, if not 0.
+    feature_dropout: float = Field(0, ge=0, lt=1)
+    sampled_tokens: int = Field(0, ge=0)
     # Steps between checks on the validation rows. With 0 there are none, and no early stop.
     check_every: int = Field(0, ge=0)
     patience: int = Field(2, ge=1)  # checks in a row without progress, before the rate decays

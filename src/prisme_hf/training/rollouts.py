@@ -16,7 +16,8 @@ from ..model.routers import Head, Route, Router
 from ..model.settings import MAX_BUDGET
 from ..model.workspace import Workspace
 from ..ranks import map_shared
-from .forcing import batch_tokens, final_states, score_tokens, scored_workspaces
+from .forcing import batch_tokens, read_features, score_tokens, scored_workspaces
+from .states import StateStore
 
 # Each tensor is [tokens, ...], or [tokens, steps, ...] where it was taken at every step.
 Rollout = dict[str, Tensor]
@@ -36,20 +37,23 @@ class _Unstopping(Router):
 @torch.no_grad()
 def roll_out(
     model: PrismeForCausalLM,
-    rows: TokenRows,
+    rows: TokenRows | StateStore,
     routes: Sequence[tuple[RouterMaker, Observer]],
     label: str,
 ) -> list[Rollout]:
-    """One rollout for each of `routes`, from one pass of the backbone.
+    """One rollout for each of `routes`, from stored features or one pass of the backbone.
 
     Each has `row`, `is_last` and `context` per token, `loss` and `right` after 0 to 8 actions,
     and whatever its observer keeps.
     """
     lm = model.backbone
+    store = rows if isinstance(rows, StateStore) else None
+    rows = rows.rows if isinstance(rows, StateStore) else rows
 
     def run(group: Indices) -> list[list[Rollout]]:
         batch = rows.batch(group).to(lm.device)
-        memory, chunks = scored_workspaces(lm, model.editor, batch, final_states(lm, batch))
+        features = store[batch] if store else read_features(lm, batch, model.editor.taps)
+        memory, chunks = scored_workspaces(lm, model.editor, batch, features)
         numbers = batch.rows[batch.scored.nonzero()[:, 0]]
         routers = [(make(partial(logits_of, lm), numbers), observe) for make, observe in routes]
         return [

@@ -1,6 +1,7 @@
-"""The frozen backbone's final states: computed once, and kept on disk up to a cap."""
+"""The frozen backbone's features: computed once, and kept on disk up to a cap."""
 
 import hashlib
+import math
 import time
 from pathlib import Path
 
@@ -12,10 +13,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..data.rows import Batch, TokenRows
+from ..model.features import Features, inner_layers
 from ..ranks import in_lockstep, map_shared, world
 from ..storage import FORMAT, replacing, sha256_json
 from ..terminal import say
-from .forcing import batch_tokens, final_states
+from .forcing import batch_tokens, read_features
 
 DEFAULT_CAP_GB = 20.0
 SHARD_TOKENS = 2**15
@@ -30,20 +32,25 @@ def weights_digest(model: nn.Module) -> str:
 
 
 class StateStore:
-    """States of `rows`, in 16 bits. Rows past the cap are recomputed when asked for.
+    """The features of `rows`, at 2 x taps x d bytes a token.
 
+    Rows past the cap are recomputed when asked for.
     `cost` is the time that computing the stored ones took, whoever spent it.
     """
 
-    def __init__(self, lm: PreTrainedModel, rows: TokenRows, folder: Path, cap_gb: float) -> None:
+    def __init__(
+        self, lm: PreTrainedModel, rows: TokenRows, folder: Path, cap_gb: float, taps: int
+    ) -> None:
         self.lm = lm
+        self.shape = (taps, lm.config.hidden_size)
         self.rows = rows
         self.dtype = torch.bfloat16 if lm.dtype == torch.bfloat16 else torch.float16
         ends = (rows.lengths - 1).cumsum()
         self.starts = ends - (rows.lengths - 1)
-        room = 0 if in_lockstep() else cap_gb * 1e9 // (2 * lm.config.hidden_size)
+        token_bytes = 2 * math.prod(self.shape)
+        room = 0 if in_lockstep() else cap_gb * 1e9 // token_bytes
         self.stored_rows = int(np.searchsorted(ends, room, "right"))
-        self.stored_gb = 2e-9 * lm.config.hidden_size * int(rows.lengths[: self.stored_rows].sum())
+        self.stored_gb = 1e-9 * token_bytes * int(rows.lengths[: self.stored_rows].sum())
         if self.stored_rows < len(rows):
             say(
                 f"the states of {len(rows) - self.stored_rows:,} of {len(rows):,} rows lie past "
@@ -56,12 +63,12 @@ class StateStore:
         self.cost = {"seconds": 0.0, "core_seconds": 0.0}
         self.shards = self._open_shards(folder) if self.stored_rows else []
 
-    def __getitem__(self, batch: Batch) -> Tensor:
-        """[batch, positions, d], on the batch's device."""
+    def __getitem__(self, batch: Batch) -> Features:
+        """[batch, positions, taps, d], on the batch's device."""
         rows = batch.rows.tolist()
         if max(rows) >= self.stored_rows:
             return self._compute(batch)
-        states = torch.zeros(*batch.mask.shape, self.lm.config.hidden_size, dtype=self.dtype)
+        states = torch.zeros(*batch.mask.shape, *self.shape, dtype=self.dtype)
         for place, row in enumerate(rows):
             shard = self.shard_of[row]
             length = self.rows.lengths[row] - 1
@@ -70,14 +77,16 @@ class StateStore:
         return states.to(batch.mask.device, non_blocking=True)
 
     @torch.no_grad()
-    def _compute(self, batch: Batch) -> Tensor:
+    def _compute(self, batch: Batch) -> Features:
         limit = torch.finfo(self.dtype).max
         # Stored states are computed outside the training loop's autocast, so these must be too.
         with torch.autocast(self.lm.device.type, enabled=False):
-            return final_states(self.lm, batch).clamp(-limit, limit).to(self.dtype)
+            features = read_features(self.lm, batch, taps=self.shape[0])
+        return features.clamp(-limit, limit).to(self.dtype)
 
     def _open_shards(self, folder: Path) -> list[Tensor]:
-        backbone = [weights_digest(self.lm), _architecture(self.lm)]
+        backbone: list[object] = [weights_digest(self.lm), _architecture(self.lm)]
+        backbone += inner_layers(self.lm, taps=self.shape[0])
         spans = zip(self.firsts, [*self.firsts[1:], self.stored_rows], strict=True)
         shards = [self.rows[first:end] for first, end in spans]
         names = (sha256_json([FORMAT, backbone, rows.digest()])[:32] for rows in shards)
@@ -89,7 +98,7 @@ class StateStore:
         for metadata in map_shared(ensure, range(len(shards)), "backbone states"):
             self.cost["seconds"] += float(metadata["seconds"]) / world().num_processes
             self.cost["core_seconds"] += float(metadata["core_seconds"])
-        return [load_file(path)["states"] for path in paths]  # memory-mapped
+        return [load_file(path)["states"].view(-1, *self.shape) for path in paths]  # memory-mapped
 
     def _write(self, rows: TokenRows, path: Path) -> dict[str, str]:
         started = time.monotonic()

@@ -95,19 +95,24 @@ class Stream:
         self.text = Shuffled(np.arange(len(data.text or ())), [seed, 2])
 
     def __getitem__(self, step: int) -> Step[MicroBatch]:
-        recipe = self.recipe
         digest = hashlib.sha256()
-        drawn = [self._examples(step)]
-        if self.data.text and recipe.text_rows:
-            drawn.append(self.text.take(step * recipe.text_rows, recipe.text_rows))
         parts = []
         tokens = 0
-        for source, rows in enumerate(drawn):
+        for source, rows in enumerate(self._drawn(step)):
             chosen = self.data.sources[source][rows]
             digest.update(chosen.digest().encode())
             tokens += int(chosen.lengths.sum()) - len(rows)
             parts += self._parts(step, source, rows)
-        return Step(parts, recipe.batch_size, tokens, digest.digest())
+        return Step(parts, self.recipe.batch_size, tokens, digest.digest())
+
+    def rows_of(self, step: int) -> list[TokenRows]:
+        """All ranks' rows, from each source that the step draws on."""
+        return [self.data.sources[source][rows] for source, rows in enumerate(self._drawn(step))]
+
+    def _drawn(self, step: int) -> list[Indices]:
+        size = self.recipe.text_rows
+        text = [self.text.take(step * size, size)] if self.data.text and size else []
+        return [self._examples(step), *text]
 
     def _examples(self, step: int) -> Indices:
         size = self.recipe.batch_size

@@ -1,0 +1,319 @@
+"""The equations of format 1, for the editors that were stored with it. Do not change them.
+
+It reads the final state h alone. With e a token's row of the LM head, and both centred:
+
+    note     m = A rms(e) + 0.3 B rms(h)        key  k = rms(K [the last notes])
+    context  c = 0.3 C rms(h) + X [the last notes]
+    action   u = c + S sum(Z) + step + R [Z_i, Z_j] + source_i + target_j
+             p = softmax(Q u . k + M(u) . likeness of notes + bias),  r = p m
+             Z_j += gate(u) r + O r, and its SwiGLU
+    shift    U rms(sum(Z)) + gamma A^T rms(sum(Z))
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .attention import AttentionInputs, shifted
+from .controller import Controller
+from .editor import ActionResult, Editor
+from .features import Features
+from .memory import Memory, text_positions, window
+from .settings import MAX_BUDGET, SLOTS, EditorSettings
+from .workspace import Workspace, rms, unit
+
+DISTANCES = 128
+HIDDEN_WEIGHT = 0.3  # of h, beside the token's own vector
+# A parameter that is multiplied by a gain learns that much faster.
+QUERY_GAIN = 2
+MATCH_GAIN = 4
+DISTANCE_GAIN = 8
+# Of the mean variance. It keeps directions that the sample happens to lack from being blown up.
+_WHITENING_FLOOR = 0.1
+
+
+class FixedTerms(NamedTuple):
+    """What all the actions of some tokens share."""
+
+    text: AttentionInputs
+    unit_notes: Tensor  # [rows, w, columns]
+    likeness: Tensor  # to the recent notes: [tokens, context window * key window, columns]
+    bias: Tensor  # [tokens, heads, columns]; minus infinity where a token cannot see
+    head_spans: Tensor  # [heads, heads, 1]: spreads the queries out, and scales them
+    tokens: Tensor  # 0, 1, 2, ...
+
+
+class Format1Editor(Editor):
+    taps = 1
+    token_mean: Tensor
+    hidden_mean: Tensor
+
+    def __init__(self, settings: EditorSettings, head_weight: Tensor) -> None:
+        super().__init__()
+        self.settings = settings
+        d = head_weight.shape[1]
+        w = settings.width
+        heads = settings.heads
+        inner = heads * settings.head_size
+        has_slots = settings.editor != "recurrent"
+
+        def linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
+            return nn.Linear(inputs, outputs, bias, head_weight.device, torch.float32)
+
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, device=head_weight.device, dtype=torch.float32)
+
+        self.register_buffer("token_mean", zeros(d))
+        self.register_buffer("hidden_mean", zeros(d))
+        self.register_buffer("is_centred", zeros())
+        self.note_token = linear(d, w)  # A
+        self.note_hidden = linear(d, w)  # B
+        self.key = linear(settings.key_window * w, inner)  # K
+        self.context_hidden = linear(d, w)  # C
+        self.context_notes = linear(settings.context_window * w, w)  # X
+        self.read_total = linear(w, w)  # S
+        self.step = nn.Parameter(zeros(MAX_BUDGET, w))
+        if has_slots:
+            self.read_slots = linear(2 * w, w)  # R
+            self.source = nn.Parameter(zeros(SLOTS, w))
+            self.target = nn.Parameter(zeros(SLOTS, w))
+        self.query = linear(w, inner)  # Q
+        self.match = linear(w, heads * (settings.context_window + 1) * settings.key_window, True)
+        self.distance_bias = nn.Parameter(zeros(DISTANCES, heads))
+        self.offset = nn.Parameter(zeros(heads, settings.key_window, 1))
+        self.gate = linear(w, heads, True)
+        self.mix_notes = linear(heads * w, w)  # O
+        # Without slots, their parameters go to the feed-forward layer.
+        size = 2 * w + (0 if has_slots else round(2 * (w + SLOTS) / 3))
+        self.expand = linear(w, 2 * size)
+        self.contract = linear(size, w)
+        self.write = linear(w, d)  # U
+        self.copy_gain = nn.Parameter(zeros())  # gamma
+        self.controller = Controller(w, settings.controller_size)
+        self.controller.to(self.step.device, torch.float32)
+        if not self.step.is_meta:  # or saved weights are on their way
+            _start(self, head_weight)
+
+    @torch.no_grad()
+    def centre(self, head_rows: Tensor, ids: Tensor, features: Features) -> None:
+        distinct, counts = ids.unique(return_counts=True)
+        tokens = head_rows[distinct].float()
+        self.token_mean.copy_((tokens * counts[:, None]).sum(0) / len(ids))
+        self.hidden_mean.copy_(features[:, -1].float().mean(0))
+        self.is_centred.fill_(1)
+        with torch.autocast(tokens.device.type, enabled=False):
+            _whiten_notes(self, rms(tokens - self.token_mean))
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            # Copy rank 0's results, because each rank computed them from different rows.
+            for tensor in (self.token_mean, self.hidden_mean, self.note_token.weight):
+                torch.distributed.broadcast(tensor, 0)
+
+    def note(self, tokens: Tensor, hidden: Tensor) -> Tensor:
+        """m, from LM-head rows and final states, each [tokens, d]."""
+        of_token = self.note_token(self._centred(tokens, self.token_mean))
+        of_state = self.note_hidden(self._centred(hidden, self.hidden_mean))
+        return of_token.add(of_state, alpha=HIDDEN_WEIGHT)
+
+    def key_of(self, notes: Tensor) -> Tensor:
+        """From each token's last notes, [tokens, key window, w]."""
+        keys = self.key(notes.flatten(1).to(self.hidden_mean.dtype))
+        return rms(keys.view(-1, self.settings.heads, self.settings.head_size)).flatten(1)
+
+    def memorise(
+        self,
+        tokens: Tensor,
+        features: Features,
+        real: Tensor,
+        starts: Tensor | None = None,
+        earlier: Memory | None = None,
+        kept: Tensor | None = None,
+    ) -> Memory:
+        rows, columns = real.nonzero().unbind(1)
+        new = self.note(tokens[rows, columns], features[rows, columns, -1])
+
+        def on_grid(vectors: Tensor) -> Tensor:
+            grid = vectors.new_zeros(*real.shape, vectors.shape[-1])
+            return grid.index_put_((rows, columns), vectors)
+
+        notes = on_grid(new).float()
+        positions = text_positions(real, starts, earlier.positions if earlier else None)
+        if earlier:
+            notes = torch.cat([earlier.notes, notes], 1)
+            positions = torch.cat([earlier.positions, positions], 1)
+        keyless = Memory(positions, notes[..., :0], notes)
+        text, at = keyless.without_gaps(rows, columns + notes.shape[1] - real.shape[1])
+        last = window(text.notes, rows, at, text.positions[rows, at], self.settings.key_window)
+        keys = on_grid(self.key_of(last))
+        return Memory(positions, torch.cat([earlier.keys, keys], 1) if earlier else keys, notes)
+
+    def begin(self, memory: Memory, rows: Tensor, columns: Tensor, hidden: Tensor) -> Workspace:
+        positions = memory.positions[rows, columns]
+        recent = window(memory.notes, rows, columns, positions, self.settings.context_window)
+        return self.empty_workspace(recent, hidden, rows, columns, positions)
+
+    def begin_step(
+        self, past: Memory, token: Tensor, features: Features
+    ) -> tuple[Memory, Workspace]:
+        settings = self.settings
+        hidden = features[:, -1]
+        notes = torch.cat([past.notes, self.note(token, hidden)[None]], 1)
+        last = notes[:, -max(settings.key_window, settings.context_window) :].flip(1)
+        keys = torch.cat([past.keys, self.key_of(last[:, : settings.key_window])[None]], 1)
+        positions = torch.arange(notes.shape[1], device=notes.device)
+        column = positions[-1:]
+        recent = last[:, : settings.context_window]
+        workspace = self.empty_workspace(recent, hidden, positions[:1], column, position=column)
+        return Memory(positions[None], keys, notes), workspace
+
+    def empty_workspace(
+        self, recent: Tensor, hidden: Tensor, row: Tensor, column: Tensor, position: Tensor
+    ) -> Workspace:
+        """c and Z = 0, from each token's last notes, [tokens, context window, w]."""
+        states = self._centred(hidden, self.hidden_mean)
+        recent = recent.to(states.dtype)
+        context = self.context_notes(recent.flatten(1))
+        context = context.add(self.context_hidden(states), alpha=HIDDEN_WEIGHT)
+        return Workspace(
+            step=0,
+            index=torch.arange(len(row), device=row.device),
+            row=row,
+            column=column,
+            position=position,
+            hidden=hidden,
+            recent=unit(recent),
+            context=context,
+            relevance=states.new_zeros(len(row)),  # it has no gate
+            slots=states.new_zeros(len(row), SLOTS, context.shape[1]),
+            total=states.new_zeros(context.shape),
+            last_edit=states.new_zeros(context.shape),
+        )
+
+    def fixed_terms(self, workspace: Workspace, text: AttentionInputs) -> FixedTerms:
+        settings = self.settings
+        device = text.keys.device
+        unit_notes = unit(text.notes).mT
+        # Where else does the text mention each recent token? It is never compared with itself.
+        back = torch.arange(settings.context_window, device=device)[:, None]
+        likeness = text.times(workspace.recent, unit_notes) * (text.distance[:, None] != back)
+        likeness = shifted(text.masked(likeness), settings.key_window, later=True).flatten(1, 2)
+        bias = F.embedding(text.distance.clamp(0, DISTANCES - 1), self.distance_bias).mT
+        bias = text.masked(DISTANCE_GAIN * bias, -torch.inf)
+        # Each head's query fills its own span of a full-length vector, so that one product serves
+        # all heads. At these sizes that beats a product per head.
+        head_spans = torch.eye(settings.heads, device=device, dtype=text.keys.dtype)[..., None]
+        head_spans = head_spans * (QUERY_GAIN / settings.head_size**0.5)
+        tokens = torch.arange(len(workspace), device=device)
+        return FixedTerms(text, unit_notes, likeness, bias, head_spans, tokens)
+
+    def act(
+        self, workspace: Workspace, fixed: FixedTerms, source: Tensor, target: Tensor
+    ) -> ActionResult:
+        kind = self.settings.editor
+        slots = workspace.slots
+        tokens = fixed.tokens
+        u = workspace.context + self.read_total(workspace.total) + self.step[workspace.step]
+        if kind == "sparse":
+            pair = torch.cat([slots[tokens, source], slots[tokens, target]], -1)
+            u = u + self.read_slots(pair) + self.source[source] + self.target[target]
+        elif kind == "dense":  # one u for each slot as the target: [tokens, 16, w]
+            pairs = torch.cat([slots[tokens, source, None].expand_as(slots), slots], -1)
+            each = self.read_slots(pairs) + (u + self.source[source])[:, None] + self.target
+            u = each.mean(1)
+        edit, attention = self._look(rms(u), workspace.last_edit, fixed)
+        if kind == "dense":
+            writes = edit[:, None] + self.feed_forward(each + edit[:, None])
+            slots = slots + writes / SLOTS
+            edit = writes.mean(1)
+        else:
+            edit = edit + self.feed_forward(u + edit)
+            if kind == "sparse":
+                slots = slots.index_put((tokens, target), edit.to(slots.dtype), accumulate=True)
+        after = workspace.at(workspace.step + 1, slots, workspace.total + edit, edit)
+        return ActionResult(after, source, target, attention)
+
+    def _look(self, u: Tensor, last_edit: Tensor, fixed: FixedTerms) -> tuple[Tensor, Tensor]:
+        """The edit before its feed-forward layer, and the weight that each note has in it."""
+        heads = self.settings.heads
+        window = self.settings.key_window
+        text = fixed.text
+        # Where does the text mention the thing just written?
+        to_edit = text.masked(text.times(unit(last_edit)[:, None], fixed.unit_notes))
+        like = torch.cat([fixed.likeness, shifted(to_edit[:, 0], window, later=True)], 1)
+
+        query = rms(self.query(u).view(len(u), 1, heads, -1)) * fixed.head_spans
+        scores = text.times(query.flatten(2), text.keys.mT) + fixed.bias  # [tokens, heads, columns]
+        match = self.match(u).view(len(u), heads, -1)
+        p = torch.baddbmm(scores, match, like, alpha=MATCH_GAIN).softmax(-1)
+
+        # A head may fetch a note from earlier in the window that it attends to.
+        attention = text.masked((shifted(p, window, later=False) * self.offset).sum(2))
+        fetched = text.times(attention, text.notes)  # r: [tokens, heads, w]
+        edit = (self.gate(u)[..., None] * fetched).sum(1)
+        return edit + self.mix_notes(fetched.flatten(1)), attention
+
+    def feed_forward(self, state: Tensor) -> Tensor:
+        gate, signal = self.expand(rms(state)).chunk(2, -1)
+        return self.contract(F.silu(gate) * signal)
+
+    def shift(self, total: Tensor) -> Tensor:
+        state = rms(total)
+        return self.write(state) + self.copy_gain * F.linear(state, self.note_token.weight.T)
+
+    def _centred(self, vectors: Tensor, mean: Tensor) -> Tensor:
+        return rms(vectors.to(mean.dtype) - mean)
+
+
+@torch.no_grad()
+def _start(editor: Format1Editor, head_weight: Tensor) -> None:
+    settings = editor.settings
+    width = settings.width
+    window = settings.key_window
+    # Until `centre` has seen data, the whole vocabulary stands in for it.
+    editor.token_mean.copy_(head_weight.mean(0, dtype=torch.float32))
+    nn.init.orthogonal_(editor.note_token.weight, gain=max(1, width / head_weight.shape[1]) ** 0.5)
+    for name, vectors in editor.named_parameters(recurse=False):
+        if name in ("step", "source", "target"):
+            vectors.normal_(std=0.2)  # these break the symmetry between steps and slots
+
+    # What was written, and what was just said, become the query; ...
+    identity = torch.eye(width, device=head_weight.device)
+    editor.read_total.weight.mul_(0.3).add_(identity, alpha=0.5)
+    editor.context_notes.weight.mul_(0.5).add_(
+        identity.repeat(1, settings.context_window), alpha=0.4
+    )
+    # ... each head finds the same thing a few tokens before the one that it attends to; ...
+    queries = editor.query.weight.mul_(0.3).view(settings.heads, settings.head_size, width)
+    keys = editor.key.weight.mul_(0.3).view(*queries.shape[:2], window, width)
+    for head in range(settings.heads):
+        shared = nn.init.orthogonal_(torch.empty_like(queries[head]))
+        queries[head] += shared
+        keys[head, :, 1 + head % (window - 1) if window > 1 else 0] += shared
+    # ... and the note that it fetches is copied to the output.
+    editor.offset[:, 0] = 1
+    editor.gate.weight.mul_(0.1)
+    editor.gate.bias.fill_(0.5)
+    editor.copy_gain.fill_(0.3)
+
+    editor.mix_notes.weight.mul_(0.3)
+    editor.contract.weight.mul_(0.3)
+    for weight in (editor.match.weight, editor.match.bias, editor.write.weight):
+        weight.zero_()
+    editor.controller.start()
+
+
+@torch.no_grad()
+def _whiten_notes(editor: Format1Editor, tokens: Tensor) -> None:
+    """Turn A so that the data's distinct `tokens`, [count, d], get notes that differ the most.
+
+    A pretrained model's digits are nearly parallel, and a random projection would blur them.
+    """
+    if len(tokens) < 2:
+        return
+    variances, directions = torch.linalg.eigh(tokens.T @ tokens / len(tokens))
+    kept = min(len(tokens), len(variances))
+    floor = _WHITENING_FLOOR * variances[-kept:].mean()
+    weight = editor.note_token.weight
+    weight.copy_(weight @ (directions * (variances + floor).rsqrt()) @ directions.T)
+    weight.div_((tokens @ weight.T).square().mean().sqrt())

@@ -157,9 +157,8 @@ def free_port():
 
 def start(*arguments, cwd=None, **environment):
     """Another Python process."""
-    environment = (
-        os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests")} | environment
-    )
+    path = os.pathsep.join(str(ROOT / folder) for folder in ("src", "tests"))
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path} | environment
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)], cwd=cwd, env=environment, text=True,
         stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,

@@ -2,12 +2,14 @@ import json
 import shutil
 
 import pytest
-from peft import AutoPeftModelForCausalLM
+import torch
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from support import EDITOR, copy_task, documents, read_jsonl, save_base, tiny_lm, write_jsonl
-from transformers import pipeline
+from transformers import AutoModelForCausalLM, pipeline
 
 import prisme_hf
 from prisme_hf.scoring.loading import load_system
+from prisme_hf.study.fit_defaults import steps_for
 
 CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"  # noqa: E501
 QUICK = {"steps": 2, "batch_size": 4, **EDITOR}
@@ -190,6 +192,38 @@ def test_a_backbone_whose_weights_have_changed_is_refused(tmp_path):
         prisme_hf.fit(base, copy_task(20), tmp_path / "out", **QUICK)
     with pytest.raises(prisme_hf.PrismeError, match="is an adapter"):
         prisme_hf.fit(tmp_path / "out", copy_task(20), tmp_path / "other", **QUICK)
+
+
+@pytest.mark.parametrize("given", ["loaded", "changed", "lora", "lora's folder"])
+def test_the_adapter_loads_on_the_very_model_that_was_given(base, tmp_path, given):
+    model = AutoModelForCausalLM.from_pretrained(base)
+    if given == "changed":
+        model.model.norm.weight.data[0] += 0.1
+    if "lora" in given:
+        config = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        model = get_peft_model(model, config)
+        model.save_pretrained(tmp_path / "lora")
+    ids = torch.tensor([[5, 6, 7]])
+    expected = model(ids).logits
+    out = tmp_path / "out"
+    prisme_hf.fit(tmp_path / "lora" if "folder" in given else model, copy_task(20), out, **QUICK)
+    assert (out / "base").exists() == (given != "loaded")
+    assert torch.equal(model(ids).logits, expected)
+    loaded = AutoPeftModelForCausalLM.from_pretrained(out)
+    torch.testing.assert_close(loaded(ids, budget=0).logits, expected, atol=1e-4, rtol=0)
+    if given == "changed":
+        model.model.norm.weight.data[0] += 0.1
+        with pytest.raises(prisme_hf.PrismeError, match="holds other weights"):
+            prisme_hf.fit(model, copy_task(20), out, **QUICK)
+
+
+def test_default_steps_grow_with_the_data_and_stay_once_begun(base, tmp_path, monkeypatch):
+    rows = (200, 2000, 20_000, 64_000, 200_000)
+    assert [steps_for(count, 32) for count in rows] == [600, 600, 1875, 3000, 6250]
+    for enough in (3, 5):
+        monkeypatch.setattr("prisme_hf.study.fit.steps_for", lambda *_, steps=enough: steps)
+        prisme_hf.fit(base, copy_task(20), tmp_path, **QUICK | {"steps": None})
+        assert stored(tmp_path / "training.json")["stages"]["B"]["steps"] == 3
 
 
 def test_training_goes_on_from_an_adapter(compared, base, tmp_path):

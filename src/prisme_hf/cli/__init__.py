@@ -19,6 +19,7 @@ for command in (
     models.calibrate,
     models.generate,
     models.predict,
+    models.serve,
     models.trace,
     study.suite,
     study.corpus,

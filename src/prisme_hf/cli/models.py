@@ -1,4 +1,4 @@
-"""Commands that work on one model: fit, calibrate, generate, predict, trace, eval and publish."""
+"""Commands for one model: fit, calibrate, generate, predict, serve, trace, eval, publish."""
 
 import re
 import shlex
@@ -29,14 +29,15 @@ PromptTemplate = Annotated[
         callback=lambda text: text and text.replace(r"\n", "\n"),  # a shell passes two characters
     ),
 ]
+Dtype = Annotated[str | None, Option(help="Of the backbone: float32 or bfloat16.")]
 Size = Annotated[int | None, Option(min=1, help="Of the editor; see docs/method.md.")]
 
 
 def fit(
-    model: Annotated[str, Option(help="A causal LM: a Hub name or a folder.")],
+    model: Annotated[str, Option(help="A causal LM, or a LoRA on one: a name or a folder.")],
     data: Annotated[str, Option(help="A file, a folder, a Hub dataset, or 'suite'.")],
     out: Annotated[Path, Option(help="Gets the adapter.")],
-    steps: int = 600,
+    steps: Annotated[int | None, Option(help="By default 600, or more for many rows.")] = None,
     batch_size: int = 32,
     learning_rate: float = 1e-3,
     seed: Annotated[int, Option(min=0, max=2**31 - 1, help="The first seed.")] = 1,
@@ -64,7 +65,7 @@ def fit(
     ] = None,
     metric: Metrics = None,
     plugin: Plugins = None,
-    dtype: Annotated[str | None, Option(help="Of the backbone: float32 or bfloat16.")] = None,
+    dtype: Dtype = None,
     lora_learning_rate: Annotated[float, Option(min=1e-9, help="Of 'lora'.")] = 2e-3,
     states_dir: Annotated[Path | None, Option(help="Share stored states between fits.")] = None,
     states_cap_gb: Annotated[float, Option(min=0, help="States past it are recomputed.")] = 20,
@@ -153,13 +154,14 @@ def generate(
     router: Router = None,
     max_new_tokens: MaxNewTokens = None,
     fast: Annotated[bool, Option("--fast", help="Compile the decoding step first.")] = False,
+    dtype: Dtype = None,
 ) -> None:
     """Answer a prompt, greedily."""
     from ..scoring.loading import load_system
     from ..terminal import printable, say
     from ..tools.answer import answer
 
-    system = load_system(model)
+    system = load_system(model, dtype)
     dial = system.dial(router, whole_number(budget))
     result = answer(system.on_fast_path() if fast else system, prompt, dial, max_new_tokens)
     show("\n".join(map(printable, result.text.strip().split("\n"))))
@@ -195,6 +197,28 @@ def predict(
     show(f"{len(rows):,} rows are in {out}, with their answers in the column `prediction`")
     if cut := sum(row["prediction_cut_short"] for row in rows):
         show(f"{cut:,} answers were cut short; raise --max-new-tokens")
+    show(f"Next: prisme serve {shlex.quote(model)}")
+
+
+def serve(
+    model: Model,
+    host: Annotated[str, Option(help="There is no login, so widen it with care.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    budget: Budget = None,
+    router: Router = None,
+    dtype: Dtype = None,
+) -> None:
+    """Serve a model through an OpenAI-compatible endpoint."""
+    from transformers.utils.import_utils import is_serve_available
+
+    if not is_serve_available():
+        raise PrismeError("serving needs the `serve` extra: pip install 'prisme-hf[serve]'")
+    from ..tools.serve import serve as listen
+
+    def announce(url: str) -> None:
+        show(f"Serving at {url} as the model {model!r}. Ctrl+C stops it.")
+
+    listen(model, host, port, announce, dtype, whole_number(budget), router)
 
 
 def trace(
@@ -219,6 +243,7 @@ def trace(
     show(result)
     if html:
         write_text(html, result.html())
+        show(f"The page is {html}")
 
 
 def eval(

@@ -23,6 +23,8 @@ def show(*things: Any) -> None:
 def store_json(path: Path | None, content: dict[str, Any]) -> None:
     from ..ranks import on_first_rank
     from ..storage import write_json
+    from ..terminal import say
 
     if path:
         on_first_rank(lambda: write_json(path, content))
+        say(f"wrote {path}")

@@ -96,7 +96,8 @@ def suite(
     show(
         Table(
             str(out), ["split", "rows", "SHA-256", "items", "repeats dropped"], rows, text_columns=3
-        )
+        ),
+        f"Next: prisme fit --model NAME --data {shlex.quote(str(out / 'train.jsonl'))} --out DIR",
     )
 
 
@@ -122,6 +123,7 @@ def corpus(
         show(
             f"{study.corpus / name}.bin: {part['documents']:,} documents, {part['tokens']:,} tokens"
         )
+    show(f"Next: {shlex.join(['prisme', 'run', str(study.folder)])}")
 
 
 def report(

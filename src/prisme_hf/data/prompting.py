@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from transformers import PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..errors import PrismeError
 from ..storage import read_json, write_json
@@ -35,6 +35,13 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
         ) from None
 
 
+def greedy_config(stops: Sequence[int]) -> GenerationConfig:
+    """In place of a model's own sampling, penalties and length limits."""
+    return GenerationConfig(
+        do_sample=False, eos_token_id=list(stops) or None, pad_token_id=stops[0] if stops else 0
+    )
+
+
 @dataclass(frozen=True)
 class Prompting:
     chat: bool = False
@@ -43,6 +50,7 @@ class Prompting:
     answer_pattern: str | None = None
     answer_marker: str | None = None  # after which the answer proper starts, such as </think>
     prompt_template: str | None = None  # by which files' columns become prompts
+    script: bool = False  # trained on conversations with no chat template, so text is a user's turn
 
     @classmethod
     def for_tokenizer(
@@ -66,11 +74,21 @@ class Prompting:
         stored = read_json(path)
         return cls(stop_token_ids=tuple(stored.pop("stop_token_ids")), **stored)
 
+    def greedy(self) -> GenerationConfig:
+        return greedy_config(self.stop_token_ids)
+
     def encode_prompts(
         self, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[str | Messages]
     ) -> list[list[int]]:
         examples = [Example("", prompt, "", "the prompt") for prompt in prompts]
         return self._tokenise(tokenizer, examples, [self._prompt(tokenizer, e) for e in examples])
+
+    def encode_asked(self, tokenizer: PreTrainedTokenizerBase, example: Example) -> list[int]:
+        """A conversation's prompt. To a model trained on plain prompts, a lone message is one."""
+        first, *others = example.turns()
+        if first["role"] == "user" and not others:
+            example = replace(example, prompt=first["content"])
+        return self._tokenise(tokenizer, [example], [self._prompt(tokenizer, example)])[0]
 
     def encode(self, tokenizer: PreTrainedTokenizerBase, examples: Sequence[Example]) -> TokenRows:
         """Prompts get the very tokens they will have at generation; answers follow, then stop."""
@@ -113,7 +131,10 @@ class Prompting:
         return self.chat and bool(example.prompt)
 
     def _prompt(self, tokenizer: PreTrainedTokenizerBase, example: Example) -> str:
-        return chat_prompt(tokenizer, example) if self._is_chat(example) else script_prompt(example)
+        if self._is_chat(example):
+            return chat_prompt(tokenizer, example)
+        is_turns = self.script and example.prompt
+        return script_prompt(replace(example, prompt=example.turns()) if is_turns else example)
 
     def _answer(self, tokenizer: PreTrainedTokenizerBase, example: Example, prompt: str) -> str:
         """Up to the stop token."""

@@ -21,6 +21,7 @@ from .backbone import (
     shallow_copy,
     signature,
     signature_mismatch,
+    text_config,
 )
 from .editor import Editor
 from .formats import make_editor
@@ -152,7 +153,7 @@ class PrismeTuner(TunerHooks, BaseTuner):
                 "trained on, or set backbone_signature to None in its config to use it anyway"
             )
         config.backbone_signature = found
-        config.resolve(lm.config.hidden_size)
+        config.resolve(text_config(lm).hidden_size)
         if not isinstance(layer, PrismeLayer):
             layer = PrismeLayer(lm)
             setattr(lm, decoder_name(lm), layer)

@@ -34,14 +34,20 @@ def shallow_copy(lm: PreTrainedModel) -> PreTrainedModel:
     return other
 
 
+def text_config(lm: PreTrainedModel) -> Any:
+    """The language model's sizes, which a multimodal model keeps one level down."""
+    return lm.config.get_text_config()
+
+
 def context_length(lm: PreTrainedModel) -> int | None:
-    return getattr(lm.config.get_text_config(), "max_position_embeddings", None)
+    return getattr(text_config(lm), "max_position_embeddings", None)
 
 
 class _Decoded(BaseModelOutputWithPast):
     """A decoder's output, with None for the extras that some architectures pass along."""
 
     cross_attentions = router_logits = shared_kv_states = None
+    image_outputs = audio_outputs = video_outputs = None
 
 
 class _ReadyDecoder:
@@ -99,11 +105,11 @@ def _obstacle(lm: PreTrainedModel) -> str | None:
     is_lm = isinstance(lm, PreTrainedModel) and lm.can_generate()
     if not is_lm or lm.config.is_encoder_decoder or lm.get_output_embeddings() is None:
         return "it is not a decoder-only transformers model with an LM head"
-    if not hasattr(lm, decoder_name(lm)) or lm.config.get_text_config() is not lm.config:
+    if not hasattr(lm, decoder_name(lm)):
         return "it wraps another model; attach PRISME to the plain language model"
     if not any(isinstance(layer, DynamicLayer) for layer in DynamicCache(config=lm.config).layers):
         return "it has no attention layer, whose cache the editor's memory could keep step with"
-    if lm.get_output_embeddings().weight.shape[1] != lm.config.hidden_size:
+    if lm.get_output_embeddings().weight.shape[1] != text_config(lm).hidden_size:
         return "its LM head does not read the final hidden state directly"
     if lm.device.type == "meta":
         return None

@@ -27,6 +27,8 @@ class Call(NamedTuple):
             real = torch.ones(hidden.shape[:2], dtype=torch.bool, device=hidden.device)
         else:
             real = self._plain_mask()[:, -hidden.shape[1] :].to(hidden.device, torch.bool)
+        if positions is not None and positions.ndim == 3:
+            positions = positions[0]  # a multimodal model has further axes, for images
         starts = torch.zeros_like(real) if positions is None else (positions == 0).expand_as(real)
         ids = self.ids.to(hidden.device)
         return Tokens(ids, self.features(taps), real, starts.to(hidden.device))

@@ -21,13 +21,17 @@ class PrismeConfig(EditorSettings, PreTrainedConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
-        self.resolve(self.text_config.hidden_size)
+        self.resolve(self.get_text_config().hidden_size)
+
+    def get_text_config(self, *args: Any, **kwargs: Any) -> Any:
+        """A multimodal backbone has a `text_config` of its own."""
+        return self.text_config.get_text_config(*args, **kwargs)
 
     # lm-eval, TRL and pipelines look for these on the outer config.
     @property
     def vocab_size(self) -> int:
-        return self.text_config.vocab_size
+        return self.get_text_config().vocab_size
 
     @property
     def max_position_embeddings(self) -> int:
-        return self.text_config.max_position_embeddings
+        return self.get_text_config().max_position_embeddings

@@ -120,7 +120,8 @@ class _FastDecoder(_StandIn):
         ):
             # The backbone's layers alone, so that the graph does not depend on the editor's.
             own = copy.copy(cache)
-            own.layers = [for_step(each) for each in cache.layers[: self.config.num_hidden_layers]]
+            depth = self.config.get_text_config().num_hidden_layers
+            own.layers = [for_step(each) for each in cache.layers[:depth]]
             ids, positions = (_plain(t) for t in (input_ids, kwargs.get("position_ids")))
             decoded = _decoder_step(
                 self.stock, ids, positions, own, kwargs.get("output_hidden_states")

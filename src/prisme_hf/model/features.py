@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from .backbone import text_config
+
 Features: TypeAlias = Tensor
 
 
 def inner_layers(lm: PreTrainedModel, taps: int) -> list[int]:
     """Indices into `hidden_states`, of all taps but the last. Index 0 is the embeddings."""
-    return [lm.config.num_hidden_layers * tap // taps for tap in range(1, taps)]
+    return [text_config(lm).num_hidden_layers * tap // taps for tap in range(1, taps)]
 
 
 def layers_for(lm: PreTrainedModel, taps: Iterable[int]) -> list[int] | None:

@@ -5,9 +5,14 @@ import os
 from typing import Any
 
 from torch import nn
-from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationMixin,
+    PreTrainedModel,
+)
 
-from .backbone import decoder_of, require_supported
+from .backbone import decoder_of, require_supported, text_config
 from .configuration import PrismeConfig
 from .fast import fast_backbone, think_fast
 from .formats import make_editor
@@ -36,7 +41,9 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         super().__init__(config)
         self.is_backbone_shared = backbone is not None
         if backbone is None:
-            backbone = AutoModelForCausalLM.from_config(config.text_config)
+            is_multimodal = config.get_text_config() is not config.text_config
+            auto = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+            backbone = auto.from_config(config.text_config)
         self.backbone = backbone.requires_grad_(False)
         keep_picklable(backbone)
         self.editor = make_editor(config, backbone.get_output_embeddings().weight)
@@ -106,7 +113,7 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         """No weight of the editor depends on the vocabulary's size."""
         embeddings = self.backbone.resize_token_embeddings(*args, **kwargs)
         self.backbone.requires_grad_(False)
-        self.config.text_config.vocab_size = self.backbone.config.vocab_size
+        self.config.get_text_config().vocab_size = text_config(self.backbone).vocab_size
         return embeddings
 
     def train(self, mode: bool = True) -> "PrismeForCausalLM":

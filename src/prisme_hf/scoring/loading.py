@@ -9,8 +9,10 @@ from peft import PeftConfig, PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
@@ -18,24 +20,34 @@ from transformers.utils import cached_file
 
 from ..data import prompting as prompting_module
 from ..data.prompting import Prompting
-from ..errors import PrismeError
-from ..model import PrismeAdapterConfig
+from ..errors import PrismeError, unknown
+from ..model import PrismeAdapterConfig, PrismeConfig
 from ..model.backbone import shallow_copy
 from ..model.conversion import from_adapter
 from ..ranks import world
 from ..storage import read_json, sha256_file, sha256_json
 from .system import System
 
+DTYPES = ("float32", "bfloat16")
 
-def load_system(name: str | os.PathLike[str]) -> System:
+
+def load_system(name: str | os.PathLike[str], dtype: str | None = None) -> System:
     """A PRISME checkpoint, any causal LM, or any PEFT adapter."""
     name = resolve_name(name)
-    model = load_model(name)
+    return System(load_model(name, dtype), *load_words(name))
+
+
+def load_words(name: str) -> tuple[PreTrainedTokenizerBase, Prompting]:
+    """A model's tokenizer, and its way of prompting."""
     has_tokenizer = _find(name, "tokenizer_config.json")
-    tokenizer = load_tokenizer(name if has_tokenizer or not is_adapter(name) else _base_of(name))
+    tokenizer = load_tokenizer(name if has_tokenizer or not is_adapter(name) else base_of(name))
     stored = _find(name, prompting_module.FILE)
-    prompting = Prompting.load(Path(stored)) if stored else Prompting.for_tokenizer(tokenizer)
-    return System(model, tokenizer, prompting)
+    return tokenizer, Prompting.load(Path(stored)) if stored else Prompting.for_tokenizer(tokenizer)
+
+
+def load_backbone_config(name: str) -> PreTrainedConfig:
+    config = AutoConfig.from_pretrained(base_of(name) if is_adapter(name) else name)
+    return config.text_config if isinstance(config, PrismeConfig) else config
 
 
 def load_model(
@@ -47,9 +59,9 @@ def load_model(
     if not _find(name, "adapter_model.safetensors"):
         raise PrismeError(f"{name} has no adapter_model.safetensors, and no pickle is loaded")
     if isinstance(PeftConfig.from_pretrained(name), PrismeAdapterConfig):
-        lm = shallow_copy(backbone) if backbone else load_lm(_base_of(name), dtype)
+        lm = shallow_copy(backbone) if backbone else load_lm(base_of(name), dtype)
         return from_adapter(PeftModel.from_pretrained(lm, name))
-    adapted = PeftModel.from_pretrained(load_lm(_base_of(name), dtype), name).eval()
+    adapted = PeftModel.from_pretrained(load_lm(base_of(name), dtype), name).eval()
     if adapted.active_peft_config.is_prompt_learning:
         raise PrismeError("prompt-learning adapters cannot be scored here; give their predictions")
     # Merging into half-precision weights would round some of the adapter away.
@@ -69,6 +81,8 @@ def merged(lm: PreTrainedModel) -> PreTrainedModel:
 
 def load_lm(name: str | os.PathLike[str], dtype: str | None = None) -> PreTrainedModel:
     """On this process's device. By default a CPU gets float32, since most are slow in any other."""
+    if dtype not in (None, *DTYPES):
+        raise unknown("dtype", dtype, DTYPES)
     device = world().device
     dtype = dtype or ("float32" if device.type == "cpu" else "auto")
     try:
@@ -115,7 +129,7 @@ def identify(name: str) -> dict[str, str | None]:
     return {"name": name, "revision": revision, "sha256": sha256_json(hashes)}
 
 
-def _base_of(adapter: str) -> str:
+def base_of(adapter: str) -> str:
     """Its backbone's name. A local one that has moved along with the adapter is found again."""
     named = PeftConfig.from_pretrained(adapter).base_model_name_or_path
     record = Path(adapter) / "training.json"

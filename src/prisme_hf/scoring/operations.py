@@ -22,12 +22,12 @@ def _products(*modules: nn.Module) -> int:
 
 def backbone_operations(lm: PreTrainedModel, context: int) -> int:
     """For a dense decoder whose every layer attends to `context` tokens."""
-    config = lm.config
+    config = lm.config.get_text_config()
     head_size = (
         getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     )
     attention = 4 * config.num_hidden_layers * config.num_attention_heads * head_size * context
-    return _products(lm) + attention
+    return _products(lm.get_decoder(), lm.get_output_embeddings()) + attention
 
 
 def training_operations(lm: PreTrainedModel, length: int) -> int:

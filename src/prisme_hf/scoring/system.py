@@ -6,13 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import (
-    GenerationConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..data.prompting import Prompting
+from ..data.prompting import Prompting, greedy_config
 from ..errors import PrismeError
 from ..model import PrismeForCausalLM
 from ..model.editor import Editor
@@ -78,13 +74,10 @@ def generate_greedily(
         taken = getattr(output, "actions_taken", None)
         counts.append(torch.zeros_like(ids[:, -1]) if taken is None else taken[:, -1])
 
-    # Threads may share the model, so the hook and the settings go on a copy of its outermost
-    # module. The settings put aside the model's own sampling, penalties and length limits.
+    # Threads may share the model, so the hook and the settings go on a copy of its outer module.
     own = with_own_hooks(model)
     own.register_forward_hook(count)
-    own.generation_config = GenerationConfig(
-        do_sample=False, eos_token_id=list(stops) or None, pad_token_id=stops[0] if stops else 0
-    )
+    own.generation_config = greedy_config(stops)
     mask = torch.ones_like(ids)
     output = own.generate(input_ids=ids, attention_mask=mask, **dial.keywords(), **options)
     return output[:, ids.shape[1] :], torch.stack(counts, 1)

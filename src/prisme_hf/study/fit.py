@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from peft import PeftConfig
+import torch
+from peft import PeftConfig, PeftModel
 from rich.console import Group
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..config.study import CONTROLLER_RECIPE, StudyConfig
+from ..config.study import StudyConfig
 from ..data.prompting import require_fit
 from ..data.rows import TokenRows
 from ..errors import PrismeError
@@ -30,17 +32,13 @@ from ..tasks.user import UserTask
 from ..terminal import say
 from ..training.states import DEFAULT_CAP_GB
 from . import fit_folder
-from .folder import Run
+from .fit_base import BASE, Base, find_base
+from .fit_defaults import FEWEST_STEPS, steps_for, training_sections
+from .folder import Run, require_ours
 from .report import write_report
 from .run import run_stages
 
 MAX_SEEDS = 100
-_CHECKS = 12  # on the validation rows, in a whole run of stage B
-_PATIENCE = 4  # a third of the run, since several hops are learned late and suddenly
-_MICRO_TOKENS = 2048
-_FEATURE_DROPOUT = 0.3
-_SAMPLED_TOKENS = 1536
-_FEWEST_FOR_A_PART = 200
 
 
 @dataclass(frozen=True)
@@ -59,11 +57,11 @@ class FitResult:
 
 
 def fit(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | PreTrainedModel | PeftModel,
     data: Source,
     out: str | os.PathLike[str],
     *,
-    steps: int = 600,
+    steps: int | None = None,
     batch_size: int = 32,
     learning_rate: float = 1e-3,
     seed: int = 1,
@@ -84,26 +82,28 @@ def fit(
     prompt_template: str | None = None,
     all_turns: bool = False,
     init_from: str | os.PathLike[str] | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     **settings: Any,
 ) -> FitResult:
     """Train an adapter into `out`, or go on where the same call stopped.
 
+    `model` is a name or a loaded model, perhaps with a LoRA; `tokenizer` replaces a loaded one's.
     `data` is a file, a folder, a Hub dataset, "suite" or a list of rows; `eval_data` is one too, or
     several by name. Each system in `compare` trains beside PRISME, at `seeds` seeds that count up
     from `seed`. `init_from` is an adapter to train further. Other keywords set the editor.
     """
     out = Path(out)
-    if not isinstance(model, str | os.PathLike):
-        raise PrismeError(f"model must be a Hub name or a folder, not a {type(model).__name__}")
+    base = find_base(model, tokenizer, out)
+    name = str(base.folder) if isinstance(base, Base) else source_name(base)
+    if getattr(model, "dtype", None) == torch.bfloat16:
+        dtype = dtype or "bfloat16"
     start = resolve_name(init_from) if init_from else None
     if not 1 <= seeds <= MAX_SEEDS:
         raise PrismeError(f"seeds is how many to train, from 1 to {MAX_SEEDS}, not {seeds}")
     rivals = compare.replace(",", " ").split() if isinstance(compare, str) else compare or ()
     splits = _named_splits(eval_data)
-    draws = max(1, min(steps * batch_size, 10**9))
     editor = _inherited(start, settings) if start else settings
     editor = on_first_rank(lambda: fit_folder.editor_defaults(out, editor)) | editor
-    has_ladder = editor["prisme_format"] != 1
     chosen = {
         "name": "fit",
         "seeds": list(range(seed, seed + seeds)),
@@ -120,39 +120,31 @@ def fit(
             "max_new_tokens": max_new_tokens,
             "chat": chat,
         },
-        # The states of rows that training never draws would be wasted.
-        "data": {
-            "adapter_items": draws,
-            "controller_items": max(_FEWEST_FOR_A_PART, draws // 4),
-            "calibration_items": max(_FEWEST_FOR_A_PART, draws // 4),
-            "shares_validation": has_ladder,
-            "writes_text": has_ladder,
-        },
-        "backbone": {"pretrained": source_name(model), "seed": seed, "dtype": dtype},
+        "backbone": {"pretrained": name, "seed": seed, "dtype": dtype},
         "editor": editor,
         "init_from": start,
-        "adapter_training": {
-            "steps": steps,
-            "batch_size": batch_size,
-            "learning_rate": learning_rate,
-            "check_every": max(25, steps // _CHECKS),
-            "patience": _PATIENCE,
-            "micro_tokens": _MICRO_TOKENS,
-            "average_steps": steps // 4,
-            "feature_dropout": _FEATURE_DROPOUT,
-            "sampled_tokens": _SAMPLED_TOKENS,
-        },
-        "controller_training": {"steps": min(steps, CONTROLLER_RECIPE.steps)},
         "lora": {"learning_rate": lora_learning_rate},
         "evaluation": {"schedules": ["uniform"], "adaptive": ["value"]},
         "states_cap_gb": states_cap_gb,
     }
-    config = validated(StudyConfig, chosen)
+
+    def configured(steps: int) -> StudyConfig:
+        sections = training_sections(steps, batch_size, learning_rate, editor["prisme_format"] != 1)
+        return validated(StudyConfig, chosen | sections)
+
+    config = configured(FEWEST_STEPS if steps is None else steps)
     check_systems(config)
     assert config.task
     task = UserTask(
         out / "data" / "task", config.task, config.data, Scorer(metrics), (data, splits)
     )
+    enough = steps_for(len(task.examples["training"]), batch_size)
+    if steps is None:
+        config = configured(on_first_rank(lambda: fit_folder.begun(out)).get("steps", enough))
+        task.use = config.data
+    if isinstance(base, Base):
+        on_first_rank(lambda: require_ours(out, fit_folder.REQUEST, but=BASE))
+        on_first_rank(base.store)
     rows = _checked_rows(task, config)
     request = fit_folder.request(config, sha256_json([part.digest() for part in rows.values()]))
     config = on_first_rank(lambda: fit_folder.adopt(out, config, request, len(rows["training"])))
@@ -187,11 +179,6 @@ def _checked_rows(task: UserTask, config: StudyConfig) -> dict[str, TokenRows]:
     if answers:
         task.scorer(answers, answers)
     name = resolve_name(str(config.backbone.pretrained))
-    if is_adapter(name):
-        raise PrismeError(
-            f"{name} is an adapter; name its base as the model, and it as --init-from. "
-            "A LoRA must be merged into its base first"
-        )
     tokenizer = load_tokenizer(name)
     prompting = task.prompting(tokenizer)
     rows = {part: prompting.encode(tokenizer, group) for part, group in task.examples.items()}

@@ -18,6 +18,7 @@ from ..storage import move_into, read_json, write_json, write_text
 from ..systems.registry import BACKBONE, SUBJECT, SYSTEMS, Job
 from ..tasks.user import UserTask
 from .data import build_data
+from .fit_base import BASE
 from .folder import Run, require_ours
 
 REQUEST = "fit.json"
@@ -38,17 +39,22 @@ def request(config: StudyConfig, data_digest: str) -> dict[str, Any]:
     }
 
 
+def begun(out: Path) -> dict[str, Any]:
+    """The training settings of the fit that `out` holds, if it holds one."""
+    return read_json(out / REQUEST)["training"] if (out / REQUEST).is_file() else {}
+
+
 def editor_defaults(out: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """A fit that was begun with format 1 goes on with it."""
-    begun = read_json(out / REQUEST)["training"] if (out / REQUEST).is_file() else None
-    if settings.get("prisme_format") == 1 or (begun and begun.get("prisme_format", 1) == 1):
+    before = begun(out)
+    if settings.get("prisme_format") == 1 or (before and before.get("prisme_format", 1) == 1):
         return FORMAT_1_EDITOR
     return {"prisme_format": FORMAT, "training_budgets": _TRAINING_BUDGETS}
 
 
 def adopt(out: Path, config: StudyConfig, asked: dict[str, Any], rows: int) -> StudyConfig:
     """The config under which `out` goes on. A folder that holds another fit is refused."""
-    require_ours(out, REQUEST)
+    require_ours(out, REQUEST, but=BASE)
     if not (out / REQUEST).exists():
         return config
     stored = read_json(out / REQUEST)

@@ -135,9 +135,9 @@ class Run:
         return self.folder / "predictions" / f"corpus_{part}" / f"{job}.json"
 
 
-def require_ours(folder: Path, marker: str) -> None:
-    """Refuse a folder that holds other files, unless `marker` is among them."""
-    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+def require_ours(folder: Path, marker: str, but: str = "") -> None:
+    """Refuse a folder that holds anything `but` that entry, unless `marker` is in it."""
+    names = [path.name for path in folder.iterdir() if path.name != but] if folder.is_dir() else []
     if folder.is_file() or (marker not in names and any(not n.startswith(".") for n in names)):
         raise PrismeError(f"{folder} already holds other files; choose a new or empty folder")
 

@@ -101,7 +101,7 @@ def _sizes(run: Run, job: Job, model: Any) -> dict[str, int]:
     frozen = decoder_parameters(shape)
     added = 0 if model is None else count_parameters(model) - frozen
     if job.spec.is_size_matched and run.task.is_preregistered:
-        wanted = editor_parameters(run.config, shape.hidden_size)
+        wanted = editor_parameters(run.config, shape.get_text_config().hidden_size)
         if abs(added - wanted) > MATCH_TOLERANCE * wanted:
             raise PrismeError(
                 f"{job.system} adds {added:,} parameters and the PRISME editor {wanted:,}, which "

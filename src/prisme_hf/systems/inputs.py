@@ -48,7 +48,8 @@ class Inputs:
 
     def encode(self, examples: list[Example]) -> TokenRows:
         rows = self.prompting.encode(self.tokenizer, examples)
-        context = getattr(decoder_config(self.config), "max_position_embeddings", None)
+        shape = decoder_config(self.config).get_text_config()
+        context = getattr(shape, "max_position_embeddings", None)
         require_fit(examples, rows.lengths.tolist(), context)
         return rows
 

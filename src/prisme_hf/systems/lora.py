@@ -19,7 +19,7 @@ class Lora(SystemSpec):
 
     def build(self, setup: Setup) -> PeftModel:
         lm = setup.load_backbone()
-        size = editor_parameters(setup.config, lm.config.hidden_size)
+        size = editor_parameters(setup.config, lm.config.get_text_config().hidden_size)
         torch.manual_seed(setup.seed)  # again, since the lines above may draw numbers
         return lora_of_size(lm, size)
 

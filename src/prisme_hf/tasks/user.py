@@ -147,6 +147,7 @@ class UserTask(Task):
         prompting = replace(
             prompting,
             prompt_template=self.spec.prompt_template,
+            script=not prompting.chat and all(isinstance(e.prompt, list) for e in everything),
             max_new_tokens=self.spec.max_new_tokens or longest + max(2, longest // 4),
             # The frozen model was never taught to stop, and is not marked down for going on.
             answer_pattern=self.spec.answer_pattern or ("first-line" if one_line else None),

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from ..config.loading import CONFIG, load_config
 from ..config.study import StudyConfig
 from ..errors import PrismeError
-from ..model.backbone import context_length
+from ..model.backbone import context_length, text_config
 from ..model.compiling import Compiled
 from ..model.fast import fast_backbone
 from ..model.settings import MAX_BUDGET
@@ -106,7 +106,7 @@ def _of_config(config: StudyConfig, items: int) -> _Workload:
         if model := spec.for_timing(config, backbone):
             contenders += [Contender(spec.name, d, "stock", model) for d in spec.dials(config)]
     shape = (items, RANDOM_PROMPT_TOKENS)
-    ids = np.random.default_rng(0).integers(backbone.config.vocab_size, size=shape)
+    ids = np.random.default_rng(0).integers(text_config(backbone).vocab_size, size=shape)
     return _Workload(contenders, ids.tolist())
 
 

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from transformers import PreTrainedModel
 
 from ..data.rows import Batch
-from ..model.backbone import decoder_of, logits_of
+from ..model.backbone import decoder_of, logits_of, text_config
 from ..model.editor import CHUNK_PAIRS, Editor
 from ..model.features import Features, features_of, layers_for
 from ..model.memory import Memory
@@ -18,7 +18,7 @@ LOGITS_AT_ONCE = 2**24  # 64 MiB in float32
 
 def batch_tokens(lm: PreTrainedModel) -> int:
     """For one pass. A CPU gains nothing from more, and smaller batches need less padding."""
-    return 1024 if lm.device.type == "cpu" and lm.config.hidden_size >= 512 else 4096
+    return 1024 if lm.device.type == "cpu" and text_config(lm).hidden_size >= 512 else 4096
 
 
 def tokens_at_once(lm: PreTrainedModel) -> int:

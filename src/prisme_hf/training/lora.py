@@ -91,8 +91,10 @@ def without_casts(lm: PreTrainedModel) -> AbstractContextManager[None]:
 
 
 def _linear_layers(lm: PreTrainedModel) -> dict[str, Any]:
+    """Those that text passes through, and so none of a multimodal model's other towers."""
+    linear = {part for part in lm.get_decoder().modules() if isinstance(part, nn.Linear | Conv1D)}
     layers = decoder_of(lm).named_modules(prefix=decoder_name(lm))
-    return {name: layer for name, layer in layers if isinstance(layer, nn.Linear | Conv1D)}
+    return {name: layer for name, layer in layers if layer in linear}
 
 
 def _with_ranks(lm: PreTrainedModel, ranks: dict[str, int]) -> PeftModel:

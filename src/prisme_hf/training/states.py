@@ -42,7 +42,7 @@ class StateStore:
         self, lm: PreTrainedModel, rows: TokenRows, folder: Path, cap_gb: float, taps: int
     ) -> None:
         self.lm = lm
-        self.shape = (taps, lm.config.hidden_size)
+        self.shape = (taps, lm.config.get_text_config().hidden_size)
         self.rows = rows
         self.dtype = torch.bfloat16 if lm.dtype == torch.bfloat16 else torch.float16
         ends = (rows.lengths - 1).cumsum()

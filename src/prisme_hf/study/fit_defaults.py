@@ -1,0 +1,48 @@
+"""How a fit trains, in all that its caller does not choose. docs/method.md gives the reasons."""
+
+import math
+from typing import Any
+
+from ..config.study import CONTROLLER_RECIPE
+
+FEWEST_STEPS = 600
+_PASSES = 3  # over the data, for as long as that takes no more than `_AMPLE_STEPS`
+_AMPLE_STEPS = 3000
+_CHECKS = 12  # on the validation rows, in a whole run of stage B
+_PATIENCE = 4  # a third of the run, since several hops are learned late and suddenly
+_FEWEST_FOR_A_PART = 200
+
+
+def steps_for(rows: int, batch_size: int) -> int:
+    """Enough to learn from few rows, and to reach every one of many."""
+    one_pass = math.ceil(rows / batch_size)
+    return max(FEWEST_STEPS, min(_PASSES * one_pass, _AMPLE_STEPS), one_pass)
+
+
+def training_sections(
+    steps: int, batch_size: int, learning_rate: float, has_ladder: bool
+) -> dict[str, dict[str, Any]]:
+    """Of a study's config."""
+    draws = max(1, min(steps * batch_size, 10**9))
+    return {
+        # The states of rows that training never draws would be wasted.
+        "data": {
+            "adapter_items": draws,
+            "controller_items": max(_FEWEST_FOR_A_PART, draws // 4),
+            "calibration_items": max(_FEWEST_FOR_A_PART, draws // 4),
+            "shares_validation": has_ladder,
+            "writes_text": has_ladder,
+        },
+        "adapter_training": {
+            "steps": steps,
+            "batch_size": batch_size,
+            "learning_rate": learning_rate,
+            "check_every": max(25, steps // _CHECKS),
+            "patience": _PATIENCE,
+            "micro_tokens": 2048,
+            "average_steps": steps // 4,
+            "feature_dropout": 0.3,
+            "sampled_tokens": 1536,
+        },
+        "controller_training": {"steps": min(steps, CONTROLLER_RECIPE.steps)},
+    }

@@ -139,6 +139,8 @@ class Handler(BaseHTTPRequestHandler):
                 hub.repos[repo][value["path"]] = base64.b64decode(value["content"])
             elif line["key"] == "lfsFile":
                 hub.repos[repo][value["path"]] = hub.large_files[value["oid"]]
+            elif line["key"] == "deletedFile":
+                del hub.repos[repo][value["path"]]
         return self.reply(
             {
                 "commitUrl": f"{hub.url}/{repo}/commit/{hub.revision(repo)}",

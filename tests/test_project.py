@@ -44,6 +44,19 @@ assert not {"torch", "transformers", "datasets", "numpy"} & set(sys.modules)
     assert "protocol" in finish(start("-c", program))
 
 
+def test_generating_needs_no_dataset_library_and_changes_no_environment():
+    program = f"""
+import os, sys
+from prisme_hf.scoring.loading import load_system
+from prisme_hf.tools.answer import answer
+system = load_system("{ROOT}/tests/fixtures/format-1/run/seed-1/prisme")
+answer(system, "Code: x = 4; print x. Answer:", system.dial())
+assert not {{"datasets", "evaluate"}} & set(sys.modules) and "ACCELERATE_USE_CPU" not in os.environ
+print("answered")
+"""
+    assert "answered" in finish(start("-c", program))
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list, gather_object
+from accelerate.utils import broadcast_object_list, gather_object, parse_flag_from_env
 
 from .errors import PrismeError
 from .storage import exclusive, remove_partials
@@ -26,10 +26,9 @@ _TIMEOUT = timedelta(hours=8)
 def world() -> PartialState:
     """Accelerate's view of this launch. It connects the ranks on first use."""
     in_lockstep()
-    if not torch.cuda.is_available():
-        os.environ["ACCELERATE_USE_CPU"] = "true"  # or each rank would run alone
-        return PartialState(cpu=True, timeout=_TIMEOUT)
-    return PartialState(timeout=_TIMEOUT)
+    # Unless they are told that they are on CPUs, ranks do not connect.
+    is_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
+    return PartialState(cpu=is_cpu, timeout=_TIMEOUT)
 
 
 def require_world_size(expected: int | None) -> None:

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shutil
+from unittest import mock
 
 import pyarrow.parquet
 import pytest
@@ -16,6 +17,7 @@ from transformers import AutoModelForCausalLM
 
 import prisme_hf
 from prisme_hf.hub.cards import model_card
+from prisme_hf.hub.upload import upload
 
 
 def against(hub, program, tmp_path):
@@ -52,6 +54,9 @@ def hub(study, base, tmp_path_factory):
     prisme_hf.fit(base, copy_task(20), folder / "adapter", steps=2, **EDITOR)
     with serving() as hub:
         hub.repos["lab/base"] = listing(base)
+        stale = ("model-00001-of-00002.safetensors", "model.safetensors.index.json", "editor.py")
+        hub.repos["lab/adapter"] = dict.fromkeys([*stale, "notes.py"], b"earlier")
+        hub.private.add("lab/adapter")
         hub.output = against(hub, f"""
 from prisme_hf import PrismeError, push_to_hub
 model = "{study}/seed-1/prisme"
@@ -76,6 +81,20 @@ def test_refusals_name_their_cause(hub):
     ):
         assert message in hub.output
     assert hub.private == {"lab/adapter"}
+
+
+def test_publishing_again_removes_our_stale_files_and_no_others(hub):
+    assert [n for n, content in hub.repos["lab/adapter"].items() if content == b"earlier"] == [
+        "notes.py"
+    ]
+
+
+def test_a_refusal_by_the_xet_client_names_its_cause():
+    error = ConnectionError("Network error: HTTP status client error (403 Forbidden)")
+    with mock.patch("prisme_hf.hub.upload.HfApi") as api:
+        api().create_commit.side_effect = error
+        with pytest.raises(prisme_hf.PrismeError, match="no permission to write to lab/x"):
+            upload({"README.md": b""}, "lab/x", "model", False, "token")
 
 
 def test_a_failed_upload_commits_nothing(study, tmp_path):

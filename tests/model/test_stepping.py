@@ -8,6 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROUTERS, assert_close, randomised, some_ids, tiny_lm
 
+from prisme_hf.model.routers import router_class
+from prisme_hf.model.stepping import think_step, think_without_waiting
+
 
 @pytest.mark.parametrize("editor", ["sparse", "dense", "recurrent"])
 @settings(max_examples=4)
@@ -40,3 +43,45 @@ def test_padding_and_a_new_text_are_left_to_the_editor(odd):
     model(ids[:, 9:], cache=cache, **{key: torch.tensor(value) for key, value in odd.items()})
     position = cache.layers[-1].memory.positions[0, -1]
     assert position == (0 if "position_ids" in odd else -1)
+
+
+def stepping_inputs(model, seed):
+    """(the memory of nine tokens, a tenth one's LM-head row, its features)."""
+    cache = model(some_ids(1, 9, seed=seed), use_cache=True).cache
+    return cache.layers[-1].memory, torch.randn(1, 32), torch.randn(1, 4, 32)
+
+
+@pytest.mark.parametrize("name", ROUTERS)
+@torch.no_grad()
+def test_stopping_by_masks_equals_stopping(name):
+    model = randomised(tiny_lm())
+    router = router_class(name)(model.editor, model.get_output_embeddings())
+    counts = set()
+    for seed in range(12):
+        inputs = stepping_inputs(model, seed)
+        expected = think_step(router, 8, *inputs)
+        edited, actions = think_without_waiting(router, 8, *model.editor.begin_step(*inputs))
+        assert torch.equal(actions, expected.actions)
+        assert_close(edited, expected.edited)
+        counts.add(int(actions))
+    assert len(counts) > 1 or name in ("random", "uniform", "fixed")
+
+
+@pytest.mark.parametrize("editor", ["sparse", "dense", "recurrent"])
+@pytest.mark.parametrize("router", ["uniform", "random", "fixed"])
+@torch.no_grad()
+def test_at_a_fixed_budget_a_generated_token_reads_nothing_back(editor, router):
+    """The meta device has no values to read, and refuses to mix its tensors with the CPU's."""
+    model = randomised(tiny_lm(), editor=editor)
+    cache = model(some_ids(1, 9), use_cache=True).cache
+    *layers, ours = cache.layers
+    assert ours.is_one_text()
+    ours.memory = ours.memory.map(lambda part: part.to("meta"))
+    for layer in layers:
+        layer.keys, layer.values = layer.keys.to("meta"), layer.values.to("meta")
+    inputs = model.to("meta").prepare_inputs_for_generation(
+        some_ids(1, 10).to("meta"), cache=cache, next_sequence_length=1, budget=8, router=router
+    )
+    with mock.patch("torch.is_autocast_enabled", return_value=False):  # it knows no meta device
+        assert model(**inputs).logits.shape == (1, 1, 64)
+    assert ours.memory.length == 10

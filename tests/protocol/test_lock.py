@@ -89,4 +89,75 @@ def test_an_override_or_other_test_data_is_a_change(prisme, study, tmp_path):
     )
     prisme(*score)
     (entry,) = read_jsonl(tmp_path / "test_access.jsonl")
-    assert entry["hashes"].keys() == {"test_iid", "config:smoke"} and entry["scored"]["weights"]
+    covered = {"test_iid", "config:smoke", "comparator rule", "system:smoke/frozen"}
+    assert entry["hashes"].keys() == covered and entry["scored"]["weights"]
+
+
+@pytest.fixture
+def opened(prisme, study, tmp_path):
+    """A copy of the run, and the flags of a protocol that was frozen on it and unsealed."""
+    run = shutil.copytree(study, tmp_path / "run")
+    here = ["--protocol", tmp_path / "protocol"]
+    prisme("protocol", "freeze", run, *here)
+    prisme("protocol", "unseal", *here)
+    return run, here
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [
+        ("seed-1/prisme/config.json", {"value_lambda": 0.7}),
+        ("seed-1/prisme/prompting.json", {"max_new_tokens": 1}),
+        ("data/corpus/tokenizer/tokenizer_config.json", {"add_prefix_space": True}),
+        ("seed-1/prisme/model.safetensors", None),
+    ],
+)
+def test_what_is_changed_after_unsealing_needs_a_deviation(prisme, opened, file, change):
+    run, here = opened
+    if change:
+        edit(run / file, **change)
+    else:
+        shutil.copyfile(run / file.replace("seed-1", "seed-2"), run / file)
+    look = ["eval", run / "seed-1/prisme", "--split", "test_iid", "--budget", 1, *here]
+    score = ["run", run, "--test", "--stage", "eval", "--system", "prisme", "--seed", 1, *here]
+    for command in (look, [*look, "--name", "another"], score):
+        prisme(*command, refused="not as frozen: system:smoke/prisme.seed-1")
+    prisme("protocol", "deviate", run, "--reason", "Changed.", *here)
+    prisme(*look)
+
+
+def test_a_system_that_the_unsealing_missed_is_fixed_by_its_first_read(prisme, study, tmp_path):
+    run = shutil.copytree(study, tmp_path / "run")
+    here = ["--protocol", tmp_path / "protocol"]
+    prisme("protocol", "freeze", run / "config.yaml", *here)
+    prisme("protocol", "unseal", *here)
+    look = ["eval", run / "seed-1/prisme", "--split", "test_iid", "--budget", 1, *here]
+    prisme(*look)
+    (entry,) = read_jsonl(tmp_path / "protocol/test_access.jsonl")
+    assert list(entry["fixed_by_this_read"]) == ["system:smoke/prisme.seed-1"]
+    edit(run / "seed-1/prisme/config.json", value_lambda=0.7)
+    prisme(*look, refused="not as frozen: system:smoke/prisme.seed-1")
+
+
+def test_a_changed_rule_for_comparators_is_a_change(prisme, opened, monkeypatch):
+    run, here = opened
+    monkeypatch.setattr("prisme_hf.study.lock.COMPARATOR_RULE", "The weakest setting counts.")
+    prisme("run", run, "--test", *here, refused="not as frozen: comparator rule")
+
+
+def test_no_report_can_lose_a_deviation(prisme, opened, tmp_path):
+    run, here = opened
+    prisme("protocol", "deviate", "--reason", "Dropped an outlier.", *here)
+    prisme("run", run, "--test", "--stage", "eval", "--system", "frozen", *here)
+    prisme("report", run)
+    assert "Dropped an outlier" in (run / "report.html").read_text()
+    other = ["--protocol", tmp_path / "other"]
+    prisme("protocol", "freeze", run, "adapter_training.steps=99", *other)
+    prisme("report", run, *other, refused="name that one's folder")
+    moved = (tmp_path / "protocol").rename(tmp_path / "moved")
+    prisme("report", run, refused="--protocol")
+    prisme("report", run, "--protocol", moved)

@@ -74,6 +74,12 @@ def test_one_seed_or_no_latency_withholds():
     assert decisions.routing(alone).status == "withheld"
 
 
+@pytest.mark.parametrize("other", ["supported", "null", "refuted", "withheld"])
+def test_a_claim_needs_both_settings(other):
+    each = [decisions.Decision("supported", ""), decisions.Decision(other, "")]
+    assert decisions.against_all(each).status == decisions.against_all(each[::-1]).status == other
+
+
 def test_the_frontier():
     assert frontier([(2, 50), (1, 30), (3, 50), (1, 20), (4, 60), (1.5, 10)]) == [
         (1, 30),

@@ -135,7 +135,10 @@ def test_a_control_does_not_lose_because_calibration_gave_it_a_smaller_budget(pr
 
 @pytest.mark.parametrize(("saving", "status"), [(0.05, "supported"), (-0.05, "refuted")])
 def test_h3_meets_the_controller_with_a_schedule_of_the_same_cost(prisme, copied, saving, status):
-    """Loss falls in line with operations, and the controller is `saving` below that line."""
+    """Loss falls in line with operations, and the controller is `saving` below that line.
+
+    With the stop token it is as far on the other side, which must not decide the verdict.
+    """
     record = json.loads((copied / "seed-1/prisme/training.json").read_text())
     operations = Operations(**record["operations"])
     full = operations.extra("uniform", 4, 4)
@@ -145,13 +148,16 @@ def test_h3_meets_the_controller_with_a_schedule_of_the_same_cost(prisme, copied
             is_value = row["router"] == "value"
             # The controller takes 3 actions on the answer and 1 on EOS, so 2 a token.
             row |= {"tokens": 1, "actions": 3, "stop_actions": 1} if is_value else {}
-            cost = operations.extra(row["router"], row["budget"], 2 if is_value else row["budget"])
-            row["loss"] = 2 - cost / full - is_value * saving * (1 + row["seed"] / 1000)
+            for loss, actions, gain in (("loss_without_stop", 3, saving), ("loss", 2, -saving)):
+                spent = actions if is_value else row["budget"]
+                cost = operations.extra(row["router"], row["budget"], spent)
+                row[loss] = 2 - cost / full - is_value * gain * (1 + row["seed"] / 1000)
         write_jsonl(path, rows)
     prisme("report", copied)
     (h3,) = (verdict for verdict in results(copied)["verdicts"] if verdict["claim"][:2] == "H3")
     assert h3["status"] == status
-    assert h3["numbers"]["loss"]["mean"] == pytest.approx(-saving * 1.0015, abs=1e-9)
+    assert h3["numbers"]["loss_without_stop"]["mean"] == pytest.approx(-saving * 1.0015, abs=1e-9)
+    assert h3["numbers"]["loss"]["mean"] == pytest.approx(saving * 1.0015, abs=1e-9)
 
 
 def test_a_plugins_system_is_trained_scored_and_judged(prisme, tmp_path):

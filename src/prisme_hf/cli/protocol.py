@@ -1,5 +1,6 @@
 """`prisme protocol`: the lock on test data."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option, Typer
@@ -30,21 +31,28 @@ def status(protocol: ProtocolFolder = None) -> None:
 def freeze(
     config: Study = None, overrides: Overrides = None, protocol: ProtocolFolder = None
 ) -> None:
-    """Hash the pre-registration, the resolved config and the test data."""
+    """Hash the pre-registration, the config, the rule for comparators and the test data."""
     from ..protocol.seal import Protocol
-    from ..study.lock import study_hashes
+    from ..study.lock import run_folder, study_hashes
 
     seal = Protocol(protocol)
-    seal.freeze(study_hashes(seal, config, overrides or ()))
+    seal.freeze(study_hashes(seal, config, overrides or ()), run_folder(config))
     status(protocol)
 
 
 @app.command()
-def unseal(protocol: ProtocolFolder = None) -> None:
-    """Open the test data. This happens once, and cannot be undone."""
+def unseal(
+    run: Annotated[Path | None, Argument(help="By default, the run that was frozen.")] = None,
+    protocol: ProtocolFolder = None,
+) -> None:
+    """Hash the run's trained systems, and open the test data. This cannot be undone."""
     from ..protocol.seal import Protocol
+    from ..study.folder import Run
+    from ..study.lock import system_hashes
 
-    Protocol(protocol).unseal()
+    seal = Protocol(protocol)
+    folder = run or seal.run
+    seal.unseal(system_hashes(Run.open(folder)) if folder else {})
     status(protocol)
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..storage import read_json
 from ..tasks.suite.builder import FEATURES
 from ..tasks.suite.folder import MANIFEST, read_split
 from ..tasks.suite.generate import hash_items
-from ..tasks.suite.splits import is_test
+from ..tasks.suite.splits import SPLIT_NAMES, is_test
 from .cards import suite_card
 
 Files = dict[str, Path | bytes]  # by their path in the repository
@@ -42,6 +43,14 @@ def is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not Path(name).exists()
 
 
+def is_ours(name: str) -> bool:
+    """Whether publishing could have written a file of this name."""
+    patterns = [*_AS_THEY_ARE, *(f"{settings}.json" for settings in _SETTINGS)]
+    patterns += [f"data/{split}.parquet" for split in SPLIT_NAMES]
+    patterns += [path.name for path in _model_code()]
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
 def model_files(folder: Path, base_model: str | None) -> Files:
     files: Files = {
         path.name: path for pattern in _AS_THEY_ARE for path in sorted(folder.glob(pattern))
@@ -55,11 +64,13 @@ def model_files(folder: Path, base_model: str | None) -> Files:
                 settings["base_model_name_or_path"] = base_model
             files[path.name] = json.dumps(settings, indent=2).encode() + b"\n"
     if "config.json" in files:  # the code that the checkpoint was saved with
-        ours = Path(model.__file__).parent.glob("*.py")
-        files |= {
-            path.name: folder / path.name for path in sorted(ours) if (folder / path.name).exists()
-        }
+        saved = (folder / path.name for path in _model_code())
+        files |= {path.name: path for path in saved if path.exists()}
     return files
+
+
+def _model_code() -> list[Path]:
+    return sorted(Path(model.__file__).parent.glob("*.py"))
 
 
 def _without_local_keys(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,15 +1,17 @@
 """Sending a set of files to the Hub as one commit, or to a folder."""
 
+import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 import httpx2
-from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
 from ..errors import PrismeError
 from ..storage import replacing, require_empty
-from .files import Files
+from .files import Files, is_ours
 
 
 def write_files(files: Files, folder: Path) -> None:
@@ -30,20 +32,26 @@ def require_token(token: str | None) -> str:
 
 
 def upload(files: Files, repo_id: str, repo_type: str, private: bool, token: str) -> str:
-    """Returns the commit's address. A failure leaves the repository's files as they were."""
+    """Returns the commit's address. A failure leaves the repository's files as they were.
+
+    What an earlier publication wrote and this one lacks is removed, or it could still be loaded.
+    """
     api = HfApi(token=token)
-    operations = [CommitOperationAdd(name, content) for name, content in files.items()]
+    operations: list[Any] = [CommitOperationAdd(name, content) for name, content in files.items()]
     try:
         repo = api.create_repo(repo_id, repo_type=repo_type, private=private or None, exist_ok=True)
-        if private and not api.repo_info(repo.repo_id, repo_type=repo_type).private:
+        found = api.repo_info(repo.repo_id, repo_type=repo_type)
+        if private and not found.private:
             raise PrismeError(
                 f"{repo.repo_id} exists and is public; make it private on the Hub first"
             )
+        others = (file.rfilename for file in found.siblings or () if file.rfilename not in files)
+        operations += [CommitOperationDelete(name) for name in others if is_ours(name)]
         message = "Publish with prisme-hf"
         commit = api.create_commit(
             repo.repo_id, operations, commit_message=message, repo_type=repo_type
         )
-    except (HfHubHTTPError, httpx2.HTTPError, RuntimeError) as error:
+    except (HfHubHTTPError, httpx2.HTTPError, RuntimeError, ConnectionError) as error:
         raise _explain(error, repo_id) from None
     return commit.commit_url
 
@@ -51,6 +59,9 @@ def upload(files: Files, repo_id: str, repo_type: str, private: bool, token: str
 def _explain(error: BaseException, repo_id: str) -> PrismeError:
     cause = error.__cause__ if isinstance(error, RuntimeError) and error.__cause__ else error
     status = getattr(getattr(cause, "response", None), "status_code", None)
+    # The Xet client, which sends large files, has the status only in its message.
+    if not status and (named := re.search(r"\b(401) Unauthorized|\b(403) Forbidden", str(cause))):
+        status = int(named[1] or named[2])
     if status == 401:
         return PrismeError("the Hub rejected the token; run `hf auth login` with a valid one")
     if status == 403:

@@ -37,6 +37,7 @@ class EditorCache(DynamicLayer):
     is_compileable = True
     memory: Memory | None
     waiting: Tokens | None
+    _is_one_text: bool | None
 
     def __init__(self, adapter: str = "") -> None:
         super().__init__()
@@ -58,6 +59,12 @@ class EditorCache(DynamicLayer):
             )
         return layer
 
+    def is_one_text(self) -> bool:
+        """Whether the first row's memory is one text with no padding. A GPU is asked only once."""
+        if self._is_one_text is None and self.memory:
+            self._is_one_text = int(self.memory.positions[0, -1]) == self.memory.length - 1
+        return bool(self._is_one_text)
+
     def postpone(self, tokens: Tokens) -> None:
         self.waiting = self._after_waiting(tokens)
 
@@ -65,6 +72,7 @@ class EditorCache(DynamicLayer):
         """Note the waiting tokens and these, and return the memory of the whole text."""
         self.memory = self._after_waiting(tokens).memorised(editor, head_rows, self.memory)
         self.waiting = None
+        self._is_one_text = None
         return self.memory
 
     def _after_waiting(self, tokens: Tokens) -> Tokens:
@@ -75,12 +83,14 @@ class EditorCache(DynamicLayer):
     def _map(self, change: Callable[[Tensor], Tensor]) -> None:
         self.memory = self.memory and self.memory.map(change)
         self.waiting = self.waiting and Tokens(*map(change, self.waiting))
+        self._is_one_text = None
 
     # What transformers asks of every layer.
 
     def reset(self) -> None:
         self.memory = None
         self.waiting = None
+        self._is_one_text = None
 
     def get_seq_length(self) -> int:
         noted = self.memory.length if self.memory else 0

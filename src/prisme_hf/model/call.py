@@ -17,6 +17,7 @@ class Call(NamedTuple):
     mask: Any
     positions: Tensor | None
     logits_to_keep: int | Tensor
+    is_generated: bool = False  # the one new token is, so it is real and goes on with its text
     adapter: str = ""  # where several share the batch: this one, and its rows, [batch, 1]
     rows: Tensor | None = None
 
@@ -35,11 +36,11 @@ class Call(NamedTuple):
 
     def is_decoding_step(self) -> bool:
         """One real token that goes on with its text, and whose logits are wanted."""
-        return (
-            self.ids.numel() == 1
-            and isinstance(self.logits_to_keep, int)
-            and (self.mask is None or bool(self._plain_mask()[0, -1]))
-            and (self.positions is None or bool(self.positions))
+        if self.ids.numel() != 1 or not isinstance(self.logits_to_keep, int):
+            return False
+        return self.is_generated or (  # which saves waiting for a GPU
+            (self.mask is None or bool(self._plain_mask()[0, -1]))
+            and (self.positions is None or bool(self.positions.all()))
         )
 
     def _plain_mask(self) -> Tensor:

@@ -182,7 +182,7 @@ class Format2Editor(Editor):
         heads = self.settings.heads
         text = fixed.text
         # Where does the text mention the thing that is held?
-        to_held = text.masked(text.times(held[:, None], fixed.codes.mT))
+        to_held = text.masked(text.times(held[:, None], fixed.codes.transpose(1, 2)))
         like = torch.cat([fixed.likeness, self._around(to_held[:, 0])], 1)
 
         query = norm(self.query(u).view(len(u), 1, heads, -1)) * fixed.head_spans

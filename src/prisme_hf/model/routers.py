@@ -46,6 +46,10 @@ class Router:
     def route(self, workspace: Workspace, budget: int) -> Route:
         return Route(*self.pair(workspace), self.acts(workspace))
 
+    def most_actions(self, budget: int) -> int:
+        """A bound that is known without looking at any token."""
+        return budget
+
 
 class FixedRouter(Router):
     def pair(self, workspace: Workspace) -> tuple[Tensor, Tensor]:
@@ -122,6 +126,9 @@ class ValueRouter(Router):
         caution = self.settings.value_kappa
         worth = forecast.worth(advantage, budget - workspace.step, cost, caution)
         return Route(source, target, is_relevant & (worth > 0))
+
+    def most_actions(self, budget: int) -> int:
+        return min(budget, self.settings.value_actions or budget)
 
 
 class ValueStopRouter(ValueRouter):

@@ -33,7 +33,7 @@ def can_step(editor: Editor, cache: EditorCache) -> bool:
         not (torch.is_grad_enabled() or torch.is_autocast_enabled(memory.notes.device.type))
         and editor.step.dtype == memory.notes.dtype
         and memory.length > max(editor.settings.key_window, editor.settings.context_window)
-        and memory.positions[0, -1].item() == memory.length - 1
+        and cache.is_one_text()
     )
 
 
@@ -49,6 +49,8 @@ def think_step(
     """`token` is the new token's LM-head row, [1, d]."""
     editor = router.editor
     memory, workspace = editor.begin_step(past, token, features)
+    if not features.is_cpu:
+        return StepOutput(memory, *think_without_waiting(router, budget, memory, workspace))
     fixed = None
     while workspace.step < budget:
         source, target, acts = router.route(workspace, budget)
@@ -58,3 +60,29 @@ def think_step(
         workspace = editor.act(workspace, fixed, source, target).workspace
     actions = workspace.index.new_full((1, 1), workspace.step)
     return StepOutput(memory, editor.read_out(workspace), actions)
+
+
+def think_without_waiting(
+    router: Router, budget: int, memory: Memory, start: Workspace
+) -> tuple[Tensor, Tensor]:
+    """h' and the actions taken. A token that stops goes on acting, and its edits are discarded.
+
+    An accelerator works ahead of Python, and every decision read back would make it wait. The only
+    one read is the first, so that a token which declines costs no action.
+    """
+    editor = router.editor
+    workspace = start
+    total = start.total
+    actions = torch.zeros_like(start.index)
+    is_going = torch.ones_like(actions, dtype=torch.bool)
+    fixed = None
+    for step in range(router.most_actions(budget)):
+        source, target, acts = router.route(workspace, budget)
+        if step == 0 and acts is not None and not acts:
+            return start.hidden, actions[None]
+        fixed = fixed or terms_at_the_end(editor, memory, start)
+        workspace = editor.act(workspace, fixed, source, target).workspace
+        is_going = is_going if acts is None else is_going & acts
+        total = workspace.total.where(is_going, total)
+        actions = actions + is_going
+    return editor.edited(start.hidden, total, start.relevance), actions[None]

@@ -76,6 +76,7 @@ def forward(
     """
     parts = self.prisme_parts()
     as_tuple = kwargs.pop("return_dict", None) is False
+    is_generated = kwargs.pop("is_generated", False)
     decoded, actions = decode(
         parts,
         input_ids,
@@ -88,6 +89,7 @@ def forward(
         budget=budget,
         router=router,
         token_mask=token_mask,
+        is_generated=is_generated,
         **kwargs,
     )
     finished = finish(parts.lm, decoded, labels=labels, logits_to_keep=logits_to_keep, **kwargs)
@@ -124,6 +126,8 @@ def prepare_inputs_for_generation(
             inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
         )
         attention_mask = torch.ones(new.shape[:2], dtype=torch.bool, device=new.device)
+    if kwargs.get("next_sequence_length") == 1 and not kwargs.get("is_first_iteration"):
+        inputs["is_generated"] = True
     return inputs | {"budget": budget, "router": router, "token_mask": attention_mask}
 
 
@@ -136,6 +140,7 @@ def decode(
     budget: int | None = None,
     router: str | None = None,
     token_mask: Tensor | None = None,
+    is_generated: bool = False,
     **kwargs: Any,
 ) -> tuple[Any, Tensor]:
     """The decoder's output, edited at the positions whose logits are wanted, and their actions."""
@@ -159,6 +164,7 @@ def decode(
         mask=kwargs.get("attention_mask") if token_mask is None else token_mask,
         positions=kwargs.get("position_ids"),
         logits_to_keep=logits_to_keep,
+        is_generated=is_generated,
     )
     edit = _edit_rows if isinstance(parts.editor, RowEditors) else _edit
     edited, actions = edit(parts, decoded.cache, past_length, call, budget, router)

@@ -35,21 +35,31 @@ class Protocol:
         self.folder = Path(folder or os.environ.get("PRISME_PROTOCOL") or "protocol")
         self._purpose: Mapping[str, Any] | None = None
         self._relied_on: Mapping[str, str] = {}
+        self._systems: Mapping[str, str] = {}
 
     def reading_for(
-        self, purpose: Mapping[str, Any], relied_on: Mapping[str, str] | None = None
+        self,
+        purpose: Mapping[str, Any],
+        relied_on: Mapping[str, str] | None = None,
+        systems: Mapping[str, str] | None = None,
     ) -> "Protocol":
-        """The same protocol, whose every read logs `purpose` and checks `relied_on` too."""
+        """The same protocol, whose every read logs `purpose` and checks `relied_on` too.
+
+        So it does `systems`. One that the unsealing did not fix is fixed by its first read.
+        """
         protocol = Protocol(self.folder)
         protocol._purpose = purpose
         protocol._relied_on = relied_on or {}
+        protocol._systems = systems or {}
         return protocol
 
     def read(self) -> dict[str, Any]:
         """The manifest. A folder without one is a draft."""
-        if (self.folder / MANIFEST).exists():
-            return read_json(self.folder / MANIFEST)
-        return {"frozen_at": None, "unsealed_at": None, "hashes": {}, "deviations": []}
+        draft: dict[str, Any] = {"frozen_at": None, "unsealed_at": None, "run": None}
+        draft |= {"hashes": {}, "systems": {}, "deviations": []}
+        return draft | (
+            read_json(self.folder / MANIFEST) if (self.folder / MANIFEST).exists() else {}
+        )
 
     @property
     def state(self) -> str:
@@ -66,7 +76,8 @@ class Protocol:
         lines += [
             f"{e} at {manifest[f'{e}_at']}" for e in ("frozen", "unsealed") if manifest[f"{e}_at"]
         ]
-        lines += [f"{digest[:12]}  {name}" for name, digest in manifest["hashes"].items()]
+        hashes = manifest["hashes"] | manifest["systems"]
+        lines += [f"{digest[:12]}  {name}" for name, digest in hashes.items()]
         lines += [f"deviation at {d['time']}: {d['reason']}" for d in manifest["deviations"]]
         if manifest["frozen_at"] and self.changes({}):
             lines.append("the pre-registration has changed, and no deviation records it")
@@ -74,7 +85,13 @@ class Protocol:
             lines.append(f"{len(log.read_bytes().splitlines())} reads of test data are in {log}")
         return lines
 
-    def freeze(self, hashes: Mapping[str, str]) -> None:
+    @property
+    def run(self) -> Path | None:
+        """The run folder that was frozen, if one was."""
+        relative = self.read()["run"]
+        return relative and (self.folder.resolve() / relative).resolve()
+
+    def freeze(self, hashes: Mapping[str, str], run: Path | None = None) -> None:
         """Fix the pre-registration and `hashes`. A new folder starts from the shipped draft."""
         with exclusive(self.folder, LOCK_WAIT_SECONDS):
             manifest = self.read()
@@ -87,9 +104,11 @@ class Protocol:
                 if not (self.folder / name).exists():
                     write_text(self.folder / name, (bundled("protocol") / name).read_text("utf-8"))
             frozen = {"frozen_at": _now(), "hashes": self._with_preregistration(hashes)}
+            manifest["run"] = run and os.path.relpath(run.resolve(), self.folder.resolve())
             write_json(self.folder / MANIFEST, manifest | frozen)
 
-    def unseal(self) -> None:
+    def unseal(self, systems: Mapping[str, str] | None = None) -> None:
+        """Open the test data, and fix the hashes of the `systems` that have been trained."""
         self._require_frozen("unsealing")
         with exclusive(self.folder, LOCK_WAIT_SECONDS):
             manifest = self.read()
@@ -98,7 +117,10 @@ class Protocol:
                     f"{self.folder} was already unsealed, at {manifest['unsealed_at']}"
                 )
             self._require_unchanged({})
-            write_json(self.folder / MANIFEST, manifest | {"unsealed_at": _now()})
+            write_json(
+                self.folder / MANIFEST,
+                manifest | {"unsealed_at": _now(), "systems": dict(systems or {})},
+            )
 
     def deviate(self, reason: str, hashes: Mapping[str, str]) -> list[str]:
         """Accept the present pre-registration and `hashes`, and return what changed."""
@@ -119,9 +141,9 @@ class Protocol:
         return list(changes)
 
     def accepted(self) -> dict[str, str]:
-        """The hashes of the freeze, as deviations have changed them."""
+        """The hashes of the freeze and the unsealing, as deviations have changed them."""
         manifest = self.read()
-        accepted = dict(manifest["hashes"])
+        accepted = manifest["hashes"] | manifest["systems"]
         for deviation in manifest["deviations"]:
             accepted |= deviation["hashes"]
         return accepted
@@ -143,11 +165,19 @@ class Protocol:
         """The one door to test data: refuse, or log the read along with what it will score."""
         self.require_unsealed(what)
         hashes = {what: digest, **self._relied_on}
-        self._require_unchanged(hashes)
-        entry = {"format": FORMAT, "time": _now(), "read": what, "hashes": hashes}
-        entry |= {"scored": self._purpose}
-        with exclusive(self.folder, LOCK_WAIT_SECONDS), (self.folder / ACCESS_LOG).open("a") as log:
-            log.write(json.dumps(entry) + "\n")
+        with exclusive(self.folder, LOCK_WAIT_SECONDS):
+            accepted = self.accepted()
+            new = {name: digest for name, digest in self._systems.items() if name not in accepted}
+            hashes |= {name: digest for name, digest in self._systems.items() if name in accepted}
+            self._require_unchanged(hashes)
+            if new:
+                manifest = self.read()
+                manifest["systems"] |= new
+                write_json(self.folder / MANIFEST, manifest)
+            entry = {"format": FORMAT, "time": _now(), "read": what, "hashes": hashes}
+            entry |= {"scored": self._purpose, "fixed_by_this_read": new}
+            with (self.folder / ACCESS_LOG).open("a") as log:
+                log.write(json.dumps(entry) + "\n")
 
     def _require_frozen(self, action: str) -> None:
         if self.state == "draft":

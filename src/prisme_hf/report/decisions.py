@@ -1,5 +1,6 @@
 """The pre-registered decision rules, as pure functions of measured intervals."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ..scoring.statistics import Interval
@@ -10,6 +11,11 @@ FASTER_LATENCY_RATIO = 0.80
 NON_INFERIORITY = -0.01
 PRESERVATION = 0.01
 _ROUNDING = 1e-12  # a value exactly at a threshold meets it
+# The lock hashes this text. Whoever changes how comparators are picked must change it too.
+COMPARATOR_RULE = (
+    "Each comparator is met at the setting that was best on calibration, and at the one with "
+    "PRISME's own budget and, if it has it, router. A claim must hold against both."
+)
 
 Status = Literal["supported", "null", "refuted", "withheld"]
 
@@ -51,6 +57,12 @@ def dominance(quality: Interval, latency: Interval | None) -> Decision:
     if latency.low > 1 and quality.high < -NON_INFERIORITY:
         return Decision("refuted", "the comparator is faster, at non-inferior accuracy")
     return Decision("null", "neither dominates")
+
+
+def against_all(each: Sequence[Decision]) -> Decision:
+    """One decision from those against each of a comparator's settings: the least favourable."""
+    order = ("withheld", "refuted", "null", "supported")
+    return min(each, key=lambda decision: order.index(decision.status))
 
 
 def preservation(zero_budget: float, frozen: float) -> Decision:

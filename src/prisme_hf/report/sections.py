@@ -8,6 +8,7 @@ import pandas as pd
 from ..scoring.oracles import is_oracle
 from ..scoring.statistics import seed_interval, share_interval
 from ..systems.registry import SUBJECT, spec_of
+from .decisions import COMPARATOR_RULE
 from .evidence import Condition, Evidence
 from .table import Table, number, percent
 from .verdicts import Verdict
@@ -55,8 +56,7 @@ def verdict_table(verdicts: list[Verdict]) -> Table:
         [verdict.claim, verdict.status, verdict.reason, verdict.figures] for verdict in verdicts
     ]
     note = (
-        "Pooled over the iid, template and depth regimes. A comparator has the setting that was "
-        "best on calibration, or PRISME's own budget and router if that is more accurate. "
+        f"Pooled over the iid, template and depth regimes. {COMPARATOR_RULE} "
         "H5 holds by construction, and so do the latency conditions wherever the editor is small "
         "beside the backbone. The other hypotheses' texts are not available, and get no verdict."
     )
@@ -140,7 +140,7 @@ def skills_table(evidence: Evidence) -> Table:
     """Choosing pairs apart from stopping, and what the oracles leave."""
     rows = []
     ours = {c.router: c for c in evidence.conditions if c.system == SUBJECT}
-    if "value" in ours and "value-stop" in ours and evidence.pooled:
+    if "value" in ours and "value-stop" in ours and len(evidence.select(ours["value"])):
         across, within = evidence.difference(ours["value"], ours["value-stop"])
         shown = across if len(within) > 1 else next(iter(within.values()))
         spent = " against ".join(

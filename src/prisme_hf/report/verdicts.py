@@ -1,7 +1,7 @@
 """The study's claims, each put to its rule with the run's evidence."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -32,13 +32,13 @@ def judge(evidence: Evidence) -> list[Verdict]:
     for system in dict.fromkeys(others):
         if system == SUBJECT:
             schedules = [c for c in candidates if c.router in evidence.config.evaluation.schedules]
-            theirs = _rival(evidence, ours, schedules)
+            rivals = _rivals(evidence, ours, schedules)
             name = "its best fixed schedule"
         else:
             settings = [c for c in evidence.attainable(system) if c.budget or c.router == "none"]
-            theirs = _rival(evidence, ours, settings)
+            rivals = _rivals(evidence, ours, settings)
             name = system
-        verdicts += _compare(evidence, ours, theirs, system, name)
+        verdicts += _compare(evidence, ours, rivals, system, name)
     return [*verdicts, _routing(evidence, ours), _preservation(evidence)]
 
 
@@ -71,81 +71,111 @@ def headline(evidence: Evidence, verdicts: list[Verdict]) -> list[str]:
     return lines
 
 
-def _rival(
+def _rivals(
     evidence: Evidence, ours: Condition | None, settings: list[Condition]
-) -> Condition | None:
-    """The more accurate of two settings fixed beforehand: calibration's best, and one like ours.
-
-    Calibration has no deep problems. Left to it alone, a control could get a smaller budget than
-    PRISME has, and lose for that reason only.
-    """
+) -> list[Condition]:
+    """`COMPARATOR_RULE`'s two settings, which may be one and the same."""
     as_deep = [c for c in settings if ours and c.budget == ours.budget]
     alike = [c for c in as_deep if ours and c.router == ours.router] or as_deep
-    named = filter(None, (evidence.best(settings), evidence.best(alike)))
-    return max(named, key=lambda c: evidence.select(c)["correct"].mean(), default=None)
+    return list(dict.fromkeys(filter(None, (evidence.best(settings), evidence.best(alike)))))
 
 
 def _compare(
-    evidence: Evidence, ours: Condition | None, theirs: Condition | None, system: str, name: str
+    evidence: Evidence, ours: Condition | None, rivals: list[Condition], system: str, name: str
 ) -> list[Verdict]:
     rules = {
         f"Meaningful effect over {name}": decisions.meaningful_effect,
         f"Dominates {name}": decisions.dominance,
     }
     gap = evidence.gap(SUBJECT) or evidence.gap(system)
-    if gap or not (ours and theirs and evidence.pooled):
+    if gap or not (ours and rivals and evidence.pooled):
         reason = gap or "nothing to compare was chosen on `calibration`"
         return [Verdict(claim, "withheld", reason, comparator=system) for claim in rules]
+    meetings = sorted((_meet(evidence, ours, r) for r in rivals), key=lambda m: m.quality.mean)
+    verdicts = []
+    for claim, rule in rules.items():
+        each = [(meeting, rule(meeting.quality, meeting.latency)) for meeting in meetings]
+        figures = "; ".join(f"{m.figures}: {d.status}" if each[1:] else m.figures for m, d in each)
+        # The numbers are those against the more accurate setting, and then against each.
+        numbers = meetings[0].numbers | {"settings": [m.numbers | d._asdict() for m, d in each]}
+        decision = decisions.against_all([decision for _, decision in each])
+        verdicts.append(Verdict(claim, *decision, figures, system, numbers))
+    return verdicts
+
+
+class _Meeting(NamedTuple):
+    quality: Interval
+    latency: Interval | None
+    figures: str
+    numbers: dict[str, Any]
+
+
+def _meet(evidence: Evidence, ours: Condition, theirs: Condition) -> _Meeting:
     quality, within = evidence.difference(ours, theirs)
+    with_items = evidence.crossed_difference(ours, theirs)
     latency = evidence.latency_ratio(ours, theirs)
-    shown = quality.format(100) if len(within) > 1 else next(iter(within.values())).format(100)
-    figures = f"{ours} minus {theirs}: {shown} points{'' if len(within) > 1 else ' over items'}" + (
-        f", at {latency.mean:.2f}x its latency" if latency else ""
-    )
+    figures = f"{ours} minus {theirs}: "
+    if len(within) > 1 and with_items:
+        figures += f"{quality.format(100)} points ({with_items.format(100)} with new items too)"
+    else:
+        figures += f"{next(iter(within.values())).format(100)} points over items"
+    figures += f", at {latency.mean:.2f}x its latency" if latency else ""
     numbers = {
+        "setting": theirs._asdict(),
         "quality": asdict(quality),
+        "seeds_and_items": with_items and asdict(with_items),
         "within_seed": [asdict(interval) for interval in within.values()],
         "latency_ratio": latency and asdict(latency),
     }
-    return [
-        Verdict(claim, *rule(quality, latency), figures, system, numbers)
-        for claim, rule in rules.items()
-    ]
+    return _Meeting(quality, latency, figures, numbers)
 
 
 def _routing(evidence: Evidence, ours: Condition | None) -> Verdict:
+    """Decided on answer tokens, since skipping an easy stop token is no sign of good routing."""
     claim = "H3: learned routing beats schedules"
-    records = evidence.records(SUBJECT)
-    if (gap := evidence.gap(SUBJECT)) or not (
-        records and ours and ours.router == "value" and evidence.pooled
-    ):
+    if (gap := evidence.gap(SUBJECT)) or not (ours and ours.router == "value" and evidence.pooled):
         return Verdict(claim, "withheld", gap or "the value router was not scored")
-    operations = Operations(**records[0]["operations"])
-    routers = evidence.config.evaluation.schedules
+    if not len(evidence.select(ours, ["calibration"])):
+        return Verdict(claim, "withheld", "no schedule was chosen on `calibration`")
+    figures, with_stop = _against_schedules(evidence, ours, with_stop=True)
+    figures = f"with the stop token, {figures}"
+    numbers = {"loss": asdict(with_stop)}
+    if evidence.select(ours)["loss_without_stop"].isna().any():
+        reason = "these predictions lack the loss on answer tokens; delete them and score again"
+        return Verdict(claim, "withheld", reason, figures, numbers=numbers)
+    deciding, loss = _against_schedules(evidence, ours, with_stop=False)
+    figures = f"loss on answer tokens at matched operations, {deciding}; {figures}"
+    numbers["loss_without_stop"] = asdict(loss)
+    return Verdict(claim, *decisions.routing(loss), figures, numbers=numbers)
+
+
+def _against_schedules(
+    evidence: Evidence, ours: Condition, with_stop: bool
+) -> tuple[str, Interval]:
+    """The controller's loss less that of the schedule which did best on `calibration`."""
+    operations = Operations(**evidence.records(SUBJECT)[0]["operations"])
+    column = "loss" if with_stop else "loss_without_stop"
 
     def excess_loss(router: str, splits: list[str] | None) -> list[float]:
-        """Per seed: the controller's loss, less that of a mix of budgets with its mean cost."""
+        """Per seed, against a mix of budgets with the controller's mean cost."""
         ladder = [c for c in evidence.attainable(SUBJECT) if c.router == router or c.budget == 0]
         ladder.sort(key=lambda condition: condition.budget)
         costs = [operations.extra(router, c.budget, c.budget) for c in ladder]
         losses = pd.concat(
-            [evidence.select(c, splits).groupby("seed")["loss"].mean() for c in ladder], axis=1
+            [evidence.select(c, splits).groupby("seed")[column].mean() for c in ladder], axis=1
         )
         excess = []
         for seed, own in evidence.select(ours, splits).groupby("seed"):
-            actions = (own["actions"].sum() + own["stop_actions"].sum()) / (
-                own["tokens"].sum() + own["stop_actions"].count()
-            )
-            cost = operations.extra(ours.router, ours.budget, actions)
-            excess.append(float(own["loss"].mean() - np.interp(cost, costs, losses.loc[seed])))
+            actions = own["actions"].sum() + with_stop * own["stop_actions"].sum()
+            tokens = own["tokens"].sum() + with_stop * own["stop_actions"].count()
+            cost = operations.extra(ours.router, ours.budget, actions / max(1, tokens))
+            excess.append(float(own[column].mean() - np.interp(cost, costs, losses.loc[seed])))
         return excess
 
-    if not len(evidence.select(ours, ["calibration"])):
-        return Verdict(claim, "withheld", "no schedule was chosen on `calibration`")
+    routers = evidence.config.evaluation.schedules
     rival = max(routers, key=lambda router: np.mean(excess_loss(router, ["calibration"])))
     loss = seed_interval(excess_loss(rival, None))
-    figures = f"answer loss, {ours} minus {rival} at matched operations: {loss.format(digits=4)}"
-    return Verdict(claim, *decisions.routing(loss), figures, numbers={"loss": asdict(loss)})
+    return f"{ours} minus {rival}: {loss.format(digits=4)}", loss
 
 
 def _preservation(evidence: Evidence) -> Verdict:

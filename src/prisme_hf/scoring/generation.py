@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..data.examples import Example
@@ -96,8 +97,8 @@ def _predict_batch(
 
 def _answer_losses(
     texts: Texts, answers: Iterable[list[int]], readers: Sequence[Reader]
-) -> list[list[float]]:
-    """Each reader's mean loss on each reference answer."""
+) -> list[Sequence[Tensor]]:
+    """Each reader's loss on each token of each reference answer."""
     targets = pad_sequence([torch.tensor(answer) for answer in answers], True, -1).to(
         texts.lm.device
     )
@@ -112,7 +113,7 @@ def _answer_losses(
     for editor, dial in readers:
         edited, _ = texts.edited(editor, dial, rows, columns, hidden)
         losses, _ = score_tokens(texts.lm, edited, targets[real])
-        by_reader.append([float(row.mean()) for row in losses.cpu().split(real.sum(1).tolist())])
+        by_reader.append(losses.cpu().split(real.sum(1).tolist()))
     return by_reader
 
 
@@ -153,8 +154,9 @@ def _add_tokens(texts: Texts, reader: Reader, answers: Sequence[_Generated]) -> 
 
 
 def _prediction(
-    system: System, example: Example, generated: _Generated | None, loss: float
+    system: System, example: Example, generated: _Generated | None, losses: Tensor
 ) -> Prediction:
+    loss = float(losses.mean())
     if generated is None:
         return Prediction(example.id, None, None, None, loss)
     prompting = system.prompting
@@ -172,4 +174,5 @@ def _prediction(
         actions=sum(generated.actions[:count]),
         stop_actions=generated.actions[-1] if stopped else None,
         cut_short=not stopped,
+        loss_without_stop=float(losses[:-1].mean()) if len(losses) > 1 else None,
     )

@@ -21,6 +21,7 @@ class Prediction:
     actions: int = 0  # spent on those
     stop_actions: int | None = None  # spent on the stop token; None if none came
     cut_short: bool = False
+    loss_without_stop: float | None = None
 
     @property
     def correct(self) -> bool:

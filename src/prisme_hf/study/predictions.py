@@ -63,7 +63,9 @@ def read_predictions(run: Run) -> pd.DataFrame:
     if not frames:
         raise PrismeError(f"{run.folder} holds no predictions yet; run `--stage eval` first")
     # Columns that some systems leave empty would otherwise hold objects.
-    return pd.concat(frames, ignore_index=True).astype({"loss": float, "stop_actions": float})
+    numbers = dict.fromkeys(["loss", "stop_actions", "loss_without_stop"], float)
+    frame = pd.concat(frames, ignore_index=True)
+    return frame.reindex(columns=frame.columns.union(numbers, sort=False)).astype(numbers)
 
 
 def _with_metrics(path: Path) -> pd.DataFrame:

@@ -6,11 +6,12 @@ from ..report.evidence import Evidence
 from ..scoring.oracles import is_oracle
 from ..storage import read_json, write_json, write_text
 from .folder import SCORES, Run
+from .lock import protocol_of
 from .predictions import read_predictions
 
 
 def write_report(run: Run, protocol: Protocol | None = None) -> Report:
-    report = build_report(_evidence(run), protocol or Protocol())
+    report = build_report(_evidence(run), protocol_of(run, protocol or Protocol()))
     for name, text in report.files.items():
         write_text(run.folder / name, text)
     write_json(run.folder / "results.json", report.results)

@@ -18,7 +18,7 @@ from ..scoring.system import System
 from ..storage import write_json
 from ..systems.registry import Job
 from .folder import Run
-from .lock import protocol_for
+from .lock import protocol_for, remember
 from .predictions import store_metrics, store_predictions
 
 
@@ -52,9 +52,11 @@ def score_systems(run: Run, jobs: Sequence[Job], protocol: Protocol | None = Non
         systems = {job: open_system(run, job, backbone) for job in wanted}
         # Each system's reads of test data are logged apart, with its own hashes.
         gates = {
-            job: protocol and protocol_for(protocol, run.config, system, str(job))
+            job: protocol and protocol_for(protocol, run, system, str(job), job)
             for job, system in systems.items()
         }
+        if protocol:
+            on_first_rank(partial(remember, run, protocol))
         for split in splits:
             if pending[split]:
                 examples = [read_split(run, split, gates[job]) for job in pending[split]][-1]

@@ -22,7 +22,7 @@ from ..scoring.prediction import Prediction, Predictions, summarise
 from ..scoring.system import LADDER, Dial, System
 from ..storage import read_json
 from ..study.folder import TRAINING, Run
-from ..study.lock import protocol_for
+from ..study.lock import protocol_for, remember
 from ..study.predictions import import_predictions, store_metrics, store_predictions
 from ..study.score import read_split
 from ..systems.registry import SUBJECT, Job
@@ -122,8 +122,12 @@ class Evaluation:
         protocol = Protocol(self.protocol)
         if self._is_sealed(split):
             scored = Path(self.source) if self._is_file else self._system
-            config = self._run.config if self._run else None
-            protocol = protocol_for(protocol, config, scored, str(self._job))
+            run = self._run
+            folder = Path(self.source).resolve()
+            own = [job for job in run.jobs if run.model(job).resolve() == folder] if run else []
+            if run and self.into:
+                on_first_rank(partial(remember, run, protocol))
+            protocol = protocol_for(protocol, run, scored, str(self._job), own[0] if own else None)
         if self._run:
             return read_split(self._run, split, protocol)
         items = on_first_rank(lambda: load_suite(split, protocol=protocol).to_list())

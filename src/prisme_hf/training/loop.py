@@ -158,8 +158,10 @@ def _accelerator(job: TrainingJob) -> Accelerator:
 
     So another trainer's setting neither conflicts with `job.precision` nor overrides it.
     """
-    world()  # connects the ranks
-    accelerator = Accelerator(log_with=list(job.trackers) or None, project_dir=job.folder)
+    is_cpu = world().device.type == "cpu"
+    accelerator = Accelerator(
+        cpu=is_cpu, log_with=list(job.trackers) or None, project_dir=job.folder
+    )
     accelerator.native_amp = False
     accelerator.scaler = None
     return accelerator

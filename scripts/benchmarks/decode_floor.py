@@ -12,9 +12,16 @@ from torch import Tensor, nn
 from prisme_hf import PrismeForCausalLM
 
 ROUNDS = 100
-ONCE_A_TOKEN = ("note_token", "note_hidden", "key", "context_notes", "context_hidden", "write")
-IN_EACH_ACTION = ("read_total", "read_slots", "query", "match", "gate", "mix_notes")
-IN_EACH_ACTION += ("expand", "contract")
+ONCE_A_TOKEN = ("reader", "relevance", "write")
+IN_EACH_ACTION = (
+    "read_total",
+    "read_slots",
+    "query",
+    "match",
+    "gate",
+    "mix_values",
+    "feed_forward",
+)
 
 
 def block(*modules: nn.Module) -> Tensor:

@@ -26,6 +26,13 @@ class Tokens(NamedTuple):
         return editor.memorise(vectors, self.features, self.real, self.starts, earlier)
 
 
+class Share(NamedTuple):
+    """One adapter's rows of a batch that several share."""
+
+    adapter: str
+    rows: list[int]
+
+
 class EditorCache(DynamicLayer):
     """`memory` holds the tokens noted so far, and `waiting` the later ones.
 
@@ -39,19 +46,19 @@ class EditorCache(DynamicLayer):
     waiting: Tokens | None
     _is_one_text: bool | None
 
-    def __init__(self, adapter: str = "") -> None:
+    def __init__(self, share: Share | None = None) -> None:
         super().__init__()
-        self.adapter = adapter  # where several share one batch
+        self.share = share
         self.is_initialized = True
         self.reset()
 
     @classmethod
-    def within(cls, cache: Cache, past_length: int, adapter: str) -> "EditorCache":
+    def within(cls, cache: Cache, past_length: int, share: Share | None) -> "EditorCache":
         """The editor's layer of `cache`, which is added after the backbone's on first use."""
         ours = (layer for layer in reversed(cache.layers) if isinstance(layer, cls))
-        layer = next((layer for layer in ours if layer.adapter == adapter), None)
+        layer = next((layer for layer in ours if layer.share == share), None)
         if layer is None:
-            cache.layers.append(layer := cls(adapter))
+            cache.layers.append(layer := cls(share))
         if (seen := layer.get_seq_length()) != past_length:
             raise ValueError(
                 f"this cache holds {past_length} tokens, but the editor has seen {seen}: "
@@ -106,12 +113,24 @@ class EditorCache(DynamicLayer):
         self.waiting = Tokens(*(p[:, : kept - noted] for p in waiting)) if kept > noted else None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
+        if self.share:  # a beam's parent has the same prompt, and so the same adapter
+            rows = torch.tensor(self.share.rows, device=beam_idx.device)
+            beam_idx = torch.searchsorted(rows, beam_idx[rows].long())
         self._map(lambda tensor: tensor[beam_idx.to(tensor.device)])
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self._map(lambda tensor: tensor[indices])
+        own: Tensor | list[int] = indices
+        if self.share:
+            adapter, rows = self.share
+            chosen = torch.as_tensor(indices).tolist()
+            own = [rows.index(row) for row in chosen if row in rows]
+            self.share = Share(adapter, [at for at, row in enumerate(chosen) if row in rows])
+        self._map(lambda tensor: tensor[own])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.share:
+            rows = [row * repeats + copy for row in self.share.rows for copy in range(repeats)]
+            self.share = self.share._replace(rows=rows)
         self._map(lambda tensor: tensor.repeat_interleave(repeats, 0))
 
     def offload(self) -> None:

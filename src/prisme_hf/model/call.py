@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .cache import Tokens
+from .cache import Share, Tokens
 from .features import Features
 
 
@@ -18,18 +18,30 @@ class Call(NamedTuple):
     positions: Tensor | None
     logits_to_keep: int | Tensor
     is_generated: bool = False  # the one new token is, so it is real and goes on with its text
-    adapter: str = ""  # where several share the batch: this one, and its rows, [batch, 1]
-    rows: Tensor | None = None
+    share: Share | None = None
+
+    def of_rows(self, adapter: str, rows: list[int]) -> "Call":
+        """One adapter's part of a batch that several share."""
+        positions = self._text_positions()
+        kept = self.logits_to_keep
+        return Call(
+            self.ids[rows],
+            self.hidden[rows],
+            lambda taps: self.features(taps)[rows],
+            None if self.mask is None else self._plain_mask()[rows],
+            None if positions is None else positions.expand_as(self.ids)[rows],
+            kept[rows] if isinstance(kept, Tensor) and kept.ndim == 2 else kept,
+            self.is_generated,
+            Share(adapter, rows),
+        )
 
     def tokens(self, taps: int) -> Tokens:
         hidden = self.hidden
-        positions = self.positions
+        positions = self._text_positions()
         if self.mask is None:
             real = torch.ones(hidden.shape[:2], dtype=torch.bool, device=hidden.device)
         else:
             real = self._plain_mask()[:, -hidden.shape[1] :].to(hidden.device, torch.bool)
-        if positions is not None and positions.ndim == 3:
-            positions = positions[0]  # a multimodal model has further axes, for images
         starts = torch.zeros_like(real) if positions is None else (positions == 0).expand_as(real)
         ids = self.ids.to(hidden.device)
         return Tokens(ids, self.features(taps), real, starts.to(hidden.device))
@@ -42,6 +54,11 @@ class Call(NamedTuple):
             (self.mask is None or bool(self._plain_mask()[0, -1]))
             and (self.positions is None or bool(self.positions.all()))
         )
+
+    def _text_positions(self) -> Tensor | None:
+        """A multimodal model has further axes, for images."""
+        positions = self.positions
+        return positions[0] if positions is not None and positions.ndim == 3 else positions
 
     def _plain_mask(self) -> Tensor:
         if not isinstance(self.mask, Tensor) or self.mask.ndim != 2:

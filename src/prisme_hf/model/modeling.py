@@ -97,6 +97,9 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         """Trainers that apply the head themselves call this, so it returns edited states."""
         return _EditedDecoder(self.prisme_parts())
 
+    def get_decoder(self) -> nn.Module:
+        return self.base_model
+
     def get_input_embeddings(self) -> nn.Module:
         return self.backbone.get_input_embeddings()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache as memoised
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -187,22 +188,25 @@ def refuse_continuous_batching(self: Any, *_: Any, **__: Any) -> None:
 def _edit_rows(
     parts: Parts, cache: Cache | None, past_length: int | Tensor, call: Call, *dial: Any
 ) -> tuple[Tensor, Tensor]:
-    """Each editor notes every row, so that beams can reorder its cache, and thinks in its own."""
+    """Each editor sees only its own rows, which beams and samples never leave."""
     assert isinstance(parts.editor, RowEditors)
     names, editors = parts.editor
     hidden = call.hidden
     copies, left_over = divmod(len(hidden), len(names))  # beams and samples repeat a prompt
     if left_over:
         raise ValueError(f"adapter_names has {len(names)} names for {len(hidden)} rows")
-    actions = torch.zeros_like(wanted_positions(hidden, call.logits_to_keep))
+    wanted = wanted_positions(hidden, call.logits_to_keep)
+    actions = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
+    call = call._replace(features=memoised(call.features))
     for name, editor in editors.items():
-        is_own = torch.tensor([each == name for each in names], device=hidden.device)
-        rows = is_own.repeat_interleave(copies)[:, None]
-        own = call._replace(adapter=name, rows=rows)
+        rows = [row for row in range(len(hidden)) if names[row // copies] == name]
+        own = call.of_rows(name, rows)
         edited, taken = _edit(replace(parts, editor=editor), cache, past_length, own, *dial)
-        hidden = edited.where(rows[..., None], hidden)
-        actions = actions + taken
-    return hidden, actions
+        at = torch.tensor(rows, device=hidden.device)
+        hidden = hidden.index_copy(0, at, edited)
+        places = wanted_positions(edited, own.logits_to_keep)
+        actions[at] = actions[at].put(places, taken)
+    return hidden, actions.take(wanted)
 
 
 @torch.compiler.disable  # how many tokens act depends on the data
@@ -220,7 +224,7 @@ def _edit(
     assert isinstance(editor, Editor)
     head_rows = parts.lm.get_output_embeddings().weight.detach()
     router, budget = _read_dial(editor, partial(logits_of, parts.lm), budget, router_name, hidden)
-    layer = None if cache is None else EditorCache.within(cache, past_length, call.adapter)
+    layer = None if cache is None else EditorCache.within(cache, past_length, call.share)
     if budget and layer and call.is_decoding_step() and can_step(editor, layer):
         token = head_rows[call.ids.flatten().to(head_rows.device)].to(hidden.device)
         step = parts.think_step(router, budget, layer.memory, token, call.features(editor.taps)[0])
@@ -242,7 +246,7 @@ def _edit(
             if layer
             else tokens.memorised(editor, head_rows)
         )
-        real = (tokens.real if call.rows is None else tokens.real & call.rows).flatten()
+        real = tokens.real.flatten()
         flat = hidden.flatten(0, 1)
         at = (torch.zeros_like(real).index_fill_(0, wanted.flatten(), True) & real).nonzero()[:, 0]
         rows = at // hidden.shape[1]

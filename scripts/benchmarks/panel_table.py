@@ -26,7 +26,7 @@ CONDITIONS = {
     "`lora-tuned`": LORA,
 }
 DIFFERENCES = {
-    **{f"budget {n} minus LoRA": (("prisme", "uniform", n), LORA) for n in (1, 2, 4, 8)},
+    "budget 1 minus LoRA": (("prisme", "uniform", 1), LORA),
     "controller minus LoRA": (DEFAULT, LORA),
     "controller minus five examples": (DEFAULT, FIVE_SHOT),
 }
@@ -35,8 +35,34 @@ _NOTABLE_SHARE = 0.1  # of items that repeat a training wording, for the rest to
 Condition = tuple[str, str, int]
 
 
+def read_tasks(folder: Path) -> dict[str, dict[str, Any]]:
+    return {path.stem: read_json(path) for path in sorted(folder.glob("*.json"))}
+
+
+def by_seed(task: dict[str, Any], split: str, condition: Condition) -> list[dict[str, Any]]:
+    system, *dial = condition
+    rows = (row for seed in task["systems"].get(system, ()) for row in seed["scores"])
+    return [row for row in rows if [row["split"], row["router"], row["budget"]] == [split, *dial]]
+
+
+def timed_costs(task: dict[str, Any]) -> tuple[float, float]:
+    """The core-seconds of PRISME, as the mean over its seeds, and of LoRA, at their timed paces."""
+    timed = task["timed"]
+    editor = timed["states"] + timed["ordinary_text"]
+    editor += fmean(
+        timed["editor_per_token"] * stages["B"]["tokens"]
+        + stages["C"]["core_seconds"]
+        + stages["D"]["core_seconds"]
+        for stages in (seed["stages"] for seed in task["systems"]["prisme"])
+    )
+    stage = task["systems"][LORA[0]][0]["stages"]["B"]
+    return editor, timed["lora_per_token"] * stage["tokens"] * stage["best"]["step"] / stage[
+        "steps"
+    ]
+
+
 def panel_tables(folder: Path) -> str:
-    tasks = {path.stem: read_json(path) for path in sorted(folder.glob("*.json"))}
+    tasks = read_tasks(folder)
     scores = {}
     for name, task in tasks.items():
         for number, (split, marks) in enumerate(task["new_wording"].items()):
@@ -64,17 +90,10 @@ def _harms(task: dict[str, Any]) -> dict[str, str]:
 
 
 def _scores(task: dict[str, Any], split: str, items: NDArray[np.bool_]) -> dict[str, str]:
-    def by_seed(condition: Condition) -> list[dict[str, Any]]:
-        system, *dial = condition
-        rows = (row for seed in task["systems"].get(system, ()) for row in seed["scores"])
-        return [
-            row for row in rows if [row["split"], row["router"], row["budget"]] == [split, *dial]
-        ]
-
     correct = {
         condition: np.stack([_flags(row["correct"])[items] for row in rows])
         for condition in CONDITIONS.values()
-        if (rows := by_seed(condition))
+        if (rows := by_seed(task, split, condition))
     }
     column = {"items": str(items.sum())}
     column |= {k: f"{100 * correct[c].mean():.1f}" for k, c in CONDITIONS.items() if c in correct}
@@ -82,7 +101,11 @@ def _scores(task: dict[str, Any], split: str, items: NDArray[np.bool_]) -> dict[
         if theirs in correct:
             column[name] = crossed_interval(correct[ours], correct[theirs]).format(100)
     if items.all():
-        column["controller's actions"] = f"{fmean(r['mean_actions'] for r in by_seed(DEFAULT)):.1f}"
+        actions = fmean(row["mean_actions"] for row in by_seed(task, split, DEFAULT))
+        column["controller's actions"] = f"{actions:.1f}"
+        for name in ("frozen", "PRISME, controller", "`lora-tuned`"):
+            if rows := by_seed(task, split, CONDITIONS[name]):
+                column[f"answer loss: {name}"] = f"{fmean(row['loss'] for row in rows):.3f}"
     return column
 
 
@@ -105,11 +128,8 @@ def _costs(task: dict[str, Any]) -> dict[str, str]:
         "LoRA: rate chosen": f"{stage['learning_rate']:g}",
         "LoRA: step kept": f"{stage['best']['step']} of {stage['steps']}",
     }
-    if timed := task.get("timed"):
-        stages = ours["stages"]
-        editor = timed["states"] + timed["editor_per_token"] * stages["B"]["tokens"]
-        editor += timed["ordinary_text"] + stages["C"]["core_seconds"] + stages["D"]["core_seconds"]
-        rival = timed["lora_per_token"] * stage["tokens"] * stage["best"]["step"] / stage["steps"]
+    if "timed" in task:
+        editor, rival = timed_costs(task)
         column |= {
             "timed: PRISME's core-seconds": f"{editor:,.0f}",
             "timed: LoRA's core-seconds": f"{rival:,.0f}",

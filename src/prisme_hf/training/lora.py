@@ -30,7 +30,7 @@ def lora_of_rank(lm: PreTrainedModel, rank: int) -> PeftModel:
 
 def lora_of_size(lm: PreTrainedModel, parameters: int) -> PeftModel:
     """LoRA on every linear layer of the decoder, with ranks that add up to `parameters`."""
-    costs = {name: sum(layer.weight.shape) for name, layer in _linear_layers(lm).items()}
+    costs = {name: _cost_of_a_rank(layer) for name, layer in _linear_layers(lm).items()}
     rank, left = divmod(parameters, sum(costs.values()))
     ranks = dict.fromkeys(costs, rank)
     for name in sorted(costs, key=lambda name: -costs[name]):
@@ -88,6 +88,13 @@ def train_at_best_rate(
 def without_casts(lm: PreTrainedModel) -> AbstractContextManager[None]:
     """In bfloat16 autocast gives each product its dtype, so PEFT's own casts would be wasted."""
     return disable_input_dtype_casting(lm, lm.dtype == torch.bfloat16)
+
+
+def _cost_of_a_rank(layer: Any) -> int:
+    """Not from the weight's shape, which a quantised layer has packed."""
+    return (
+        layer.nx + layer.nf if isinstance(layer, Conv1D) else layer.in_features + layer.out_features
+    )
 
 
 def _linear_layers(lm: PreTrainedModel) -> dict[str, Any]:

@@ -120,7 +120,7 @@ def test_fit_learns_compares_and_is_used_by_every_command(prisme, base, tmp_path
     assert "240 training, 30 held-out, 30 calibration" in outcome.err
     assert "<|endoftext|>]]" in outcome.err
     assert "lora trails PRISME" in outcome.out and "core-seconds" in outcome.out
-    assert "text that the backbone wrote" in outcome.out
+    assert "text that the backbone wrote" in " ".join(outcome.out.split())
     fell_back = stored(out / "adapter_config.json")["value_actions"] > 0
     assert ("fixed budget" in outcome.out) == fell_back
     bare, *_, forced, dialled, _ = stored(out / "results.json")["cross_entropy"]

@@ -84,7 +84,7 @@ class Echo(nn.Module):
 
     def forward(self, mentions: Tensor, codes: Tensor, span: Span) -> Tensor:
         """The new tokens' echoes, from every column's `mentions` and `codes`."""
-        by_head = mentions.unflatten(-1, (ECHO_HEADS, -1)).transpose(1, 2)
+        by_head = torch.unflatten(mentions, -1, (ECHO_HEADS, -1)).transpose(1, 2)
         forget, role, values = by_head.split([1, 1, ECHO_SIZE], -1)
         cosine = codes[:, codes.shape[1] - len(span.distance) :] @ codes.mT
         same = ((cosine - SAME_FROM) / (SAME_FULLY - SAME_FROM)).clamp(0, 1)
@@ -126,7 +126,7 @@ class Attention(nn.Module):
         return state + self.feed_forward(state), own
 
     def _by_head(self, vectors: Tensor) -> Tensor:
-        return vectors.unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+        return torch.unflatten(vectors, -1, (-1, self.head_size)).transpose(1, 2)
 
 
 class Ladder(nn.Module):

@@ -113,7 +113,7 @@ class Reader(nn.Module):
         before = earlier or self.ladder.no_rungs(inputs)
         contexts, rungs = self.ladder(inputs, every_code, positions, before)
         keys, values = self.key_and_value(norm(contexts)).chunk(2, -1)
-        keys = norm(keys.unflatten(-1, (self.settings.heads, -1))).flatten(2)
+        keys = norm(torch.unflatten(keys, -1, (self.settings.heads, -1))).flatten(2)
         notes = torch.cat([values, codes], -1)
         return LadderMemory(positions, keys, notes, **vars(rungs), contexts=contexts)
 

@@ -3,6 +3,7 @@
 import ast
 import re
 import shlex
+from importlib import import_module
 
 import pytest
 from support import ROOT, SMALL_SUITE, copy_task, finish, flags_of, start, write_jsonl
@@ -89,3 +90,19 @@ def test_commands_and_links_exist(page):
 def test_the_method_page_lists_every_setting():
     page = (ROOT / "docs/method.md").read_text()
     assert [name for name in SETTING_NAMES if f"`{name}" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("module", "function", "results", "page"),
+    [
+        ("panel_table", "panel_tables", "panel", "results.md"),
+        ("ablations", "table", "ablations", "method.md"),
+    ],
+)
+def test_the_manuals_tables_are_those_of_the_stored_results(
+    module, function, results, page, monkeypatch
+):
+    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
+    tables = getattr(import_module(module), function)(ROOT / "results" / results).split("\n\n")
+    text = (ROOT / "docs" / page).read_text()
+    assert tables and all(table.count("\n") > 3 and table in text for table in tables)

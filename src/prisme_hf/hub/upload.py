@@ -40,7 +40,7 @@ def upload(files: Files, repo_id: str, repo_type: str, private: bool, token: str
     operations: list[Any] = [CommitOperationAdd(name, content) for name, content in files.items()]
     try:
         repo = api.create_repo(repo_id, repo_type=repo_type, private=private or None, exist_ok=True)
-        found = api.repo_info(repo.repo_id, repo_type=repo_type)
+        found: Any = api.repo_info(repo.repo_id, repo_type=repo_type)
         if private and not found.private:
             raise PrismeError(
                 f"{repo.repo_id} exists and is public; make it private on the Hub first"

@@ -298,6 +298,8 @@ def eval(
     ).rows()
     store_json(json, {"rows": rows})
     show(scores_table(rows))
+    if run:
+        show(f"The predictions are in {run}. Next: prisme report {shlex.quote(str(run))}")
 
 
 def publish(
@@ -330,3 +332,5 @@ def publish(
             dry_run=out,
         )
     )
+    if dry_run:
+        show("Next: look through those files, then repeat this without --dry-run and --out")

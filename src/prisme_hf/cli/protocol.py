@@ -1,5 +1,6 @@
 """`prisme protocol`: the lock on test data."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -38,6 +39,8 @@ def freeze(
     seal = Protocol(protocol)
     seal.freeze(study_hashes(seal, config, overrides or ()), run_folder(config))
     status(protocol)
+    command = ["prisme", "protocol", "unseal", "--protocol", str(seal.folder)]
+    show(f"Next, once all is trained: {shlex.join(command)}")
 
 
 @app.command()
@@ -54,6 +57,8 @@ def unseal(
     folder = run or seal.run
     seal.unseal(system_hashes(Run.open(folder)) if folder else {})
     status(protocol)
+    command = ["prisme", "run", str(folder or "RUN"), "--test", "--protocol", str(seal.folder)]
+    show(f"Next: {shlex.join(command)}")
 
 
 @app.command()

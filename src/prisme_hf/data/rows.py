@@ -75,6 +75,12 @@ class TokenRows:
             order = order[size:]
         return groups
 
+    def sample(self, tokens: int, max_tokens: int) -> list[Indices]:
+        """Random rows of about `tokens` in all, always the same ones, in groups by length."""
+        order = np.random.default_rng(0).permutation(len(self))
+        chosen = order[: 1 + np.searchsorted(self.lengths[order].cumsum(), tokens)]
+        return [chosen[group] for group in self[chosen].by_length(max_tokens)]
+
     def batch(self, rows: Indices) -> "Batch":
         lengths = self.lengths[rows, None] - 1  # the last token is a target only
         columns = np.arange(lengths.max() + 1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 # Relevance is the log-odds that a token is the task's. Doubt leaves the gate open.
 SHUT_BELOW = -1.5
-_OPEN_ABOVE = 0.0
+OPEN_ABOVE = 0.0
 
 
 def gated(shift: Tensor, relevance: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def gated(shift: Tensor, relevance: Tensor) -> Tensor:
 
 
 def _openness(relevance: Tensor) -> Tensor:
-    return ((relevance[:, None] - SHUT_BELOW) / (_OPEN_ABOVE - SHUT_BELOW)).clamp(0, 1)
+    return ((relevance[:, None] - SHUT_BELOW) / (OPEN_ABOVE - SHUT_BELOW)).clamp(0, 1)
 
 
 class _OpensUnderTraining(torch.autograd.Function):
@@ -35,4 +35,4 @@ class _OpensUnderTraining(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         (relevance,) = ctx.saved_tensors
-        return gradient, -gradient.norm(dim=-1) * (relevance < _OPEN_ABOVE)
+        return gradient, -gradient.norm(dim=-1) * (relevance < OPEN_ABOVE)

@@ -19,6 +19,7 @@ from ..training.calibration import calibrate
 from ..training.clock import Clock
 from ..training.control import ControllerObjective
 from ..training.editing import EditorObjective
+from ..training.gating import finish_gate
 from ..training.loop import train
 from ..training.sharding import load_sharded
 from ..training.states import StateStore
@@ -154,6 +155,8 @@ class Prisme(SystemSpec):
             model, stream, sources, stores.get("validation"), stores.get("ordinary")
         )
         stage = train(objective, recipe, setup.job.part("B"))
+        if "ordinary" in stores:
+            finish_gate(model, stores["examples"], stores["ordinary"])
         return {"states": cost | {"complete": True}, "B": stage}
 
     def _calibrate(

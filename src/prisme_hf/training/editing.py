@@ -174,14 +174,11 @@ class EditorObjective(Objective):
     @torch.no_grad()
     def _centre(self, store: StateStore) -> None:
         (lm,) = self.frozen
-        rows = store.rows
-        order = np.random.default_rng(0).permutation(len(rows))
         size = _CENTRING_TOKENS // self.editor.taps
-        sample = order[: 1 + np.searchsorted(rows.lengths[order].cumsum(), size)]
         ids = []
         features = []
-        for group in rows[sample].by_length(self.stream.recipe.micro_tokens):
-            batch = rows.batch(sample[group]).to(lm.device)
+        for group in store.rows.sample(size, self.stream.recipe.micro_tokens):
+            batch = store.rows.batch(group).to(lm.device)
             ids.append(batch.input_ids[batch.mask])
             features.append(store[batch][batch.mask])
         self.editor.centre(lm.get_output_embeddings().weight, torch.cat(ids), torch.cat(features))

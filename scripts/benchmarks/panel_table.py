@@ -66,7 +66,7 @@ def panel_tables(folder: Path) -> str:
     scores = {}
     for name, task in tasks.items():
         for number, (split, marks) in enumerate(task["new_wording"].items()):
-            is_new = _flags(marks)
+            is_new = digits_as_flags(marks)
             title = f"`{name}/{split}`" if number else f"`{name}`"
             scores[title] = _scores(task, split, np.ones_like(is_new))
             if _NOTABLE_SHARE <= 1 - is_new.mean() < 1:
@@ -91,7 +91,7 @@ def _harms(task: dict[str, Any]) -> dict[str, str]:
 
 def _scores(task: dict[str, Any], split: str, items: NDArray[np.bool_]) -> dict[str, str]:
     correct = {
-        condition: np.stack([_flags(row["correct"])[items] for row in rows])
+        condition: np.stack([digits_as_flags(row["correct"])[items] for row in rows])
         for condition in CONDITIONS.values()
         if (rows := by_seed(task, split, condition))
     }
@@ -144,7 +144,7 @@ def _passes(seed: dict[str, Any]) -> str:
     return f"{examples / seed['training_rows']:.1f}"
 
 
-def _flags(digits: str) -> NDArray[np.bool_]:
+def digits_as_flags(digits: str) -> NDArray[np.bool_]:
     return np.array([digit == "1" for digit in digits])
 
 

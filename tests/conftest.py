@@ -9,6 +9,8 @@ _HOME = tempfile.TemporaryDirectory()
 os.environ |= {"HF_HOME": _HOME.name, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 for _name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "PRISME_PROTOCOL", "PRISME_DEBUG"):
     os.environ.pop(_name, None)
+if not os.environ.get("PRISME_TEST_GPU"):  # all other tests are written for a CPU
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 gc.set_threshold(100_000)  # as the command line does: it speeds up the imports
 

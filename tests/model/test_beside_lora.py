@@ -12,6 +12,7 @@ from support import EDITOR, assert_close, copy_task, some_ids, tiny_lm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prisme_hf import PrismeAdapterConfig, PrismeForCausalLM
+from prisme_hf.model.versions import CACHE
 
 IDS = some_ids(3, 8)
 GREEDY = {"max_new_tokens": 4, "do_sample": False}
@@ -165,10 +166,10 @@ def test_a_mixed_batchs_cache_can_be_repeated_and_cut_down(form):
     model.set_adapter("other")
     disturbed(model)
     names = ["other", "default", "other"]
-    cache = model(input_ids=IDS[:, :-1], adapter_names=names, use_cache=True).cache
+    cache = model(input_ids=IDS[:, :-1], adapter_names=names, use_cache=True)[CACHE]
     cache.batch_repeat_interleave(2)
     cache.batch_select_indices(torch.tensor([5, 2]))
-    step = model(input_ids=IDS[[2, 1], -1:], adapter_names=names[:2], cache=cache).logits
+    step = model(input_ids=IDS[[2, 1], -1:], adapter_names=names[:2], **{CACHE: cache}).logits
     assert_close(step, logits(model, adapter_names=names)[[2, 1], -1:])
 
 

@@ -7,6 +7,8 @@ import torch
 from support import ARCHITECTURES, assert_close, randomised, small_tokenizer, some_ids, tiny_lm
 from transformers import pipeline
 
+from prisme_hf.model.versions import CACHE
+
 DIAL = {"budget": 4, "router": "norm"}
 NEW = 5
 
@@ -103,16 +105,16 @@ def test_packed_sequences(model):
 
 
 def test_a_passed_cache_filled_at_another_budget(model, prompt, expected):
-    cache = model(input_ids=prompt[:, :5], use_cache=True, budget=0).cache
-    assert torch.equal(generate(model, prompt, cache=copy.deepcopy(cache)), expected)
+    cache = model(input_ids=prompt[:, :5], use_cache=True, budget=0)[CACHE]
+    assert torch.equal(generate(model, prompt, **{CACHE: copy.deepcopy(cache)}), expected)
     rest = model(input_ids=prompt[:, 5:], past_key_values=cache, **DIAL)
     assert_close(rest.logits, model(input_ids=prompt, **DIAL).logits[:, 5:])
 
 
 def test_a_cache_of_the_bare_model_is_refused(model, case, prompt):
-    cache = tiny_lm(case[0])(prompt[:, :5], use_cache=True).cache
+    cache = tiny_lm(case[0])(prompt[:, :5], use_cache=True)[CACHE]
     with pytest.raises(ValueError, match="fill it with the PRISME model"):
-        model(input_ids=prompt[:, 5:], cache=cache)
+        model(input_ids=prompt[:, 5:], **{CACHE: cache})
 
 
 def test_inputs_embeds(model, prompt, expected):

@@ -8,6 +8,7 @@ from torch._dynamo.utils import counters
 
 from prisme_hf.model import compiling, static
 from prisme_hf.model.compiling import Compiled
+from prisme_hf.model.versions import CACHE
 
 
 def decode(model, length, **dial):
@@ -56,15 +57,15 @@ def test_it_gives_the_stock_logits_and_compiles_once(monkeypatch):
 def test_caches_that_share_their_past_go_on_apart(monkeypatch, architecture):
     monkeypatch.setattr(Compiled, "failure", "not compiled, to be quick")
     model, ids = randomised(tiny_lm(architecture)).set_fast_path(), some_ids(1, 12)
-    first = model(ids[:, :9], use_cache=True).cache
-    model(ids[:, 9:10], cache=first)
+    first = model(ids[:, :9], use_cache=True)[CACHE]
+    model(ids[:, 9:10], **{CACHE: first})
     second, third = copy.copy(first), copy.deepcopy(first)
     second.layers = [copy.copy(layer) for layer in first.layers]
     for cache in (first, third):
-        model(ids[:, 10:11], cache=cache)
-    model(ids[:, :1], cache=second)
+        model(ids[:, 10:11], **{CACHE: cache})
+    model(ids[:, :1], **{CACHE: second})
     for cache in (first, third):
-        assert_close(model(ids[:, 11:], cache=cache).logits, model(ids).logits[:, -1:])
+        assert_close(model(ids[:, 11:], **{CACHE: cache}).logits, model(ids).logits[:, -1:])
 
 
 def test_without_a_compiler_it_says_so_and_decodes_as_usual():

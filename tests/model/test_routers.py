@@ -9,6 +9,7 @@ from support import ROUTERS, assert_close, finish, randomised, some_ids, start, 
 from prisme_hf import PrismeForCausalLM, Router, register_router
 from prisme_hf.model import editor as editor_module
 from prisme_hf.model.routers import ROUTERS as REGISTRY
+from prisme_hf.model.versions import CACHE
 
 every_router = pytest.mark.parametrize("router", ROUTERS)
 
@@ -34,10 +35,12 @@ def test_cached_equals_uncached(model, router):
     ids, cache = some_ids(2, 10), None
     whole = model(ids, budget=8, router=router)
     for start_at, end in ((0, 4), (4, 5), (5, 9), (9, 10)):
-        step = model(ids[:, start_at:end], cache=cache, use_cache=True, budget=8, router=router)
+        step = model(
+            ids[:, start_at:end], **{CACHE: cache}, use_cache=True, budget=8, router=router
+        )
         assert_close(step.logits, whole.logits[:, start_at:end])
         assert torch.equal(step.actions_taken, whole.actions_taken[:, start_at:end])
-        cache = step.cache
+        cache = step[CACHE]
     assert len(cache.layers) == model.backbone.config.num_hidden_layers + 1
 
 
@@ -48,10 +51,10 @@ def test_the_cache_is_exact_whatever_each_token_spent(model, budgets, router, cr
     ids = some_ids(1, 14)
     cache = model(
         torch.cat([ids[:, :8], some_ids(1, cropped, seed=1)], 1), use_cache=True, budget=cropped % 2
-    ).cache
+    )[CACHE]
     cache.crop(-cropped)
     for column, budget in enumerate(budgets, 8):
-        step = model(ids[:, column : column + 1], cache=cache, budget=budget, router=router)
+        step = model(ids[:, column : column + 1], **{CACHE: cache}, budget=budget, router=router)
         whole = model(ids[:, : column + 1], logits_to_keep=1, budget=budget, router=router)
         assert_close(step.logits, whole.logits)
         assert torch.equal(step.actions_taken, whole.actions_taken)

@@ -10,6 +10,7 @@ from support import ROUTERS, assert_close, randomised, some_ids, tiny_lm
 
 from prisme_hf.model.routers import router_class
 from prisme_hf.model.stepping import think_step, think_without_waiting
+from prisme_hf.model.versions import CACHE
 
 
 @pytest.mark.parametrize("editor", ["sparse", "dense", "recurrent"])
@@ -27,9 +28,9 @@ def test_a_step_equals_the_whole_text(editor, key_window, context_window, length
         for router in ROUTERS:
             dial = {"budget": 8, "router": router}
             whole = model(ids, logits_to_keep=2, **dial)
-            cache = model(ids[:, :length], use_cache=True, logits_to_keep=1, **dial).cache
+            cache = model(ids[:, :length], use_cache=True, logits_to_keep=1, **dial)[CACHE]
             for at in range(2):
-                step = model(ids[:, length + at, None], cache=cache, **dial)
+                step = model(ids[:, length + at, None], **{CACHE: cache}, **dial)
                 assert torch.equal(step.actions_taken, whole.actions_taken[:, at, None])
                 assert_close(step.logits[:, 0], whole.logits[:, at])
     assert steps.call_count == 2 * len(ROUTERS)
@@ -39,15 +40,15 @@ def test_a_step_equals_the_whole_text(editor, key_window, context_window, length
 @torch.no_grad()
 def test_padding_and_a_new_text_are_left_to_the_editor(odd):
     model, ids = randomised(tiny_lm()), some_ids(1, 10)
-    cache = model(ids[:, :9], use_cache=True).cache
-    model(ids[:, 9:], cache=cache, **{key: torch.tensor(value) for key, value in odd.items()})
+    cache = model(ids[:, :9], use_cache=True)[CACHE]
+    model(ids[:, 9:], **{CACHE: cache}, **{key: torch.tensor(value) for key, value in odd.items()})
     position = cache.layers[-1].memory.positions[0, -1]
     assert position == (0 if "position_ids" in odd else -1)
 
 
 def stepping_inputs(model, seed):
     """(the memory of nine tokens, a tenth one's LM-head row, its features)."""
-    cache = model(some_ids(1, 9, seed=seed), use_cache=True).cache
+    cache = model(some_ids(1, 9, seed=seed), use_cache=True)[CACHE]
     return cache.layers[-1].memory, torch.randn(1, 32), torch.randn(1, 4, 32)
 
 
@@ -73,14 +74,18 @@ def test_stopping_by_masks_equals_stopping(name):
 def test_at_a_fixed_budget_a_generated_token_reads_nothing_back(editor, router):
     """The meta device has no values to read, and refuses to mix its tensors with the CPU's."""
     model = randomised(tiny_lm(), editor=editor)
-    cache = model(some_ids(1, 9), use_cache=True).cache
+    cache = model(some_ids(1, 9), use_cache=True)[CACHE]
     *layers, ours = cache.layers
     assert ours.is_one_text()
     ours.memory = ours.memory.map(lambda part: part.to("meta"))
     for layer in layers:
         layer.keys, layer.values = layer.keys.to("meta"), layer.values.to("meta")
     inputs = model.to("meta").prepare_inputs_for_generation(
-        some_ids(1, 10).to("meta"), cache=cache, next_sequence_length=1, budget=8, router=router
+        some_ids(1, 10).to("meta"),
+        **{CACHE: cache},
+        next_sequence_length=1,
+        budget=8,
+        router=router,
     )
     with mock.patch("torch.is_autocast_enabled", return_value=False):  # it knows no meta device
         assert model(**inputs).logits.shape == (1, 1, 64)

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from prisme_hf.data.examples import Example
 from prisme_hf.data.prompting import Prompting
 from prisme_hf.data.rows import TokenRows
+from prisme_hf.model.versions import CACHE
 from prisme_hf.scoring import latency
 from prisme_hf.scoring.generation import Reader, predict, predict_together
 from prisme_hf.scoring.language import cross_entropy
@@ -116,9 +117,9 @@ def test_analytic_operations_are_within_two_percent_of_counted_ones(editor, rout
     operations = Operations.of(model, 30)
 
     def counted(network, **dial):
-        cache = network(ids[:, :-1], use_cache=True).cache
+        cache = network(ids[:, :-1], use_cache=True)[CACHE]
         with FlopCounterMode(display=False) as counter:
-            output = network(ids[:, -1:], cache=cache, **dial)
+            output = network(ids[:, -1:], **{CACHE: cache}, **dial)
         return counter.get_total_flops(), output
 
     bare, _ = counted(lm)

@@ -29,7 +29,7 @@ PromptTemplate = Annotated[
         callback=lambda text: text and text.replace(r"\n", "\n"),  # a shell passes two characters
     ),
 ]
-Dtype = Annotated[str | None, Option(help="Of the backbone: float32 or bfloat16.")]
+Dtype = Annotated[str | None, Option(help="Of the backbone: float32, bfloat16, int8 or int4.")]
 Size = Annotated[int | None, Option(min=1, help="Of the editor; see docs/method.md.")]
 
 
@@ -180,6 +180,7 @@ def predict(
     max_new_tokens: MaxNewTokens = None,
     prompt_column: Column = None,
     prompt_template: PromptTemplate = None,
+    dtype: Dtype = None,
 ) -> None:
     """Answer a file of prompts, or go on where it stopped."""
     from ..tools.predict import predict as answer_all
@@ -193,6 +194,7 @@ def predict(
         max_new_tokens=max_new_tokens,
         prompt_column=prompt_column,
         prompt_template=prompt_template,
+        dtype=dtype,
     )
     show(f"{len(rows):,} rows are in {out}, with their answers in the column `prediction`")
     if cut := sum(row["prediction_cut_short"] for row in rows):
@@ -271,6 +273,7 @@ def eval(
     metric: Metrics = None,
     protocol: ProtocolFolder = None,
     json: JsonFile = None,
+    dtype: Dtype = None,
 ) -> None:
     """Score a model at several budgets."""
     from ..data.columns import Columns
@@ -295,6 +298,7 @@ def eval(
         seed=seed,
         protocol=protocol,
         scorer=Scorer(metric or ()),
+        dtype=dtype,
     ).rows()
     store_json(json, {"rows": rows})
     show(scores_table(rows))

@@ -14,6 +14,7 @@ from ..migrate import FORMAT_1_EDITOR, FORMAT_1_STUDY, without_implied
 from ..model.routers import router_class
 from ..model.settings import SETTING_NAMES, STUDY_BUDGETS, EditorSettings, check_budget
 from ..schema import Amount, Count, Section, require_choices
+from ..scoring.loading import Dtype
 from ..storage import FORMAT, sha256_json
 from ..tasks.suite.splits import REGIMES, SuiteSpec
 from ..tasks.task import DataUse
@@ -34,7 +35,7 @@ class BackboneSpec(Section):
 
     pretrained: str | None = None
     # Once it is frozen. By default float32 on a CPU, and elsewhere the checkpoint's own.
-    dtype: Literal["float32", "bfloat16"] | None = None
+    dtype: Dtype | None = None
     seed: int = Field(0, ge=0, lt=2**32)
     vocab_size: int = Field(600, ge=SMALLEST_VOCABULARY, le=1_000_000)
     width: Size = 96

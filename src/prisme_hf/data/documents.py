@@ -8,10 +8,10 @@ from itertools import islice
 from pathlib import Path
 
 import datasets
-import httpx2
 import pyarrow
 import pyarrow.parquet
 from huggingface_hub import HfApi
+from huggingface_hub.utils import httpx
 
 from ..errors import PrismeError
 from ..storage import sha256_json
@@ -39,7 +39,7 @@ class DocumentSource:
             return sha256_json([(file.name, file.stat().st_size) for file in files])
         try:
             return str(HfApi().dataset_info(self.name, revision=wanted).sha)
-        except (OSError, httpx2.HTTPError) as error:
+        except (OSError, httpx.HTTPError) as error:
             cause = str(error).strip().split("\n")[0]
             raise PrismeError(f"could not find {self.name} here or on the Hub: {cause}") from None
 

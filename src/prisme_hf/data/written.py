@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..model.backbone import context_length
+from ..model.versions import CACHE
 from ..storage import FORMAT, replacing
 from .rows import TokenRows
 
@@ -27,10 +28,10 @@ def write_ordinary_text(
     started = time.monotonic()
     started_on_cores = time.process_time()
     ids = torch.full((ROWS, 1), first)
-    cache = DynamicCache(config=lm.config)
+    cache = {CACHE: DynamicCache(config=lm.config)}
     generator = torch.Generator().manual_seed(0)
     for place in range(min(LENGTH, context_length(lm) or LENGTH)):
-        logits = lm(input_ids=ids[:, -1:].to(lm.device), cache=cache, use_cache=True).logits
+        logits = lm(input_ids=ids[:, -1:].to(lm.device), use_cache=True, **cache).logits
         scaled = logits[:, -1].float().cpu() / (1 if place else _FIRST_TOKEN_TEMPERATURE)
         below = scaled.softmax(-1).cumsum(-1)[:, :-1].contiguous()  # multinomial is far slower
         ids = torch.cat(

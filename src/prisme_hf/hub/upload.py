@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import httpx2
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import httpx
 
 from ..errors import PrismeError
 from ..storage import replacing, require_empty
@@ -51,7 +51,7 @@ def upload(files: Files, repo_id: str, repo_type: str, private: bool, token: str
         commit = api.create_commit(
             repo.repo_id, operations, commit_message=message, repo_type=repo_type
         )
-    except (HfHubHTTPError, httpx2.HTTPError, RuntimeError, ConnectionError) as error:
+    except (HfHubHTTPError, httpx.HTTPError, RuntimeError, ConnectionError) as error:
         raise _explain(error, repo_id) from None
     return commit.commit_url
 

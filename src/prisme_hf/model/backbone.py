@@ -9,7 +9,9 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from .placement import keep_head_at_hand
 from .private import with_submodule
+from .versions import CACHE
 
 _VOCABULARY_CHUNK = 8192
 _SIGNATURE_SAMPLES = 32
@@ -32,6 +34,11 @@ def shallow_copy(lm: PreTrainedModel) -> PreTrainedModel:
     other = with_submodule(lm, decoder_name(lm), decoder_of(lm))
     other.generation_config = copy.deepcopy(lm.generation_config)
     return other
+
+
+def final_state(lm: PreTrainedModel, decoded: Any) -> Tensor:
+    """h, on the head's device, which under a device map need not be the last layer's."""
+    return decoded.last_hidden_state.to(lm.get_output_embeddings().weight.device)
 
 
 def text_config(lm: PreTrainedModel) -> Any:
@@ -111,6 +118,7 @@ def _obstacle(lm: PreTrainedModel) -> str | None:
         return "it has no attention layer, whose cache the editor's memory could keep step with"
     if lm.get_output_embeddings().weight.shape[1] != text_config(lm).hidden_size:
         return "its LM head does not read the final hidden state directly"
+    keep_head_at_hand(lm)
     if lm.device.type == "meta":
         return None
     ids = torch.arange(1, 4, device=lm.device)[None]
@@ -124,7 +132,7 @@ def _obstacle(lm: PreTrainedModel) -> str | None:
         return f"its head cannot be run apart from its decoder ({error})"
     finally:
         lm.train(was_training)
-    if getattr(decoded, "cache", None) is None:
+    if getattr(decoded, CACHE, None) is None:
         return "it keeps no transformers cache"
     return None if torch.allclose(logits, expected, atol=1e-2) else "its head needs more than h"
 

@@ -3,23 +3,25 @@
 from typing import Any, ClassVar
 
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.configuration_utils import SubConfigSpec
 
 from .settings import EditorSettings
+from .versions import CACHE, nested_config
 
 
 class PrismeConfig(EditorSettings, PreTrainedConfig):
     """The editor's settings, with the backbone's own config as `text_config`."""
 
     model_type = "prisme"
-    keys_to_ignore_at_inference: ClassVar = ["cache", "actions_taken"]
-    sub_configs_defaults: ClassVar = {
-        "text_config": SubConfigSpec(config_class=AutoConfig, model_type="llama")
-    }
+    keys_to_ignore_at_inference: ClassVar = [CACHE, "actions_taken"]
+    sub_configs: ClassVar = {"text_config": AutoConfig}
+    sub_configs_defaults: ClassVar = nested_config("text_config")
 
     text_config: Any = None
 
     def __post_init__(self, **kwargs: Any) -> None:
+        if not isinstance(self.text_config, PreTrainedConfig):
+            stored = {"model_type": "llama"} | (self.text_config or {})
+            self.text_config = AutoConfig.for_model(**stored)
         super().__post_init__(**kwargs)
         self.resolve(self.get_text_config().hidden_size)
 

@@ -22,6 +22,7 @@ from .routers import Router, ValueRouter
 from .settings import MAX_BUDGET
 from .static import for_step
 from .stepping import StepOutput, terms_at_the_end, think_step
+from .versions import CACHE
 
 Written = tuple[Tensor, Tensor, Tensor]  # a workspace's slots, total and last edit
 
@@ -86,7 +87,7 @@ def _decoder_step(
     decoder: nn.Module, ids: Tensor, positions: Tensor | None, cache: DynamicCache, layers: Any
 ) -> Any:
     inputs = {"input_ids": ids, "position_ids": positions, "output_hidden_states": layers}
-    return fused(decoder, **inputs, cache=cache, use_cache=True)
+    return fused(decoder, **inputs, **{CACHE: cache}, use_cache=True)
 
 
 @Compiled
@@ -108,7 +109,7 @@ class _StandIn(nn.Module):
 
 class _FastDecoder(_StandIn):
     def forward(self, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
-        cache: Any = kwargs.get("cache")
+        cache: Any = kwargs.get(CACHE)
         mask = kwargs.get("attention_mask")
         if (
             _is_single(input_ids, 0)
@@ -126,7 +127,7 @@ class _FastDecoder(_StandIn):
             decoded = _decoder_step(
                 self.stock, ids, positions, own, kwargs.get("output_hidden_states")
             )
-            decoded.cache = cache
+            decoded[CACHE] = cache
             return decoded
         return self.stock(input_ids=input_ids, **kwargs)
 

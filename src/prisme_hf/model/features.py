@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .backbone import text_config
+from .backbone import final_state, text_config
+from .versions import SELECTS_LAYERS
 
 Features: TypeAlias = Tensor
 
@@ -20,14 +21,15 @@ def inner_layers(lm: PreTrainedModel, taps: int) -> list[int]:
     return [text_config(lm).num_hidden_layers * tap // taps for tap in range(1, taps)]
 
 
-def layers_for(lm: PreTrainedModel, taps: Iterable[int]) -> list[int] | None:
+def layers_for(lm: PreTrainedModel, taps: Iterable[int]) -> list[int] | bool | None:
     """The `output_hidden_states` that serves editors with these numbers of taps."""
-    return sorted({layer for count in taps for layer in inner_layers(lm, count)}) or None
+    layers = sorted({layer for count in taps for layer in inner_layers(lm, count)})
+    return (layers if SELECTS_LAYERS else True) if layers else None
 
 
 def features_of(lm: PreTrainedModel, decoded: Any, taps: int) -> Features:
     """From the output of a decoder that was asked for `layers_for` these taps."""
-    final = decoded.last_hidden_state
+    final = final_state(lm, decoded)
     inner = [decoded.hidden_states[layer].to(final) for layer in inner_layers(lm, taps)]
     # Some models carry several residual streams, before the batch's dimension or after the text's.
     inner = [states[0] if states.shape[1:] == final.shape else states for states in inner]

@@ -25,6 +25,7 @@ from .thinking import (
     prepare_inputs_for_generation,
     refuse_continuous_batching,
 )
+from .versions import CACHE
 
 
 class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
@@ -133,7 +134,7 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         return self
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        if self.fast_parts and self.device.type != "cpu" and kwargs.get("cache") is None:
+        if self.fast_parts and self.device.type != "cpu" and kwargs.get(CACHE) is None:
             kwargs.setdefault("cache_implementation", "static")
         return super().generate(*args, **kwargs)
 

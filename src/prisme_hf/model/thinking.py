@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
-from transformers.utils.deprecation import deprecate_kwarg
 
-from .backbone import finish, logits_of, nearest_tokens
+from .backbone import final_state, finish, logits_of, nearest_tokens
 from .cache import EditorCache
 from .call import Call, wanted_positions
 from .editor import Editor
@@ -20,6 +19,7 @@ from .features import features_of, layers_for
 from .routers import Head, RandomRouter, Router, router_class
 from .settings import check_budget
 from .stepping import StepOutput, can_step, think_step
+from .versions import CACHE
 
 
 @dataclass
@@ -53,7 +53,6 @@ class Parts:
         return [] if self.editor is None else [self.editor]
 
 
-@deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 def forward(
     self: Any,
     input_ids: Tensor | None = None,
@@ -67,6 +66,7 @@ def forward(
     budget: int | None = None,
     router: str | None = None,
     token_mask: Tensor | None = None,
+    past_key_values: Cache | None = None,
     **kwargs: Any,
 ) -> PrismeOutput | tuple[Any, ...]:
     """A causal LM's forward, with a dial.
@@ -74,6 +74,7 @@ def forward(
     `budget` caps each token's actions and `router` chooses them; both default to the config's. In
     training mode, with neither given, a budget is drawn from `training_budgets` and routes are
     random. `token_mask` marks the new tokens that are not padding, where `attention_mask` is 4D.
+    `past_key_values` is the older name of `cache`.
     """
     parts = self.prisme_parts()
     as_tuple = kwargs.pop("return_dict", None) is False
@@ -84,6 +85,7 @@ def forward(
         attention_mask=attention_mask,
         position_ids=position_ids,
         cache=cache,
+        past_key_values=past_key_values,
         inputs_embeds=inputs_embeds,
         use_cache=use_cache,
         logits_to_keep=logits_to_keep,
@@ -97,12 +99,12 @@ def forward(
     output = PrismeOutput(
         loss=finished.loss,
         logits=finished.logits,
-        cache=decoded.cache,
         hidden_states=decoded.hidden_states,
         attentions=decoded.attentions,
         actions_taken=actions,
         aux_loss=finished.get("aux_loss"),
         router_logits=finished.get("router_logits"),
+        **{CACHE: decoded.get(CACHE)},
     )
     return output.to_tuple() if as_tuple else output
 
@@ -132,11 +134,12 @@ def prepare_inputs_for_generation(
     return inputs | {"budget": budget, "router": router, "token_mask": attention_mask}
 
 
-@deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 def decode(
     parts: Parts,
     input_ids: Tensor | None = None,
     *,
+    cache: Cache | None = None,
+    past_key_values: Cache | None = None,
     logits_to_keep: int | Tensor = 0,
     budget: int | None = None,
     router: str | None = None,
@@ -145,7 +148,7 @@ def decode(
     **kwargs: Any,
 ) -> tuple[Any, Tensor]:
     """The decoder's output, edited at the positions whose logits are wanted, and their actions."""
-    cache = kwargs.get("cache")
+    cache = kwargs[CACHE] = past_key_values if cache is None else cache
     past_length = 0 if cache is None else cache.get_seq_length()
     if isinstance(past_length, Tensor):
         past_length = past_length.clone()  # a static cache counts in place
@@ -155,7 +158,7 @@ def decode(
         kwargs["output_hidden_states"] = layers if asked is False else True
     with torch.set_grad_enabled(parts.editor is None and torch.is_grad_enabled()):
         decoded = parts.decoder(input_ids=input_ids, **kwargs | {"return_dict": True})
-    hidden = decoded.last_hidden_state
+    hidden = final_state(parts.lm, decoded)
     if parts.editor is None:
         return decoded, torch.zeros_like(wanted_positions(hidden, logits_to_keep))
     call = Call(
@@ -168,12 +171,12 @@ def decode(
         is_generated=is_generated,
     )
     edit = _edit_rows if isinstance(parts.editor, RowEditors) else _edit
-    edited, actions = edit(parts, decoded.cache, past_length, call, budget, router)
-    decoded.last_hidden_state = edited
+    edited, actions = edit(parts, decoded.get(CACHE), past_length, call, budget, router)
     if asked is False:
         decoded.hidden_states = decoded["hidden_states"] = None
-    elif decoded.hidden_states and decoded.hidden_states[-1] is hidden:
+    elif decoded.hidden_states and decoded.hidden_states[-1] is decoded.last_hidden_state:
         decoded.hidden_states = (*decoded.hidden_states[:-1], edited)
+    decoded.last_hidden_state = edited
     return decoded, actions
 
 

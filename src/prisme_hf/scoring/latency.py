@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
+from ..model.versions import CACHE
 from ..terminal import progress
 from .operations import Operations
 from .statistics import median_interval
@@ -61,7 +62,7 @@ def _decode(
 ) -> tuple[float, float]:
     """Seconds and actions per token, from the prompt's last token on, where thinking starts."""
     stopwatch = _Stopwatch()
-    options = {"cache": copy.deepcopy(cache), "max_new_tokens": tokens, "streamer": stopwatch}
+    options = {CACHE: copy.deepcopy(cache), "max_new_tokens": tokens, "streamer": stopwatch}
     _, actions = generate_greedily(contender.model, ids, contender.dial, stops, **options)
     return stopwatch.seconds_per_token, float(actions.float().mean())
 
@@ -73,7 +74,7 @@ def _prefill(model: PreTrainedModel, ids: Tensor) -> Cache | None:
     # Any budget above 0 has the tokens noted now, and not while the clock runs.
     thinking = {"budget": 1, "router": "fixed", "logits_to_keep": 1}
     options = thinking if hasattr(model, "prisme_parts") else {}
-    return model.base_model(input_ids=ids[:, :-1], use_cache=True, **options).cache
+    return model.base_model(input_ids=ids[:, :-1], use_cache=True, **options)[CACHE]
 
 
 @torch.no_grad()

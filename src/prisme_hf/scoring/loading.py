@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, Literal, get_args
 
 import torch
 from peft import PeftConfig, PeftModel
@@ -12,11 +13,12 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    BitsAndBytesConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils import cached_file
+from transformers.utils import cached_file, is_bitsandbytes_available
 
 from ..data import prompting as prompting_module
 from ..data.prompting import Prompting
@@ -24,11 +26,13 @@ from ..errors import PrismeError, unknown
 from ..model import PrismeAdapterConfig, PrismeConfig
 from ..model.backbone import shallow_copy
 from ..model.conversion import from_adapter
+from ..model.placement import keep_head_at_hand
 from ..ranks import world
 from ..storage import read_json, sha256_file, sha256_json
 from .system import System
 
-DTYPES = ("float32", "bfloat16")
+Dtype = Literal["float32", "bfloat16", "int8", "int4"]
+DTYPES = get_args(Dtype)
 
 
 def load_system(name: str | os.PathLike[str], dtype: str | None = None) -> System:
@@ -64,9 +68,9 @@ def load_model(
     adapted = PeftModel.from_pretrained(load_lm(base_of(name), dtype), name).eval()
     if adapted.active_peft_config.is_prompt_learning:
         raise PrismeError("prompt-learning adapters cannot be scored here; give their predictions")
-    # Merging into half-precision weights would round some of the adapter away.
+    # Merging into half-precision or quantised weights would round some of the adapter away.
     lm = adapted.get_base_model()
-    return merged(lm) if lm.dtype == torch.float32 else lm
+    return merged(lm) if lm.dtype == torch.float32 and not is_quantised(lm) else lm
 
 
 def merged(lm: PreTrainedModel) -> PreTrainedModel:
@@ -84,14 +88,37 @@ def load_lm(name: str | os.PathLike[str], dtype: str | None = None) -> PreTraine
     if dtype not in (None, *DTYPES):
         raise unknown("dtype", dtype, DTYPES)
     device = world().device
-    dtype = dtype or ("float32" if device.type == "cpu" else "auto")
+    options: dict[str, Any] = {"dtype": dtype or ("float32" if device.type == "cpu" else "auto")}
+    if dtype in ("int8", "int4"):
+        options = _quantising(dtype, torch.float32 if device.type == "cpu" else torch.bfloat16)
+    # A process that has the GPUs to itself fills the first, and spills over only if it must.
+    may_spread = device.type == "cuda" and world().num_processes == 1
+    options["device_map"] = "sequential" if may_spread else device
     try:
-        model = AutoModelForCausalLM.from_pretrained(
-            resolve_name(name), dtype=dtype, use_safetensors=True
+        lm = AutoModelForCausalLM.from_pretrained(
+            resolve_name(name), use_safetensors=True, **options
         )
     except SafetensorError as error:
         raise PrismeError(f"the weights of {name} are damaged: {error}") from None
-    return model.to(device)
+    keep_head_at_hand(lm)
+    return lm
+
+
+def is_quantised(lm: PreTrainedModel) -> bool:
+    return bool(getattr(lm.config, "quantization_config", None))
+
+
+def _quantising(dtype: str, computes_in: torch.dtype) -> dict[str, Any]:
+    """Options that quantise the decoder's linear layers as they load; `int4` is QLoRA's NF4."""
+    if not is_bitsandbytes_available():
+        raise PrismeError(f"{dtype} needs the `quantise` extra: pip install 'prisme-hf[quantise]'")
+    config = BitsAndBytesConfig(
+        load_in_8bit=dtype == "int8",
+        load_in_4bit=dtype == "int4",
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=computes_in,
+    )
+    return {"dtype": computes_in, "quantization_config": config}
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:

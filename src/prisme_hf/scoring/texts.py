@@ -11,11 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
-from ..model.backbone import decoder_of, logits_of
+from ..model.backbone import decoder_of, final_state, logits_of
 from ..model.cache import EditorCache, Tokens
 from ..model.editor import Editor
 from ..model.features import features_of, layers_for
 from ..model.routers import router_class
+from ..model.versions import CACHE
 from .system import Dial
 
 _SHORTEST_SHARED_OPENING = 32  # tokens
@@ -66,11 +67,11 @@ class Texts:
             input_ids=ids,
             attention_mask=self.mask.long(),
             position_ids=(self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
-            cache=self.cache,
             use_cache=True,
             output_hidden_states=layers_for(self.lm, [editor.taps for editor in self.memories]),
+            **{CACHE: self.cache},
         )
-        self.hidden = decoded.last_hidden_state
+        self.hidden = final_state(self.lm, decoded)
         for editor, memory in self.memories.items():
             features = features_of(self.lm, decoded, editor.taps)
             tokens = Tokens(ids, features, real, starts=torch.zeros_like(real))

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from ..errors import PrismeError
 from ..model import PrismeAdapterConfig, PrismeForCausalLM
 from ..model.backbone import require_supported
+from ..model.placement import weights_of
 from ..scoring.loading import base_of, is_adapter, load_lm, load_tokenizer, load_words, resolve_name
 from ..storage import replacing
 from ..terminal import say
@@ -91,5 +92,6 @@ def _require_plain(lm: Any) -> None:
 
 def _has_weights_of(lm: PreTrainedModel, name: str) -> bool:
     stored = AutoModelForCausalLM.from_pretrained(name, dtype=lm.dtype).state_dict()
-    own = lm.state_dict()
-    return own.keys() == stored.keys() and all(torch.equal(own[k].cpu(), stored[k]) for k in own)
+    return lm.state_dict().keys() == stored.keys() and all(
+        torch.equal(weight.cpu(), stored[key].cpu()) for key, weight in weights_of(lm)
+    )

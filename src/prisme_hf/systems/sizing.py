@@ -1,5 +1,6 @@
 """Models' shapes and parameter counts, worked out without any weights."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -16,7 +17,9 @@ TOKENS_PER_ITEM = 35  # of the suite, for estimates
 
 
 def count_parameters(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
+    """A 4-bit weight is packed, and keeps its true shape in its `quant_state`."""
+    unpacked = (getattr(weight, "quant_state", None) or weight for weight in module.parameters())
+    return sum(math.prod(weight.shape) for weight in unpacked)
 
 
 def editor_parameters(config: StudyConfig, hidden_size: int, kind: str = "sparse") -> int:

@@ -48,6 +48,7 @@ class Evaluation:
     seed: int = 1
     protocol: Path | None = None
     scorer: Scorer = field(default_factory=Scorer)
+    dtype: str | None = None
 
     def rows(self) -> list[dict[str, Any]]:
         """One row of results for each split and dial."""
@@ -165,7 +166,7 @@ class Evaluation:
 
     @cached_property
     def _system(self) -> System:
-        system = load_system(self.source)
+        system = load_system(self.source, self.dtype)
         chosen: dict[str, Any] = {
             "answer_pattern": self.answer_pattern,
             "max_new_tokens": self.max_new_tokens,

@@ -38,6 +38,7 @@ def predict(
     max_new_tokens: int | None = None,
     prompt_column: str | None = None,
     prompt_template: str | None = None,
+    dtype: str | None = None,
 ) -> list[dict[str, Any]]:
     """The rows of `data` in order, each with its greedy answer and the actions spent on it.
 
@@ -48,7 +49,7 @@ def predict(
         raise unknown(f"kind of file {path}:", path.suffix, OUTPUT_KINDS)
     if path and path.exists():
         raise PrismeError(f"{path} already exists; delete it, or choose another name")
-    system = load_system(model)
+    system = load_system(model, dtype)
     dial = system.dial(router, budget)
     if max_new_tokens:
         system = replace(system, prompting=replace(system.prompting, max_new_tokens=max_new_tokens))

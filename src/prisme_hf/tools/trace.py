@@ -12,7 +12,7 @@ from torch import Tensor
 from ..data.prompting import Prompting
 from ..errors import PrismeError
 from ..model import PrismeForCausalLM
-from ..model.backbone import decoder_of, logits_of
+from ..model.backbone import decoder_of, final_state, logits_of
 from ..model.conversion import from_adapter
 from ..model.features import features_of, layers_for
 from ..model.routers import router_class
@@ -126,7 +126,7 @@ def _replay(system: System, generated: Answer, dial: Dial) -> list[Token]:
     head = partial(logits_of, lm)
     ids = torch.tensor([generated.prompt_ids + generated.ids[:-1]], device=lm.device)
     decoded = decoder_of(lm)(input_ids=ids, output_hidden_states=layers_for(lm, [editor.taps]))
-    hidden = decoded.last_hidden_state
+    hidden = final_state(lm, decoded)
     head_rows = lm.get_output_embeddings().weight[ids]
     features = features_of(lm, decoded, editor.taps)
     memory = editor.memorise(head_rows, features, torch.ones_like(ids).bool())

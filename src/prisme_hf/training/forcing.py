@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from transformers import PreTrainedModel
 
 from ..data.rows import Batch
-from ..model.backbone import decoder_of, logits_of, text_config
+from ..model.backbone import decoder_of, final_state, logits_of, text_config
 from ..model.editor import CHUNK_PAIRS, Editor
 from ..model.features import Features, features_of, layers_for
 from ..model.memory import Memory
@@ -27,7 +27,7 @@ def tokens_at_once(lm: PreTrainedModel) -> int:
 
 def final_states(lm: PreTrainedModel, batch: Batch) -> Tensor:
     """[batch, positions, d]. Padding is on the right, where a causal model needs no mask."""
-    return decoder_of(lm)(input_ids=batch.input_ids, use_cache=False).last_hidden_state
+    return final_state(lm, decoder_of(lm)(input_ids=batch.input_ids, use_cache=False))
 
 
 def read_features(lm: PreTrainedModel, batch: Batch, taps: int) -> Features:

@@ -78,7 +78,8 @@ def train(
     Returns the stage's record. If the recipe has checks, the weights end as the best check's.
     """
     accelerator = _accelerator(job)
-    objective.to(accelerator.device)
+    if not accelerator.verify_device_map(objective):
+        objective.to(accelerator.device)
     state = _starting_state(objective, recipe, job.folder / CHECKPOINT)
     progress = state.progress
     module = accelerator.prepare_model(objective)

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from ..data.rows import Batch, TokenRows
 from ..model.features import Features, inner_layers
+from ..model.placement import weights_of
 from ..ranks import in_lockstep, map_shared, world
 from ..storage import FORMAT, replacing, sha256_json
 from ..terminal import say
@@ -25,7 +26,7 @@ SHARD_TOKENS = 2**15
 
 def weights_digest(model: nn.Module) -> str:
     digest = hashlib.sha256()
-    for name, tensor in model.state_dict().items():
+    for name, tensor in weights_of(model):
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
         digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

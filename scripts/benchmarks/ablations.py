@@ -107,7 +107,7 @@ def measure(run: Run, variant: str) -> dict[str, float]:
     model = PrismeForCausalLM.from_backbone(lm, **config.editor | settings)
     editor = model.editor
     seen, validation = (
-        StateStore(lm, run.inputs.rows(part), run.folder / "work/states", 20, editor.taps)
+        StateStore(lm, run.inputs.rows(part), run.states, 20, editor.taps)
         for part in ("training", "validation")
     )
     recipe = config.adapter_training.model_copy(

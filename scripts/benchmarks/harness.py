@@ -1,6 +1,5 @@
 """What the benchmarks share. Each prints ratios measured within one run; use a quiet machine."""
 
-import time
 from collections.abc import Callable, Mapping
 from statistics import median
 from typing import Any
@@ -12,6 +11,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from prisme_hf.allocator import keep_freed_memory
 from prisme_hf.config.loading import load_config
 from prisme_hf.data.rows import TokenRows
+from prisme_hf.scoring.latency import synchronised_time
 from prisme_hf.study.environment import hardware
 from prisme_hf.systems.sizing import decoder_config
 
@@ -36,7 +36,7 @@ def interleaved(works: Mapping[str, Callable[[], Any]], repeats: int) -> dict[st
     seconds: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(repeats + 1):
         for name, work in works.items():
-            started = time.perf_counter()
+            started = synchronised_time()
             work()
-            seconds[name].append(time.perf_counter() - started)
+            seconds[name].append(synchronised_time() - started)
     return {name: median(times[1:]) for name, times in seconds.items()}

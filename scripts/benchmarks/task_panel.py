@@ -36,7 +36,8 @@ def measure(task: Path, options: argparse.Namespace) -> None:
     path = options.results / f"{task.name}.json"
 
     def fitted(**more: Any) -> Run:
-        fit(options.model, train, out, eval_data=splits, dtype=options.dtype, **more)
+        more |= {key: getattr(options, key) for key in ("dtype", "max_examples", "max_new_tokens")}
+        fit(options.model, train, out, eval_data=splits, **more)
         return Run.open(out)
 
     run = fitted(seeds=options.seeds)
@@ -46,8 +47,9 @@ def measure(task: Path, options: argparse.Namespace) -> None:
         rivals = {name: earlier["systems"][name] for name in RIVALS if name in earlier["systems"]}
         summary["systems"] |= rivals
     if missing := [name for name in options.rivals if name not in summary["systems"]]:
-        trained = summarise(fitted(compare=missing))["systems"]
-        summary["systems"] |= {name: trained[name] for name in missing}
+        trained = summarise(fitted(compare=missing))
+        summary["systems"] |= {name: trained["systems"][name] for name in missing}
+        summary["comparisons"] = trained["comparisons"]
     summary["other_text"] = harms(run, task)
     if options.timing:
         summary["timed"] = paces(run)
@@ -70,6 +72,7 @@ def summarise(run: Run) -> dict[str, Any]:
         )
     return {
         **{key: results[key] for key in ("data_sha256", "backbone", "hardware", "versions")},
+        "comparisons": [c for c in results["comparisons"] if c["router"] == "value"],
         "dtype": run.config.backbone.dtype,
         "new_wording": new_wordings(run),
         "systems": systems,
@@ -105,8 +108,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", type=Path)
     parser.add_argument("--only", nargs="+", help="Of the tasks; by default all.")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="Or a LoRA.")
     parser.add_argument("--dtype", help="Of the backbone, for every system alike.")
+    parser.add_argument("--max-examples", type=int, help="Of each task's training rows.")
+    parser.add_argument("--max-new-tokens", type=int, help="1, where only the loss matters.")
     parser.add_argument("--seeds", type=int, default=1, help="Of PRISME; a rival has one.")
     parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=RIVALS)
     parser.add_argument("--timing", action=argparse.BooleanOptionalAction, default=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from harness import begin, interleaved, random_backbone, random_rows
 
 from prisme_hf import PrismeForCausalLM
+from prisme_hf.ranks import world
 from prisme_hf.systems.sizing import count_parameters
 from prisme_hf.training.editing import EditorObjective
 from prisme_hf.training.language import LanguageObjective
@@ -21,7 +22,8 @@ BATCH = 64
 
 
 def main(folder: Path) -> None:
-    lm, rows = random_backbone(), random_rows(BATCH, 33, 2, 32768)
+    lm = random_backbone().to(world().device)
+    rows = random_rows(BATCH, 33, 2, 32768)
     adapted, model = copy.deepcopy(lm), PrismeForCausalLM.from_backbone(lm)
     lora_of_size(adapted, count_parameters(model.editor))
 

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, pipeline
 import prisme_hf
 from prisme_hf.scoring.loading import load_system
 from prisme_hf.study.fit_defaults import steps_for
+from prisme_hf.study.folder import Run
 
 CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"  # noqa: E501
 QUICK = {"steps": 2, "batch_size": 4, **EDITOR}
@@ -152,6 +153,7 @@ def test_fit_learns_compares_and_is_used_by_every_command(prisme, base, tmp_path
     prisme("eval", right, "--run", out, "--name", "perfect")
     assert "perfect" in prisme("report", out).out
     prisme("run", out)
+    assert any(Run.open(out).states.glob("*.safetensors"))  # or `run` would compute them again
 
     weights = (out / "adapter_model.safetensors").read_bytes()
     prisme(*command, refused="other training settings")

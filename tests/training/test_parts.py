@@ -1,6 +1,7 @@
 """The stream, the optimiser, stored states, the chunked loss, LoRA's size and calibration."""
 
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -115,14 +116,38 @@ def test_states_are_computed_once_for_the_same_weights_tokens_and_dtype(tmp_path
     assert passes(tiny_lm())
 
 
-def test_the_chunked_loss_equals_the_plain_one(monkeypatch):
-    lm, hidden = tiny_lm("gemma2").requires_grad_(False), torch.randn(10, 32, requires_grad=True)
+@pytest.mark.parametrize("head_learns", [False, True])
+def test_the_chunked_loss_equals_the_plain_one(monkeypatch, head_learns):
+    lm = tiny_lm("gemma2").requires_grad_(head_learns)
+    hidden = torch.randn(10, 32, requires_grad=True)
+    learning = [hidden, lm.lm_head.weight] if head_learns else [hidden]
     targets, weights, results = torch.arange(10), torch.rand(10), []
     for logits in (2**24, 3 * 64):
         monkeypatch.setattr(forcing, "LOGITS_AT_ONCE", logits)
         loss = forcing.weighted_loss(lm, hidden, targets, weights)
-        results.append((loss, *torch.autograd.grad(loss, hidden)))
+        results.append((loss, *torch.autograd.grad(loss, learning)))
     assert_close(*results)
+
+
+def test_stage_a_as_on_a_gpu_is_compiled_once_and_learns_the_same(monkeypatch, tmp_path):
+    precisions = []
+
+    def backend(graph, _):
+        precisions.append(torch.get_float32_matmul_precision())
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    rows = TokenRows.from_pairs([([1, 2, 3, 4, 5] + [n] * n, [n, 0]) for n in range(1, 13)])
+    recipe = Recipe(steps=4, batch_size=3)
+    heads = []
+    for is_tuned in (False, True):
+        lm = tiny_lm()
+        stream = Stream(TrainingRows(rows), recipe, [1], 0)
+        objective = LanguageObjective(lm, stream, is_tuned_for_gpus=is_tuned)
+        train(objective, recipe, TrainingJob(tmp_path / str(is_tuned), "A"))
+        heads.append(lm.lm_head.weight)
+    assert_close(*heads)
+    assert precisions == ["high"] and torch.get_float32_matmul_precision() == "highest"
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gpt_neox"])

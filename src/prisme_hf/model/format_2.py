@@ -133,7 +133,8 @@ class Format2Editor(Editor):
         settings = self.settings
         device = text.keys.device
         values, codes = text.notes.split([text.keys.shape[-1], settings.code_size], -1)
-        codes = codes.contiguous()  # a compiled loop takes no two views of one tensor
+        # Codes are never trained. And a compiled loop takes no two views of one tensor.
+        codes = codes.detach().contiguous()
         # Where else does the text mention each recent token? It is never compared with itself.
         back = torch.arange(settings.context_window, device=device)[:, None]
         likeness = text.times(workspace.recent, codes.mT) * (text.distance[:, None] != back)
@@ -183,13 +184,16 @@ class Format2Editor(Editor):
         text = fixed.text
         # Where does the text mention the thing that is held?
         to_held = text.masked(text.times(held[:, None], fixed.codes.transpose(1, 2)))
-        like = torch.cat([fixed.likeness, self._around(to_held[:, 0])], 1)
+        to_held = self._around(to_held[:, 0])
 
         query = norm(self.query(u).view(len(u), 1, heads, -1)) * fixed.head_spans
         query = query.flatten(2) * (QUERY_GAIN / self.settings.head_size**0.5)
         scores = text.times(query, text.keys.mT) + fixed.bias  # [tokens, heads, columns]
-        match = self.match(u).view(len(u), heads, -1)
-        p = torch.baddbmm(scores, match, like, alpha=MATCH_GAIN).softmax(-1)
+        match = MATCH_GAIN * self.match(u).view(len(u), heads, -1)
+        # Two products and not one, since the larger part of the likeness needs no gradient.
+        recent = fixed.likeness.shape[1]
+        scores = torch.baddbmm(scores, match[..., :recent], fixed.likeness)
+        p = torch.baddbmm(scores, match[..., recent:], to_held.contiguous()).softmax(-1)
 
         values = text.times(p, fixed.values).view(len(u), heads, heads, -1)
         found = self.mix_values((values * fixed.head_spans).sum(1).flatten(1))

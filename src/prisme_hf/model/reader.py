@@ -64,7 +64,7 @@ class Reader(nn.Module):
         self.coder.copy_(coder / (tokens @ coder.T).square().mean().sqrt())
 
     def codes_of(self, memory: Memory) -> Tensor:
-        return memory.notes[..., -self.settings.code_size :]
+        return memory.notes[..., -self.settings.code_size :].detach()
 
     def forward(
         self,

@@ -34,7 +34,7 @@ from ..training.states import DEFAULT_CAP_GB
 from . import fit_folder
 from .fit_base import BASE, Base, find_base
 from .fit_defaults import FEWEST_STEPS, steps_for, training_sections
-from .folder import Run, require_ours
+from .folder import FIT_STATES, Run, require_ours
 from .report import write_report
 from .run import run_stages
 
@@ -148,7 +148,7 @@ def fit(
     rows = _checked_rows(task, config)
     request = fit_folder.request(config, sha256_json([part.digest() for part in rows.values()]))
     config = on_first_rank(lambda: fit_folder.adopt(out, config, request, len(rows["training"])))
-    run = Run(out, config, task, Path(states_dir or out / "work" / "states"))
+    run = Run(out, config, task, Path(states_dir or out / FIT_STATES))
     with claimed(out):
         on_first_rank(lambda: fit_folder.prepare(run, request))
         run_stages(run)

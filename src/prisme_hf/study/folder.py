@@ -20,6 +20,7 @@ from ..tasks.user import UserTask
 
 TRAINING = "training.json"  # beside a model: its size, its exposure and its stages' records
 SCORES = "scores.json"  # beside a model: its own rows of results, which its card quotes
+FIT_STATES = "work/states"  # a fit keeps them out of the adapter's way
 WAIT_SECONDS = 24 * 3600  # for work that jobs running side by side all need
 
 
@@ -32,7 +33,8 @@ class Run:
 
     @classmethod
     def of(cls, folder: Path, config: StudyConfig, scorer: Scorer | None = None) -> "Run":
-        return cls(folder, config, _task(folder, config, scorer or Scorer()), folder / "states")
+        states = folder / (FIT_STATES if (folder / FIT_STATES).exists() else "states")
+        return cls(folder, config, _task(folder, config, scorer or Scorer()), states)
 
     @classmethod
     def open(cls, folder: Path) -> "Run":

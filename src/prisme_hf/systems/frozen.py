@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 from ..config.study import StudyConfig
 from ..errors import PrismeError
 from ..model.settings import STUDY_BUDGETS
-from ..ranks import in_lockstep
+from ..ranks import in_lockstep, world
 from ..scoring.operations import training_operations
 from ..training.language import LanguageObjective
 from ..training.loop import train
@@ -42,7 +42,8 @@ class Frozen(SystemSpec):
         stream = Stream(setup.inputs.backbone_rows(), recipe, STUDY_BUDGETS, setup.seed)
         validation = setup.inputs.rows("validation") if recipe.check_every else None
         operations = training_operations(model, recipe.text_length)
-        objective = LanguageObjective(model, stream, validation, operations)
+        is_on_gpu = world().device.type == "cuda"
+        objective = LanguageObjective(model, stream, validation, operations, is_on_gpu)
         return {"A": train(objective, recipe, setup.job.part("A"))}
 
     def cost(self, config: StudyConfig) -> Cost:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from ..data.rows import Batch
@@ -14,6 +15,7 @@ from ..model.workspace import Workspace
 from .shortlist import Shortlist
 
 LOGITS_AT_ONCE = 2**24  # 64 MiB in float32
+_GPU_FACTOR = 8  # a GPU needs larger pieces to be kept busy
 
 
 def batch_tokens(lm: PreTrainedModel) -> int:
@@ -22,7 +24,8 @@ def batch_tokens(lm: PreTrainedModel) -> int:
 
 
 def tokens_at_once(lm: PreTrainedModel) -> int:
-    return max(1, LOGITS_AT_ONCE // len(lm.get_output_embeddings().weight))
+    head = lm.get_output_embeddings().weight
+    return max(1, LOGITS_AT_ONCE * (_GPU_FACTOR if head.is_cuda else 1) // len(head))
 
 
 def final_states(lm: PreTrainedModel, batch: Batch) -> Tensor:
@@ -91,14 +94,15 @@ def weighted_loss(
         return (F.cross_entropy(logits, wanted, reduction="none") * weight).sum()
 
     size = tokens_at_once(lm)
-    if len(hidden) <= size or lm.get_output_embeddings().weight.requires_grad:
+    chunks = zip(hidden.split(size), targets.split(size), weights.split(size), strict=True)
+    if len(hidden) <= size:
         return loss_of(hidden, targets, weights)
+    if lm.get_output_embeddings().weight.requires_grad:  # logits are made again for its gradient
+        return torch.stack([checkpoint(loss_of, *c, use_reentrant=False) for c in chunks]).sum()
     # A frozen head needs no gradient: take each chunk's at once, and let its logits go.
     losses = []
     gradients = []
-    for chunk, *rest in zip(
-        hidden.split(size), targets.split(size), weights.split(size), strict=True
-    ):
+    for chunk, *rest in chunks:
         states = chunk.detach().requires_grad_()
         loss = loss_of(states, *rest)
         gradients += torch.autograd.grad(loss, states)

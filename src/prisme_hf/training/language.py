@@ -24,12 +24,18 @@ class LanguageObjective(Objective):
         stream: Stream,
         validation: TokenRows | None = None,
         flops_per_token: float | None = None,
+        is_tuned_for_gpus: bool = False,
     ) -> None:
         super().__init__()
         self.lm = lm.eval()
         self.stream = stream
         self.validation = validation
         self.flops_per_token = flops_per_token
+        self.allows_tf32 = is_tuned_for_gpus
+        # Batches vary in shape, so one graph is made for all.
+        self.decode = (
+            torch.compile(final_states, dynamic=True) if is_tuned_for_gpus else final_states
+        )
         is_short = (
             max(rows.lengths.max() for rows in stream.data.sources) <= _PLAIN_ATTENTION_TOKENS
         )
@@ -58,7 +64,7 @@ class LanguageObjective(Objective):
 
     def _states(self, batch: Batch) -> Tensor:
         if self.lm.dtype != torch.bfloat16:
-            return final_states(self.lm, batch)
+            return self.decode(self.lm, batch)
         # Adapters keep their weights in float32, and are faster computing as the backbone does.
         with torch.autocast(self.lm.device.type, torch.bfloat16):
-            return final_states(self.lm, batch)
+            return self.decode(self.lm, batch)

@@ -37,6 +37,7 @@ class Objective(nn.Module):
 
     flops_per_token: float | None = None
     is_16_bit = False  # if so, Muon works in bfloat16 on a CPU too
+    allows_tf32 = False  # for the products of float32 matrices
 
     def draw(self, step: int) -> Step[Any]:
         raise NotImplementedError
@@ -103,7 +104,14 @@ def train(
             say(f"{job.label}: resuming after step {progress.steps}")
         objective.prepare()
     bar = progress_bar(job.label, total=progress.last_step, initial=progress.steps)
-    with _noting_signals() as signalled, flushing_denormals(), PeakMemory() as memory, bar:
+    precision = _in_tf32() if objective.allows_tf32 else nullcontext()
+    with (
+        _noting_signals() as signalled,
+        flushing_denormals(),
+        precision,
+        PeakMemory() as memory,
+        bar,
+    ):
         while goes_on():
             step = objective.draw(progress.steps)
             loss = _accumulate(module, step, accelerator, job.precision)
@@ -252,6 +260,16 @@ def _noting_signals() -> Iterator[threading.Event]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def _in_tf32() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 @contextmanager

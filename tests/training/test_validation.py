@@ -40,6 +40,17 @@ def test_a_record_of_either_kind_is_progress(last, stalled):
     assert not has_stalled(checks((0.5, 1), (0.4, 2)), patience=2)
 
 
+@pytest.mark.parametrize(
+    ("exact_match", "losses", "steps"),
+    [(0, [3, 1, 1.05, 1.2], 8), (0, [3, 1, 1.02, 1.05, 1], 10), (0.5, [3, 1, 1.05, 1.2, 1], 10)],
+)
+def test_a_loss_that_climbs_far_ends_training_with_no_decay(tmp_path, exact_match, losses, steps):
+    trained = objective()
+    trained.validate = iter((exact_match, loss) for loss in losses).__next__
+    record = train(trained, RECIPE, TrainingJob(tmp_path, ""))
+    assert (record["steps"], record["best"]["step"], record["complete"]) == (steps, 4, True)
+
+
 @pytest.mark.parametrize("pause_at", [None, 4, 9])
 def test_a_stall_ends_in_a_decay_and_the_best_weights_are_kept(tmp_path, pause_at):
     losses = iter([3, 1, 2, 2, 2])

@@ -1,6 +1,6 @@
 """The editor as a PEFT adapter, injected between a model's decoder and its head."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -123,7 +123,8 @@ def _parts(lm: PreTrainedModel) -> Parts:
 
 
 # Bound onto the base model, which then has the same forward as `PrismeForCausalLM`.
-BOUND_METHODS = GENERATION_OVERRIDES | {
+BOUND_METHODS: dict[str, Callable[..., Any]] = {
+    **GENERATION_OVERRIDES,
     "forward": forward,
     "prepare_inputs_for_generation": prepare_inputs_for_generation,
     "init_continuous_batching": refuse_continuous_batching,

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from ..model import PrismeForCausalLM
 from ..model.format_2 import Format2Editor
 from ..model.gate import OPEN_ABOVE, SHUT_BELOW
+from ..model.reader import LadderMemory
 from ..model.workspace import norm
 from .forcing import batch_tokens, memorise
 from .states import StateStore
@@ -68,7 +69,9 @@ def _contexts(model: PrismeForCausalLM, store: StateStore) -> tuple[Tensor, Tens
     others = []
     for group in store.rows.sample(_SAMPLE_TOKENS, batch_tokens(lm)):
         batch = store.rows.batch(group).to(lm.device)
-        contexts = norm(memorise(lm, model.editor, batch, store[batch]).contexts)
+        memory = memorise(lm, model.editor, batch, store[batch])
+        assert isinstance(memory, LadderMemory)
+        contexts = norm(memory.contexts)
         scored.append(contexts[batch.scored])
         others.append(contexts[batch.mask & ~batch.scored])
     return torch.cat(scored), torch.cat(others)

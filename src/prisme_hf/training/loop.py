@@ -27,7 +27,7 @@ from .optimiser import Muon
 from .peak_memory import PeakMemory
 from .recipe import Recipe
 from .stream import Step
-from .validation import Check, best_check, has_stalled
+from .validation import Check, best_check, has_stalled, is_past_its_best
 
 MAX_GRADIENT_NORM = 1.0
 
@@ -244,7 +244,9 @@ def _check(objective: Objective, recipe: Recipe, state: TrainingState, clock: Cl
     progress.checks.append(check)
     if best_check(progress.checks) is check:
         state.keep_as_best()
-    if has_stalled(progress.checks, recipe.patience):
+    if is_past_its_best(progress.checks):
+        progress.last_step = progress.steps
+    elif has_stalled(progress.checks, recipe.patience):
         progress.last_step = min(progress.last_step, recipe.end_of_decay_from(progress.steps))
 
 

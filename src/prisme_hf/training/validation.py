@@ -13,6 +13,7 @@ from .forcing import score_tokens
 
 # Below this, as with long answers, exact match moves mostly by chance, and the loss decides.
 _TELLING_EXACT_MATCH = 0.05
+_HOPELESS_RISE = 1.1  # of the loss, over its lowest
 _BATCH_TOKENS = 1024
 
 
@@ -52,6 +53,14 @@ def has_stalled(checks: Sequence[Check], patience: int) -> bool:
         max(map(_exact_match, recent)) <= max(map(_exact_match, earlier))
         and min(check["loss"] for check in recent) >= min(check["loss"] for check in earlier)
     )
+
+
+def is_past_its_best(checks: Sequence[Check]) -> bool:
+    """Whether the loss alone decides, and has climbed too far for a decay to bring it back."""
+    losses = [check["loss"] for check in checks]
+    is_climbing = len(losses) >= 3 and losses[-3] < losses[-2] < losses[-1]
+    is_hopeless = is_climbing and losses[-1] > _HOPELESS_RISE * min(losses)
+    return is_hopeless and not any(map(_exact_match, checks))
 
 
 def _exact_match(check: Check) -> float:

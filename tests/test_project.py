@@ -92,17 +92,16 @@ def test_the_method_page_lists_every_setting():
     assert [name for name in SETTING_NAMES if f"`{name}" not in page] == []
 
 
-@pytest.mark.parametrize(
-    ("module", "function", "results", "page"),
-    [
-        ("panel_table", "panel_tables", "panel", "results.md"),
-        ("ablations", "table", "ablations", "method.md"),
-    ],
-)
-def test_the_manuals_tables_are_those_of_the_stored_results(
-    module, function, results, page, monkeypatch
-):
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_tables_are_those_of_the_stored_results(page, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
-    tables = getattr(import_module(module), function)(ROOT / "results" / results).split("\n\n")
-    text = (ROOT / "docs" / page).read_text()
-    assert tables and all(table.count("\n") > 3 and table in text for table in tables)
+    manual = import_module("manual")
+    text = page.read_text()
+    assert manual.refreshed(text) == text, "run scripts/benchmarks/manual.py"
+
+
+def test_every_generated_table_has_a_place_in_the_manual(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
+    manual = import_module("manual")
+    marked = [name for page in PAGES for name in manual.MARKED.findall(page.read_text())]
+    assert sorted(marked) == sorted(manual.TABLES)

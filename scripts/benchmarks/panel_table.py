@@ -73,7 +73,7 @@ def panel_tables(folder: Path) -> str:
                 scores[f"{title}, new wordings"] = _scores(task, split, is_new)
     harms = {f"`{name}`": _harms(task) for name, task in tasks.items()}
     costs = {f"`{name}`": _costs(task) for name, task in tasks.items()}
-    return "\n\n".join(map(_markdown, (scores, harms, costs)))
+    return "\n\n".join(map(markdown, (scores, harms, costs)))
 
 
 def _harms(task: dict[str, Any]) -> dict[str, str]:
@@ -148,7 +148,7 @@ def digits_as_flags(digits: str) -> NDArray[np.bool_]:
     return np.array([digit == "1" for digit in digits])
 
 
-def _markdown(columns: dict[str, dict[str, str]]) -> str:
+def markdown(columns: dict[str, dict[str, str]]) -> str:
     names = dict.fromkeys(name for column in columns.values() for name in column)
     rows = [[name, *(column.get(name, "") for column in columns.values())] for name in names]
     sides = ["left", *["right"] * len(columns)]

@@ -1,6 +1,6 @@
 """Would learned pairs win if slots had to carry the work? An editor in which they do.
 
-prisme run quick --stage data --stage A --out runs/quick
+prisme run quick adapter_training.steps=2000 --stage data --stage A --out runs/quick
 python scripts/benchmarks/routes.py runs/quick --results results/routes.json
 
 An action sees only its two slots, and overwrites the target with the source plus its edit. The

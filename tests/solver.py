@@ -13,8 +13,8 @@ def _first(text, *patterns):
 def arith(text):
     start = re.search(r"\d\d", text)
     rest = text[start.end() :].replace("% 10", "")
-    up = re.findall(r"(?:\+=?|Add|won) (\d)|(\d) up", rest)
-    down = re.findall(r"(?:-=?|Subtract|lost) (\d)|(\d) down", rest)
+    up = re.findall(r"(?:\+=?|Add|won|Pour in|credit) (\d)|(\d) up", rest)
+    down = re.findall(r"(?:-=?|Subtract|lost|Drain|debit) (\d)|(\d) down", rest)
     total = int(start[0]) + sum(int(a or b) for a, b in up) - sum(int(a or b) for a, b in down)
     assert total >= 0
     return [str(total % 10)], len(up) + len(down)
@@ -22,8 +22,8 @@ def arith(text):
 
 def chains(text):
     """Each name's value, and the look-ups that it takes."""
-    pairs = re.findall(rf"({NAME}) (?:=|is|to|->) (\w)\b", text)
-    pairs += [(name, source) for source, name in re.findall(r"Copy (\w) into (\w)", text)]
+    pairs = re.findall(rf"({NAME}) (?:=|is|to|->|repeats) (\w)\b", text)
+    pairs += [(name, source) for source, name in re.findall(r"\b(\w) (?:into|aka) (\w)", text)]
     known = {}
     for name, source in pairs:
         assert name not in known
@@ -32,7 +32,7 @@ def chains(text):
 
 
 def bind(text):
-    value, depth = chains(text)[_first(text, r"(?:print|What is|read|Open|Where does) (\w)\b")]
+    value, depth = chains(text)[_first(text, r"(?:print|What is|read|Open|does|Resolve) (\w)\b")]
     return [value], depth
 
 
@@ -46,19 +46,25 @@ def compose(text):
 
 
 def fsm(text):
-    held = {n: int(v) for n, v in re.findall(rf"({NAME})(?::| holds| has)? (\d)", text)}
-    held |= {n: int(v) for v, n in re.findall(r"(\d) on (\w)", text)}
+    held = {n: int(v) for n, v in re.findall(rf"({NAME})(?::| holds| has| :=)? (\d)", text)}
+    held |= {n: int(v) for v, n in re.findall(r"(\d) [oi]n (\w)", text)}
     rules = {
         "swap": [
             r"swap (\w) (\w)",
             r"Exchange (\w) and (\w)",
             r"(\w) trades with (\w)",
             r"Dials (\w) and (\w)",
-            r"(\w) <-> (\w)",
+            r"(\w) (?:<->|xchg) (\w)",
+            r"Interchange (\w) with (\w)",
         ],
-        "copy": [r"mov (\w) (\w)", r"Load (\w) from (\w)", r"(\w) copies (\w)", r"(\w) <- (\w)"],
+        "copy": [r"mov (\w) (\w)", r"Load (\w) from (\w)", r"(\w) (?:copies|<-|match|gets) (\w)"],
         "push": [r"Dial (\w) overwrites (\w)"],
-        "add": [r"inc (\w)", r"Increase (\w)", r"(\w) gains one", r"Turn (\w) up", r"(\w) \+\+"],
+        "add": [
+            r"(?:inc|Increase|into|succ) (\w)",
+            r"(\w) gains one",
+            r"Turn (\w) up",
+            r"(\w) \+\+",
+        ],
     }
     updates = [
         (m.start(), kind, m.groups())
@@ -74,9 +80,8 @@ def fsm(text):
             held[b] = held[a]
         else:
             held[a] = held[b] + (kind == "add")
-    return [str(held[_first(text, r"\b(?:out|What does|so|Report dial|Track) (\w)\b")])], len(
-        updates
-    )
+    asked = _first(text, r"\b(?:out|What does|so|Report dial|Track|cup|value of) (\w)\b")
+    return [str(held[asked])], len(updates)
 
 
 def excl(text):
@@ -100,10 +105,12 @@ def sched(text):
         f"Fun {pay} at {name} {cost} days",
         f"Bag {name} is worth {pay} and weighs {cost}",
         f"value {pay} key {name} size {cost}",
+        f"dish {name} costs {cost} and rates {pay}",
+        f"score {pay} load {cost} unit {name}",
     )
     jobs = [job for wording in wordings for job in re.finditer(wording, text)]
-    limit = _first(text, r"(?:within|cap|fun in|lift|<=) (\d)")
-    banned = _first(text, r"(?:not|skip|without|leave|!=) (\w)\b")
+    limit = _first(text, r"(?:within|cap|fun in|lift|<=|With|at most) (\d)")
+    banned = _first(text, r"(?:not|skip|without|leave|!=|no|excluding) (\w)\b")
     allowed = [job for job in jobs if job["cost"] <= limit and job["name"] != banned]
     most = max(job["pay"] for job in allowed)
     return [job["name"] for job in allowed if job["pay"] == most], len(jobs) - 2

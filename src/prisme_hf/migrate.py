@@ -39,8 +39,10 @@ FORMAT_1_RECIPE = {
     "feature_dropout": 0,
     "sampled_tokens": 0,
 }
+FORMAT_1_SUITE = {"test_templates": [3, 4]}
 FORMAT_1_STUDY = {
     "task": None,
+    "suite": FORMAT_1_SUITE,
     "init_from": None,
     "backbone": {"dtype": None},
     "data": {"shares_validation": False, "writes_text": False},

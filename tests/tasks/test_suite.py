@@ -13,9 +13,10 @@ from prisme_hf.tasks.suite import generate, splits
 from prisme_hf.tasks.suite.folder import read_split, write_suite
 from prisme_hf.tasks.suite.splits import FAMILIES, SPLIT_NAMES, SuiteSpec
 
+WORDINGS = [*product(FAMILIES, range(5)), *product(splits.TRAINED_FAMILIES, (5, 6))]
 
-@pytest.mark.parametrize("template", range(5))
-@pytest.mark.parametrize("family", FAMILIES)
+
+@pytest.mark.parametrize(("family", "template"), WORDINGS)
 def test_a_solver_that_reads_the_text_finds_exactly_the_answer(family, template):
     for depth, turn in product(range(1, 7), range(40)):
         problem = FAMILIES[family](Random(f"{depth} {turn}"), template, depth, turn)
@@ -54,6 +55,20 @@ def test_suite_v1(prisme, tmp_path):
             texts = {item["prompt"] + item["answer"] for item in items}
             assert len(texts) == len(items) and not texts & seen
             seen |= texts
+
+
+def test_reserved_wordings_reach_the_test_split_alone(tmp_path):
+    spec = SMALL_SUITE.model_copy(update={"regime_items": 40, "test_templates": (5, 6)})
+    used = {
+        split.name: {item["template"] for item in split.items}
+        for split in generate.generate_splits(spec)
+    }
+    assert used.pop("test_template") == {5, 6}
+    assert set().union(*used.values()) == {0, 1, 2, 3, 4}
+    write_suite(tmp_path, spec)
+    assert SuiteSpec(**write_suite(tmp_path, spec)["spec"]) == spec
+    with pytest.raises(PrismeError, match="holds other data"):
+        write_suite(tmp_path, spec.model_copy(update={"test_templates": (3, 4)}))
 
 
 def test_the_bytes_do_not_depend_on_the_process(tmp_path):

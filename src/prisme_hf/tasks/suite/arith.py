@@ -23,6 +23,12 @@ TEMPLATES = (
         " {} down,",
     ),
     ("int {name} = {start};{steps} return {name} % 10;", " {name} += {};", " {name} -= {};"),
+    ("Tank {name} holds {start} litres.{steps} The units digit now?", " Pour in {}.", " Drain {}."),
+    (
+        "Give the ones place of account {name}: opened {start}{steps}.",
+        " | credit {}",
+        " | debit {}",
+    ),
 )
 
 

@@ -18,6 +18,8 @@ TEMPLATES = (
     ("We set{statements} then read {asked}.", " {name} to {source},"),
     ("Boxes start empty.{statements} Open {asked}.", " Copy {source} into {name}."),
     ("Where does {asked} lead? Links:{statements}", " ( {name} -> {source} )"),
+    ("Roll call.{statements} Which number does {asked} say?", " Pupil {name} repeats {source}."),
+    ("Resolve {asked} from this table:{statements}", " < {source} aka {name} >"),
 )
 
 

@@ -28,6 +28,18 @@ TEMPLATES = (
         " NOT {}",
         " AND",
     ),
+    (
+        "The zoo keeps{items} Rule out{constraints}. Which tag remains?",
+        " one {colour} {kind} tagged {name}.",
+        " {}",
+        " or",
+    ),
+    (
+        "Find the row without{constraints}. Rows:{items}",
+        " {kind} / {name} / {colour};",
+        " {}",
+        " &",
+    ),
 )
 
 

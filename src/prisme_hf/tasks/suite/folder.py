@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import PrismeError, unknown
+from ...migrate import FORMAT_1_SUITE, without_implied
 from ...protocol.seal import Protocol
 from ...storage import read_json, replacing, sha256_file, write_json
 from ...terminal import progress
@@ -18,7 +19,8 @@ SUITE_VERSION = 1
 def write_suite(folder: Path, spec: SuiteSpec, protocol: Protocol | None = None) -> dict[str, Any]:
     """Build the suite. Test rows are written only if a protocol is given, and it is unsealed."""
     earlier = folder / MANIFEST
-    if earlier.exists() and read_json(earlier).get("spec") != spec.model_dump():
+    stored = without_implied(spec.model_dump(mode="json"), FORMAT_1_SUITE)
+    if earlier.exists() and read_json(earlier).get("spec") != stored:
         raise PrismeError(f"{folder} holds other data; choose a new folder")
     summaries = {}
     for split in progress("suite", generate_splits(spec), total=len(SPLIT_NAMES)):
@@ -32,7 +34,7 @@ def write_suite(folder: Path, spec: SuiteSpec, protocol: Protocol | None = None)
             raise PrismeError(f"{path} holds other data; move it, or choose a new folder")
         with replacing(path) as scratch:
             scratch.write_bytes(b"".join(canonical_lines(split.items)))
-    manifest = {"suite_version": SUITE_VERSION, "spec": spec.model_dump(), "splits": summaries}
+    manifest = {"suite_version": SUITE_VERSION, "spec": stored, "splits": summaries}
     write_json(folder / MANIFEST, manifest)
     return manifest
 

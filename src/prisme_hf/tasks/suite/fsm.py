@@ -38,6 +38,16 @@ TEMPLATES = (
         " [ {} {} ]",
         (" [ {a} <-> {b} ]", " [ {a} <- {b} ]", " [ {a} ++ ]"),
     ),
+    (
+        "Cups contain{initial}{updates} How many are in cup {asked}?",
+        " {1} in {0}.",
+        (" Interchange {a} with {b}.", " Make {a} match {b}.", " Drop one into {a}."),
+    ),
+    (
+        "Final value of {asked}? Init{initial} Do{updates}",
+        " {} := {} |",
+        (" {a} xchg {b} |", " {a} gets {b} |", " succ {a} |"),
+    ),
 )
 
 

@@ -23,6 +23,14 @@ TEMPLATES = (
         "argmax value where size <= {limit} and key != {banned} in{jobs}",
         " [ value {pay} key {name} size {cost} ]",
     ),
+    (
+        "Menu:{jobs} With {limit} coins and no {banned}, which is tastiest?",
+        " dish {name} costs {cost} and rates {pay};",
+    ),
+    (
+        "Pick the top score, excluding {banned}, with load at most {limit}.{jobs}",
+        " < score {pay} load {cost} unit {name} >",
+    ),
 )
 
 

@@ -1,8 +1,9 @@
-"""The splits of suite v1, each fixed by (family, template, depth, seed) before sampling."""
+"""The suite's splits, each fixed by (family, template, depth, seed) before sampling."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
+from typing import Literal
 
 from pydantic import Field
 
@@ -22,6 +23,7 @@ FAMILIES: dict[str, Callable[[Random, int, int, int], Problem]] = {
 }
 TRAINED_FAMILIES = tuple(family for family in FAMILIES if family != "compose")
 REGIMES = ("iid", "template", "depth", "compose")
+DEV_TEMPLATES: tuple[Literal[3], Literal[4]] = (3, 4)
 
 
 class SuiteSpec(Section):
@@ -34,6 +36,8 @@ class SuiteSpec(Section):
     dev_seed: int = 2
     calibration_seed: int = 3
     test_seed: int = 9
+    # 5 and 6 are in no open split, so that a study can test wordings that nothing was developed on.
+    test_templates: tuple[Literal[3, 4, 5, 6], ...] = Field(DEV_TEMPLATES, min_length=1)
 
 
 @dataclass(frozen=True)
@@ -57,10 +61,11 @@ def plan_splits(spec: SuiteSpec) -> list[Split]:
         Split("train", spec.train_seed, spec.train_items),
         Split("calibration", spec.calibration_seed, spec.calibration_items),
     ]
-    for tier, seed in (("dev", spec.dev_seed), ("test", spec.test_seed)):
+    tiers = [("dev", spec.dev_seed, DEV_TEMPLATES), ("test", spec.test_seed, spec.test_templates)]
+    for tier, seed, templates in tiers:
         splits += [
             Split(f"{tier}_iid", seed, spec.regime_items),
-            Split(f"{tier}_template", seed, spec.regime_items, templates=(3, 4)),
+            Split(f"{tier}_template", seed, spec.regime_items, templates=templates),
             Split(f"{tier}_depth", seed, spec.regime_items, depths=(5, 6)),
             Split(f"{tier}_compose", seed, spec.regime_items, families=("compose",)),
         ]

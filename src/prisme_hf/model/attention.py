@@ -13,6 +13,8 @@ from .memory import Memory
 
 # Columns that no token can see are cut off, unless so many remain that copying would cost more.
 _WORTH_CUTTING = 0.75
+# With fewer tokens in a row, one wasteful product for all heads beats a product for each.
+_WORTH_SPLITTING = 16
 
 
 class AttentionInputs(NamedTuple):
@@ -51,16 +53,45 @@ class AttentionInputs(NamedTuple):
         """[tokens, a, b] times each token's row of [rows, b, c]."""
         if self.per_row == 1:
             return torch.bmm(vectors, matrices)
-        if self.cell is not None:
-            grid = vectors.new_zeros(len(matrices) * self.per_row, *vectors.shape[1:])
-            vectors = grid.index_copy(0, self.cell, vectors)
-        products = torch.bmm(vectors.reshape(len(matrices), -1, vectors.shape[2]), matrices)
-        products = products.view(*vectors.shape[:2], -1)
-        return products if self.cell is None else products.index_select(0, self.cell)
+        products = torch.bmm(self._in_grid(vectors).flatten(1, 2), matrices)
+        return self._by_token(products.view(len(matrices), self.per_row, vectors.shape[1], -1))
+
+    def dot_keys(self, queries: Tensor) -> Tensor:
+        """[tokens, heads, head size] to [tokens, heads, columns]."""
+        heads = queries.shape[1]
+        if self.per_row < _WORTH_SPLITTING:
+            in_own_part = queries.mT.diag_embed(0, 1, 2)  # [tokens, heads, heads, head size]
+            return self.times(in_own_part.flatten(2), self.keys.mT)
+        keys = torch.unflatten(self.keys, -1, (heads, -1))
+        return self._times_by_head(queries, keys.permute(0, 2, 3, 1))
+
+    def fetch(self, weights: Tensor, values: Tensor) -> Tensor:
+        """Each head's own part of [rows, columns, heads * head size], as a weighted sum."""
+        tokens, heads, _ = weights.shape
+        if self.per_row < _WORTH_SPLITTING:
+            every_part = self.times(weights, values).view(tokens, heads, heads, -1)
+            return every_part.diagonal(0, 1, 2).mT.flatten(1)
+        values = torch.unflatten(values, -1, (heads, -1))
+        return self._times_by_head(weights, values.transpose(1, 2)).flatten(1)
 
     def masked(self, scores: Tensor, fill: float = 0) -> Tensor:
         """[tokens, any, columns], with `fill` in the columns that a token cannot see."""
         return scores if self.visible is None else scores.where(self.visible, fill)
+
+    def _times_by_head(self, vectors: Tensor, matrices: Tensor) -> Tensor:
+        """[tokens, heads, b] times each token's row of [rows, heads, b, c]."""
+        return self._by_token((self._in_grid(vectors).transpose(1, 2) @ matrices).transpose(1, 2))
+
+    def _in_grid(self, vectors: Tensor) -> Tensor:
+        """[tokens, ...] to [rows, per_row, ...]."""
+        if self.cell is not None:
+            cells = vectors.new_zeros(len(self.keys) * self.per_row, *vectors.shape[1:])
+            vectors = cells.index_copy(0, self.cell, vectors)
+        return torch.unflatten(vectors, 0, (-1, self.per_row))
+
+    def _by_token(self, grid: Tensor) -> Tensor:
+        cells = grid.flatten(0, 1)
+        return cells if self.cell is None else cells.index_select(0, self.cell)
 
 
 def shifted(scores: Tensor, window: int, later: bool) -> Tensor:

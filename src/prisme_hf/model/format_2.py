@@ -28,7 +28,6 @@ class FixedTerms(NamedTuple):
     codes: Tensor  # [rows, columns, code size]
     likeness: Tensor  # to the recent tokens: [tokens, context window * offsets, columns]
     bias: Tensor  # [tokens, heads, columns]; minus infinity where a token cannot see
-    head_spans: Tensor  # [heads, heads, 1]: each head's own part of a full-length vector
     tokens: Tensor  # 0, 1, 2, ...
 
 
@@ -139,12 +138,12 @@ class Format2Editor(Editor):
         back = torch.arange(settings.context_window, device=device)[:, None]
         likeness = text.times(workspace.recent, codes.mT) * (text.distance[:, None] != back)
         likeness = self._around(text.masked(likeness)).flatten(1, 2)
-        bias = F.embedding(text.distance.clamp(0, DISTANCES - 1), self.distance_bias).mT
-        bias = text.masked(DISTANCE_GAIN * bias, -torch.inf)
-        # One product then serves all heads, which at these sizes beats a product for each.
-        head_spans = torch.eye(settings.heads, device=device, dtype=text.keys.dtype)[..., None]
+        bias = F.embedding(
+            text.distance.clamp(0, DISTANCES - 1), DISTANCE_GAIN * self.distance_bias
+        )
+        bias = text.masked(bias.mT.contiguous(), -torch.inf)  # or every action would transpose it
         tokens = torch.arange(len(workspace), device=device)
-        return FixedTerms(text, values, codes, likeness, bias, head_spans, tokens)
+        return FixedTerms(text, values, codes, likeness, bias, tokens)
 
     def act(
         self, workspace: Workspace, fixed: FixedTerms, source: Tensor, target: Tensor
@@ -186,19 +185,18 @@ class Format2Editor(Editor):
         to_held = text.masked(text.times(held[:, None], fixed.codes.transpose(1, 2)))
         to_held = self._around(to_held[:, 0])
 
-        query = norm(self.query(u).view(len(u), 1, heads, -1)) * fixed.head_spans
-        query = query.flatten(2) * (QUERY_GAIN / self.settings.head_size**0.5)
-        scores = text.times(query, text.keys.mT) + fixed.bias  # [tokens, heads, columns]
+        query = norm(self.query(u).view(len(u), heads, -1))
         match = MATCH_GAIN * self.match(u).view(len(u), heads, -1)
         # Two products and not one, since the larger part of the likeness needs no gradient.
         recent = fixed.likeness.shape[1]
-        scores = torch.baddbmm(scores, match[..., :recent], fixed.likeness)
-        p = torch.baddbmm(scores, match[..., recent:], to_held.contiguous()).softmax(-1)
+        scores = torch.baddbmm(fixed.bias, match[..., :recent], fixed.likeness)
+        scores += torch.bmm(match[..., recent:], to_held.contiguous())
+        scores += text.dot_keys(query * (QUERY_GAIN / self.settings.head_size**0.5))
+        p = scores.softmax(-1)  # [tokens, heads, columns]
 
-        values = text.times(p, fixed.values).view(len(u), heads, heads, -1)
-        found = self.mix_values((values * fixed.head_spans).sum(1).flatten(1))
+        found = self.mix_values(text.fetch(p, fixed.values))
         take, drop = self.gate(norm(u + found)).split([heads, 1], -1)
-        taken = text.times((take[..., None] * p).sum(1, keepdim=True), fixed.codes)[:, 0]
+        taken = text.times(torch.bmm(take[:, None], p), fixed.codes)[:, 0]
         return found, taken - drop.sigmoid() * held, p
 
     def shift(self, total: Tensor) -> Tensor:

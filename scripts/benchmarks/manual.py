@@ -13,6 +13,7 @@ from statistics import fmean
 from typing import Any
 
 import ablations
+import routes
 from panel_table import (
     CONDITIONS,
     DEFAULT,
@@ -125,6 +126,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "pythia": lambda: panel("pythia")[0],
     "demo": lambda: suite("demo"),
     "ablations": lambda: ablations.table(RESULTS / "ablations"),
+    "routes": lambda: routes.table(RESULTS / "routes.json"),
 }
 
 

@@ -124,6 +124,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "panel harm": lambda: panel("panel")[1],
     "panel cost": lambda: panel("panel")[2],
     "pythia": lambda: panel("pythia")[0],
+    "long answers": long_answers,
     "demo": lambda: suite("demo"),
     "ablations": lambda: ablations.table(RESULTS / "ablations"),
     "routes": lambda: routes.table(RESULTS / "routes.json"),

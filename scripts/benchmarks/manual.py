@@ -125,6 +125,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "panel cost": lambda: panel("panel")[2],
     "pythia": lambda: panel("pythia")[0],
     "long answers": long_answers,
+    "on a LoRA": on_a_lora,
     "demo": lambda: suite("demo"),
     "ablations": lambda: ablations.table(RESULTS / "ablations"),
     "routes": lambda: routes.table(RESULTS / "routes.json"),

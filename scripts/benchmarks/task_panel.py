@@ -70,6 +70,8 @@ def summarise(run: Run) -> dict[str, Any]:
         systems.setdefault(job.system, []).append(
             kept | {"stages": record["stages"], "scores": scores}
         )
+    if (local := Path(results["backbone"]["name"])).is_dir():
+        results["backbone"]["name"] = local.name  # its hash identifies it
     return {
         **{key: results[key] for key in ("data_sha256", "backbone", "hardware", "versions")},
         "comparisons": [c for c in results["comparisons"] if c["router"] == "value"],

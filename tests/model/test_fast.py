@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 import torch
-from support import assert_close, randomised, some_ids, tiny_lm
+from support import ARCHITECTURES, assert_close, randomised, some_ids, tiny_lm
 from torch._dynamo.utils import counters
 
-from prisme_hf.model import compiling, static
+from prisme_hf.model import compiling, int8, static
 from prisme_hf.model.compiling import Compiled
 from prisme_hf.model.versions import CACHE
 
@@ -50,6 +50,56 @@ def test_it_gives_the_stock_logits_and_compiles_once(monkeypatch):
     assert graphs[0] < graphs[1] < graphs[2] == graphs[-1]
     batch = model.generate(some_ids(3, 6), max_new_tokens=3)
     assert torch.equal(batch, model.set_fast_path(False).generate(some_ids(3, 6), max_new_tokens=3))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_int8_steps_give_the_logits_of_rounded_weights_and_prompts_are_read_exactly(monkeypatch):
+    monkeypatch.setattr(int8, "_WORTH_ROUNDING", 0)
+    model = randomised(tiny_lm(num_hidden_layers=1))
+    weights = copy.deepcopy(model.state_dict())
+    ids = some_ids(1, 10)
+
+    @torch.no_grad()
+    def prompt_then_step(between=lambda: None):
+        read = model(ids[:, :9], use_cache=True, budget=0)
+        between()
+        return read.logits, model(ids[:, 9:], budget=0, **{CACHE: read[CACHE]}).logits
+
+    def round_in_place():
+        for layer in model.backbone.modules():
+            if isinstance(layer, torch.nn.Linear):
+                step = layer.weight.abs().amax(1, keepdim=True) / 127
+                layer.weight.copy_((layer.weight / step).round() * step)
+
+    model.set_fast_path(int8=True)
+    prompt, step = prompt_then_step()
+    assert Compiled.failure is None
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    model.set_fast_path(False)
+    assert torch.equal(prompt, prompt_then_step()[0])
+    assert not torch.allclose(step, prompt_then_step()[1], atol=1e-3)
+    assert_close(step, prompt_then_step(round_in_place)[1])
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_an_int8_copy_is_close_to_its_model(monkeypatch, architecture, dtype):
+    monkeypatch.setattr(int8, "_WORTH_ROUNDING", 0)
+    lm = tiny_lm(architecture).to(dtype)
+    for name, weight in lm.named_parameters():
+        if name.endswith("bias"):
+            weight.normal_()
+    lm.get_output_embeddings().weight[0] = 0  # a row with no scale
+    rounded = int8.in_int8(lm)
+    exact, near = (model(some_ids(1, 1)).logits for model in (lm, rounded))
+    assert 0 < (exact - near).norm() < 0.05 * exact.norm()
+    assert torch.equal(lm(some_ids(2, 3)).logits, rounded(some_ids(2, 3)).logits)
+
+
+def test_int8_steps_are_refused_off_a_cpu():
+    with pytest.raises(ValueError, match="on a CPU"):
+        randomised(tiny_lm()).to("meta").set_fast_path(int8=True)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])

@@ -155,6 +155,7 @@ def generate(
     max_new_tokens: MaxNewTokens = None,
     fast: Annotated[bool, Option("--fast", help="Compile the decoding step first.")] = False,
     dtype: Dtype = None,
+    fast_int8: Annotated[bool, Option("--fast-int8", help="--fast, on 8-bit weights.")] = False,
 ) -> None:
     """Answer a prompt, greedily."""
     from ..scoring.loading import load_system
@@ -163,7 +164,9 @@ def generate(
 
     system = load_system(model, dtype)
     dial = system.dial(router, whole_number(budget))
-    result = answer(system.on_fast_path() if fast else system, prompt, dial, max_new_tokens)
+    if fast or fast_int8:
+        system = system.on_fast_path(fast_int8)
+    result = answer(system, prompt, dial, max_new_tokens)
     show("\n".join(map(printable, result.text.strip().split("\n"))))
     if system.thinks:
         say(f"router {dial.router}, budget {dial.budget}; actions per token: {result.actions}")

@@ -59,7 +59,7 @@ class _MultiplyAndSum(TorchFunctionMode):
         return _REWRITES.get(func, func)(*args, **kwargs or {})
 
 
-def _mv(matrix: Tensor, vector: Tensor) -> Tensor:
+def matrix_times(matrix: Tensor, vector: Tensor) -> Tensor:
     if type(matrix) is not nn.Parameter or matrix.numel() < _LARGE or len(matrix) % _STREAMS:
         return (matrix * vector).sum(1)
     return torch.cat([(rows * vector).sum(1) for rows in matrix.chunk(_STREAMS)])
@@ -68,7 +68,7 @@ def _mv(matrix: Tensor, vector: Tensor) -> Tensor:
 def _linear(vectors: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if vectors.numel() != vectors.shape[-1] or type(weight) not in (nn.Parameter, Tensor):
         return F.linear(vectors, weight, bias)
-    product = _mv(weight, vectors.flatten()).view(*vectors.shape[:-1], -1)
+    product = matrix_times(weight, vectors.flatten()).view(*vectors.shape[:-1], -1)
     return product if bias is None else product + bias
 
 

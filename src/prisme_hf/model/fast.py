@@ -16,6 +16,7 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 from .backbone import decoder_name, decoder_of
 from .compiling import Compiled, fused
 from .features import Features
+from .int8 import in_int8
 from .memory import Memory
 from .private import of_any_length, with_submodule
 from .routers import Router, ValueRouter
@@ -32,12 +33,14 @@ _COMPILED_ROUTERS = (Router, ValueRouter)
 _BUDGETS = [torch.tensor([budget], device="cpu") for budget in range(MAX_BUDGET + 1)]
 
 
-def fast_backbone(lm: PreTrainedModel) -> PreTrainedModel:
+def fast_backbone(lm: PreTrainedModel, int8: bool = False) -> PreTrainedModel:
     """A model that shares the weights of `lm`, and decodes single tokens by the compiled step."""
-    fast = with_submodule(lm, decoder_name(lm), _FastDecoder(decoder_of(lm)))
+    if int8 and any(not weight.is_cpu for weight in lm.parameters()):
+        raise ValueError("the int8 fast path needs the whole backbone on a CPU")
+    fast = with_submodule(lm, decoder_name(lm), _FastDecoder(decoder_of(lm), int8))
     for name, child in lm.named_children():
         if child is lm.get_output_embeddings():
-            fast = with_submodule(fast, name, _FastHead(child))
+            fast = with_submodule(fast, name, _FastHead(child, int8))
     return fast
 
 
@@ -98,9 +101,14 @@ def _head_step(head: nn.Module, hidden: Tensor) -> Tensor:
 class _StandIn(nn.Module):
     """Answers for a module in everything but its forward."""
 
-    def __init__(self, stock: nn.Module) -> None:
+    def __init__(self, stock: nn.Module, int8: bool) -> None:
         super().__init__()
         self.stock = stock
+        self.compilable = (in_int8(stock) if int8 else stock,)  # in a tuple, so as not to be saved
+
+    def stepper(self) -> nn.Module:
+        """Rounded weights are slower than any, unless they are compiled."""
+        return self.stock if Compiled.failure else self.compilable[0]
 
     def __getattr__(self, name: str) -> Any:
         stock = super().__getattr__("stock")
@@ -124,9 +132,8 @@ class _FastDecoder(_StandIn):
             depth = self.config.get_text_config().num_hidden_layers
             own.layers = [for_step(each) for each in cache.layers[:depth]]
             ids, positions = (_plain(t) for t in (input_ids, kwargs.get("position_ids")))
-            decoded = _decoder_step(
-                self.stock, ids, positions, own, kwargs.get("output_hidden_states")
-            )
+            layers = kwargs.get("output_hidden_states")
+            decoded = _decoder_step(self.stepper(), ids, positions, own, layers)
             decoded[CACHE] = cache
             return decoded
         return self.stock(input_ids=input_ids, **kwargs)
@@ -134,9 +141,9 @@ class _FastDecoder(_StandIn):
 
 class _FastHead(_StandIn):
     def forward(self, hidden: Tensor) -> Tensor:
-        return (
-            _head_step(self.stock, _plain(hidden)) if _is_single(hidden, 1) else self.stock(hidden)
-        )
+        if _is_single(hidden, 1):
+            return _head_step(self.stepper(), _plain(hidden))
+        return self.stock(hidden)
 
 
 def _is_single(tensor: Tensor | None, trailing: int) -> bool:

@@ -125,11 +125,14 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         self.backbone.eval()  # frozen means no dropout either
         return self
 
-    def set_fast_path(self, enabled: bool = True) -> "PrismeForCausalLM":
-        """Decode at batch 1 through a compiled step. The first call compiles it."""
+    def set_fast_path(self, enabled: bool = True, *, int8: bool = False) -> "PrismeForCausalLM":
+        """Decode at batch 1 through a compiled step. The first call compiles it.
+
+        With `int8`, that step reads an 8-bit copy of the backbone, which may change some tokens.
+        """
         self.fast_parts = None
         if enabled:
-            lm = fast_backbone(self.backbone)
+            lm = fast_backbone(self.backbone, int8)
             self.fast_parts = Parts(lm, decoder_of(lm), self.editor, think_fast)
         return self
 

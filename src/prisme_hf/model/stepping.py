@@ -52,7 +52,7 @@ def think_step(
     if not features.is_cpu:
         return StepOutput(memory, *think_without_waiting(router, budget, memory, workspace))
     fixed = None
-    while workspace.step < budget:
+    for _ in range(router.most_actions(budget)):
         source, target, acts = router.route(workspace, budget)
         if acts is not None and not acts:
             break

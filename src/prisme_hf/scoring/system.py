@@ -48,9 +48,10 @@ class System:
     def editor(self) -> Editor | None:
         return self.model.editor if self.thinks else None
 
-    def on_fast_path(self) -> "System":
-        model = self.model.set_fast_path() if self.thinks else fast_backbone(self.model)
-        return replace(self, model=model)
+    def on_fast_path(self, int8: bool = False) -> "System":
+        if self.thinks:
+            return replace(self, model=self.model.set_fast_path(int8=int8))
+        return replace(self, model=fast_backbone(self.model, int8))
 
     def dial(self, router: str | None = None, budget: int | None = None) -> Dial:
         """The checkpoint's own defaults fill in what is not given."""

@@ -97,6 +97,25 @@ def test_an_int8_copy_is_close_to_its_model(monkeypatch, architecture, dtype):
     assert torch.equal(lm(some_ids(2, 3)).logits, rounded(some_ids(2, 3)).logits)
 
 
+@pytest.mark.parametrize(
+    ("key_heads", "queries", "options"),
+    [
+        (4, 1, {}),
+        (2, 1, {"enable_gqa": True, "scale": 0.7}),
+        (1, 1, {}),
+        (4, 1, {"attn_mask": torch.arange(5)[None] > 1}),
+        (4, 1, {"is_causal": True}),
+        (4, 3, {}),
+    ],
+)
+def test_rewritten_attention_is_pytorchs(key_heads, queries, options):
+    torch.manual_seed(0)
+    shapes = [(4, queries, 8), (key_heads, 5, 8), (key_heads, 5, 6)]
+    inputs = [torch.randn(1, *shape) for shape in shapes]
+    expected = torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
+    assert_close(compiling._attention(*inputs, **options), expected)
+
+
 def test_int8_steps_are_refused_off_a_cpu():
     with pytest.raises(ValueError, match="on a CPU"):
         randomised(tiny_lm()).to("meta").set_fast_path(int8=True)

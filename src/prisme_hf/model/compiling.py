@@ -80,8 +80,21 @@ def _baddbmm(start: Tensor, left: Tensor, right: Tensor, alpha: float = 1) -> Te
     return start + alpha * _bmm(left, right)
 
 
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *more: Any, **options: Any
+) -> Tensor:
+    """PyTorch's kernel would split the graph in each layer, and its threads would start anew."""
+    if query.shape[-2] > 1 or attn_mask is not None or more or options.get("is_causal"):
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, *more, **options)
+    scale = options.get("scale") or query.shape[-1] ** -0.5
+    grouped = query.reshape(*key.shape[:-2], -1, query.shape[-1])  # [1, key heads, group, size]
+    weights = (scale * _bmm(grouped.float(), key.mT)).softmax(-1)
+    return _bmm(weights, value).to(query.dtype).view(*query.shape[:-1], -1)
+
+
 _REWRITES: dict[Any, Callable[..., Tensor]] = {
     F.linear: _linear,
+    F.scaled_dot_product_attention: _attention,
     torch.bmm: _bmm,
     torch.baddbmm: _baddbmm,
 }

@@ -18,7 +18,8 @@ Features: TypeAlias = Tensor
 
 def inner_layers(lm: PreTrainedModel, taps: int) -> list[int]:
     """Indices into `hidden_states`, of all taps but the last. Index 0 is the embeddings."""
-    return [text_config(lm).num_hidden_layers * tap // taps for tap in range(1, taps)]
+    depth = text_config(lm).num_hidden_layers
+    return [depth * tap // taps for tap in range(1, taps)]
 
 
 def layers_for(lm: PreTrainedModel, taps: Iterable[int]) -> list[int] | bool | None:

@@ -26,8 +26,9 @@ data:
 editor: {width: 64}
 adapter_training: {steps: 600, batch_size: 24, learning_rate: 0.001, text_rows: 1, text_length: 32, text_weight: 0.1}
 controller_training: {steps: 400}
-# One pass over the same examples. `lora-time` gets as many seconds as all of PRISME's stages.
-lora: {steps: 200, batch_size: 8, learning_rate: 0.006}
+# One pass over the same examples, at the best of 0.001, 0.003 and 0.006 on `calibration`.
+# `lora-time` gets as many seconds as all of PRISME's stages.
+lora: {steps: 200, batch_size: 8, learning_rate: 0.003}
 evaluation:
   regimes: [iid, template, depth]
   items: 192

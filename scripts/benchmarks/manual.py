@@ -126,7 +126,9 @@ TABLES: dict[str, Callable[[], str]] = {
     "pythia": lambda: panel("pythia")[0],
     "long answers": long_answers,
     "on a LoRA": on_a_lora,
+    "few rows": lambda: panel("few-rows")[0],
     "demo": lambda: suite("demo"),
+    "smollm2": lambda: suite("smollm2"),
     "ablations": lambda: ablations.table(RESULTS / "ablations"),
     "routes": lambda: routes.table(RESULTS / "routes.json"),
 }

@@ -16,8 +16,8 @@ _WORTH_ROUNDING = 2**16  # weights; a smaller matrix costs little, and may be ch
 
 def in_int8(module: nn.Module) -> nn.Module:
     """A copy that shares everything but its large matrices. `module` is left as it is."""
-    if type(module) in (nn.Linear, Conv1D) and module.weight.numel() >= _WORTH_ROUNDING:
-        return _Int8Linear(module)
+    if type(module) is nn.Linear or type(module) is Conv1D:  # a subclass may compute otherwise
+        return _Int8Linear(module) if module.weight.numel() >= _WORTH_ROUNDING else module
     for name, child in list(module.named_children()):
         module = with_submodule(module, name, in_int8(child))
     return module

@@ -3,6 +3,8 @@
 Activations are not rounded, so a backbone's outlying channels cost no accuracy.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -16,8 +18,9 @@ _WORTH_ROUNDING = 2**16  # weights; a smaller matrix costs little, and may be ch
 
 def in_int8(module: nn.Module) -> nn.Module:
     """A copy that shares everything but its large matrices. `module` is left as it is."""
-    if type(module) is nn.Linear or type(module) is Conv1D:  # a subclass may compute otherwise
-        return _Int8Linear(module) if module.weight.numel() >= _WORTH_ROUNDING else module
+    if type(module) in (nn.Linear, Conv1D):  # a subclass may compute otherwise
+        layer = cast(nn.Linear | Conv1D, module)
+        return _Int8Linear(layer) if layer.weight.numel() >= _WORTH_ROUNDING else layer
     for name, child in list(module.named_children()):
         module = with_submodule(module, name, in_int8(child))
     return module

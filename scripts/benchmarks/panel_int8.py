@@ -10,7 +10,7 @@ import argparse
 from pathlib import Path
 
 from harness import begin
-from panel_table import digits_as_flags, markdown
+from panel_table import digits_as_flags, flags_as_digits, markdown
 
 from prisme_hf.model.compiling import Compiled
 from prisme_hf.scoring.generation import predict
@@ -39,7 +39,7 @@ def measure(fit: Path) -> dict[str, str]:
         is_match(final, system.prompting.reference(example, final))
         for example, final in zip(examples, finals, strict=True)
     ]
-    return {path: "".join(str(int(flag)) for flag in flags) for path, flags in correct.items()}
+    return {path: flags_as_digits(flags) for path, flags in correct.items()}
 
 
 def table(path: Path) -> str:

@@ -4,6 +4,7 @@ python scripts/benchmarks/panel_table.py results/panel
 """
 
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -142,6 +143,10 @@ def _passes(seed: dict[str, Any]) -> str:
     stage = seed["stages"]["B"]
     examples = stage["examples"] * stage["best"]["step"] / stage["steps"]
     return f"{examples / seed['training_rows']:.1f}"
+
+
+def flags_as_digits(flags: Iterable[bool]) -> str:
+    return "".join(str(int(flag)) for flag in flags)
 
 
 def digits_as_flags(digits: str) -> NDArray[np.bool_]:

@@ -17,7 +17,7 @@ import pandas as pd
 from harness import begin
 from panel_harm import harms
 from panel_pace import paces
-from panel_table import panel_tables
+from panel_table import flags_as_digits, panel_tables
 
 from prisme_hf import fit
 from prisme_hf.storage import read_json, write_json
@@ -89,7 +89,7 @@ def item_scores(split: str, router: str, budget: int, group: pd.DataFrame) -> di
         "budget": int(budget),
         "loss": group["loss"].mean(),
         "mean_actions": group["actions"].sum() / max(1, group["tokens"].sum()),
-        "correct": "".join(str(int(correct)) for correct in group["correct"]),
+        "correct": flags_as_digits(group["correct"]),
     }
 
 
@@ -101,7 +101,7 @@ def new_wordings(run: Run) -> dict[str, str]:
 
     known = {wording(e.prompt) for part in run.inputs.examples.values() for e in part}
     return {
-        name: "".join(str(int(wording(e.prompt) not in known)) for e in run.task.split(name))
+        name: flags_as_digits(wording(e.prompt) not in known for e in run.task.split(name))
         for name in run.task.split_names()
     }
 

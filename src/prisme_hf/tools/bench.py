@@ -59,9 +59,7 @@ def bench(
     else:
         stock, ids, stops = _of_config(load_config(source, overrides), items)
     has_fast_path = fast and world().device.type == "cpu"  # a GPU's is not timed from a warm cache
-    rows = time_decoding(
-        stock + (_on_fast_path(stock) if has_fast_path else []), ids, tokens, stops
-    )
+    rows = time_decoding(stock + (on_fast_path(stock) if has_fast_path else []), ids, tokens, stops)
     if Compiled.failure:  # those rows were not the fast path after all
         rows = rows[: len(stock)]
     prefill_tokens = min(prefill_tokens, context_length(stock[0].model) or prefill_tokens)
@@ -110,7 +108,7 @@ def _of_config(config: StudyConfig, items: int) -> _Workload:
     return _Workload(contenders, ids.tolist())
 
 
-def _on_fast_path(stock: Sequence[Contender]) -> list[Contender]:
+def on_fast_path(stock: Sequence[Contender]) -> list[Contender]:
     """The backbone and PRISME alone: each other shape would be compiled anew."""
     ours = [c for c in stock if c.system == SUBJECT and c.dial.router in ("uniform", "value")]
     models = {model: copy.copy(model).set_fast_path() for model in {c.model for c in ours}}

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from support import EDITOR, assert_close, copy_task, randomised, some_ids, tiny_lm, write_jsonl
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import prisme_hf
 from prisme_hf.scoring.loading import is_quantised, load_lm, load_system
@@ -38,6 +38,25 @@ def test_a_quantised_backbone_is_fitted_matched_and_used(prisme, base, tmp_path,
         prisme("eval", out, "--eval-data", data, "--budget", 1, "--json", out / "e.json", *flags)
         losses.append(json.loads((out / "e.json").read_text())["rows"][0]["loss"])
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.2)
+
+
+@pytest.mark.parametrize("loaded_by", ["us", "the user"])
+def test_using_a_4_bit_backbone_changes_no_weight_and_stops_no_gradient(
+    base, monkeypatch, loaded_by
+):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    if loaded_by == "us":
+        lm = load_lm(base, "int4")
+    else:
+        four_bits = BitsAndBytesConfig(load_in_4bit=True)
+        lm = AutoModelForCausalLM.from_pretrained(base, quantization_config=four_bits)
+    before = weights_digest(lm)
+    model = randomised(lm, "model") if loaded_by == "the user" else lm
+    with torch.no_grad():
+        model(some_ids(1, 5))
+    states = torch.ones(1, lm.config.hidden_size, requires_grad=True)
+    lm.model.layers[0].mlp(states).sum().backward()
+    assert states.grad.any() and weights_digest(lm) == before
 
 
 def test_a_model_that_was_given_quantised_stays_so(base, tmp_path):

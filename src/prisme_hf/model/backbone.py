@@ -9,7 +9,7 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from .placement import keep_head_at_hand
+from .placement import settle
 from .private import with_submodule
 from .versions import CACHE
 
@@ -118,7 +118,7 @@ def _obstacle(lm: PreTrainedModel) -> str | None:
         return "it has no attention layer, whose cache the editor's memory could keep step with"
     if lm.get_output_embeddings().weight.shape[1] != text_config(lm).hidden_size:
         return "its LM head does not read the final hidden state directly"
-    keep_head_at_hand(lm)
+    settle(lm)
     if lm.device.type == "meta":
         return None
     ids = torch.arange(1, 4, device=lm.device)[None]

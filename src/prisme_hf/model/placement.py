@@ -1,4 +1,4 @@
-"""Backbones that a `device_map` has spread over several devices, or offloaded in part."""
+"""Backbones whose weights are not simply at hand: spread over devices, offloaded or packed."""
 
 from collections.abc import Iterator
 
@@ -20,6 +20,16 @@ def weights_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             with align_module_device(owner):
                 tensor = getattr(owner, leaf).detach().clone()
         yield name, tensor
+
+
+def settle(lm: PreTrainedModel) -> None:
+    """Before its first forward. Weights then stay where they are, and as they are."""
+    keep_head_at_hand(lm)
+    for module in lm.modules():
+        # On some CPUs bitsandbytes repacks a 4-bit layer at its first use without gradients. That
+        # rounds its scales, fails on some shapes, and leaves a LoRA no gradient through the layer.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
 
 
 def keep_head_at_hand(lm: PreTrainedModel) -> None:

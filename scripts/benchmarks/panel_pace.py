@@ -27,7 +27,8 @@ def paces(run: Run) -> dict[str, float]:
     config = run.config
     lm = load_lm(run.backbone, config.backbone.dtype)
     sample = run.inputs.rows("training")[:SAMPLE_ROWS]
-    stored = np.concatenate([run.inputs.rows(part).lengths for part in ("training", "validation")])
+    parts = ("training", "validation", "controller")
+    stored = np.concatenate([run.inputs.rows(part).lengths for part in parts])
     with tempfile.TemporaryDirectory() as folder:
         model = PrismeForCausalLM.from_backbone(lm, **config.editor)
         states, ordinary = (

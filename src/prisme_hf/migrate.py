@@ -45,7 +45,11 @@ FORMAT_1_STUDY = {
     "suite": FORMAT_1_SUITE,
     "init_from": None,
     "backbone": {"dtype": None},
-    "data": {"shares_validation": False, "writes_text": False},
+    "data": {
+        "shares_validation": False,
+        "writes_text": False,
+        "prompts_space_before_digits": False,
+    },
     "editor": FORMAT_1_EDITOR | LATER_EDITOR,
     "backbone_training": FORMAT_1_RECIPE,
     "adapter_training": FORMAT_1_RECIPE,
@@ -56,6 +60,7 @@ FORMAT_1_STUDY = {
         "batch_size": 16,
         "max_epochs": 20,
         "patience": 2,
+        "max_seeds": None,
     },
 }
 

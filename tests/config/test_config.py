@@ -1,10 +1,12 @@
 import re
 
 import pytest
+import yaml
+from pydantic import BaseModel
 
 from prisme_hf import PrismeError
 from prisme_hf.config.loading import load_config, presets
-from prisme_hf.model.settings import EDITOR_KINDS
+from prisme_hf.model.settings import EDITOR_KINDS, SETTING_NAMES
 from prisme_hf.systems.registry import SYSTEMS
 from prisme_hf.systems.sizing import decoder_parameters, editor_parameters
 
@@ -77,6 +79,20 @@ def test_a_stored_config_reads_back_however_it_is_saved(tmp_path, encoding):
     config = load_config("cpu", ["adapter_training.learning_rate=3e-4"])
     (tmp_path / "my.yaml").write_text(config.to_yaml(), encoding, newline="\r\n")
     assert load_config(tmp_path / "my.yaml") == config != load_config("cpu")
+
+
+@pytest.mark.parametrize("preset", presets())
+def test_a_stored_config_lists_every_key(preset):
+    def require_all(section, stored):
+        assert list(stored) == list(type(section).model_fields)
+        for name, value in section:
+            if isinstance(value, BaseModel):
+                require_all(value, stored[name])
+
+    config = load_config(preset)
+    stored = yaml.safe_load(config.to_yaml())
+    require_all(config, stored)
+    assert set(stored["editor"]) == set(SETTING_NAMES)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@ from functools import partial
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support import ROUTERS, randomised, small_tokenizer, some_ids, suite_items, tiny_lm
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
@@ -15,10 +17,11 @@ from prisme_hf.scoring import latency
 from prisme_hf.scoring.generation import Reader, predict, predict_together
 from prisme_hf.scoring.language import cross_entropy
 from prisme_hf.scoring.operations import Operations
-from prisme_hf.scoring.oracles import consult_oracle
+from prisme_hf.scoring.oracles import TOLERANCE, best_try, consult_oracle
 from prisme_hf.scoring.prediction import summarise
 from prisme_hf.scoring.system import NO_DIAL, Dial, System
 from prisme_hf.tools.answer import answer
+from prisme_hf.training.forcing import score_tokens
 
 EXAMPLES = [Example.from_item(item) for item in suite_items()[:9]]
 
@@ -106,6 +109,20 @@ def test_no_router_beats_an_oracle(system):
         assert oracle[0].loss < min(
             summarise(predictions)["loss"] for predictions in routed.values()
         )
+
+
+@given(seed=st.integers(0, 2**16), spread=st.sampled_from([0.01, 1.0, 30.0]))
+def test_an_oracle_finds_what_scoring_every_try_would(seed, spread):
+    lm = tiny_lm(vocab_size=2000)
+    torch.manual_seed(seed)
+    width = lm.config.hidden_size
+    tries = 30 * torch.randn(width) + spread * torch.randn(300, width)
+    target = torch.randint(2000, (1,))
+    losses, right = score_tokens(lm, tries, target.expand(len(tries)))
+    with torch.no_grad():
+        loss, is_right = best_try(lm, tries, target)
+    assert loss == pytest.approx(float(losses.min()), abs=2 * TOLERANCE)
+    assert is_right == right[losses.argmin()]
 
 
 @pytest.mark.parametrize("editor", ["sparse", "dense", "recurrent"])

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from safetensors.torch import load_file
-from support import ROOT, finish, read_jsonl, start, write_jsonl
+from support import ROOT, documents, finish, read_jsonl, start, write_jsonl
 
 from prisme_hf import PrismeError, SystemSpec, register_system
 from prisme_hf.report.sections import score
@@ -50,7 +50,7 @@ def test_the_results_cover_every_system_and_rest_on_the_predictions(study):
         )
         tokens = sum(p["tokens"] for p in own)
         assert row["mean_actions"] == pytest.approx(sum(p["actions"] for p in own) / max(1, tokens))
-        if row["router"] != "value":
+        if row["router"] in ("uniform", "random"):
             assert row["mean_actions_with_eos"] == row["budget"]
 
 
@@ -286,6 +286,31 @@ def test_a_pretrained_backbone_gets_adapters(prisme, base, tmp_path):
     allowed = sum(stage["seconds"] for stage in stages["prisme", 2].values())
     pace = stages["lora", 2]["B"]["steps"] / stages["lora", 2]["B"]["seconds"]
     assert stages["lora-time", 2]["B"]["steps"] == round(allowed * pace)
+
+
+def test_the_replications_systems_with_a_lora_that_comes_late(prisme, base, tmp_path):
+    text = write_jsonl(tmp_path / "text.jsonl", [{"text": text} for text in documents(500)])
+    settings = [*SMALL, "systems=[frozen,prisme,lora-tuned]", "seeds=[1,2]"]
+    settings += [f"backbone.pretrained={base}", f"corpus.source={text}", "data.writes_text=true"]
+    settings += ["data.prompts_space_before_digits=true", "data.adapter_items=32"]
+    settings += ["lora_tuned={max_seeds: 1, max_epochs: 1, learning_rates: [0.001]}"]
+    run = tmp_path / "run"
+    prisme("run", *settings, "--out", run, "--system", "frozen", "--system", "prisme")
+    assert not (run / "latency.json").exists()
+    # Those of stages B, C and D and of the gate, once for both seeds.
+    assert len(list(run.glob("states/*"))) == 4
+    prisme("run", run, "--stage", "bench")
+    prisme("run", run)
+
+    assert [path.parent.name for path in run.glob("seed-*/lora-tuned")] == ["seed-1"]
+    against = {verdict["comparator"]: verdict["numbers"] for verdict in results(run)["verdicts"]}
+    assert len(against["lora-tuned"]["within_seed"]) == 2
+    assert against["lora-tuned"]["latency_ratio"] == against["frozen"]["latency_ratio"]
+    assert "the held-out corpus" in (run / "tables.md").read_text()
+    assert {row["tokens"] for row in results(run)["cross_entropy"]} == {4 * 32}
+    items = read_jsonl(run / "predictions/dev_iid/items.jsonl")
+    ends = {(item["prompt"][-1], item["answer"].isdigit()) for item in items}
+    assert ends == {(" ", True), (":", False)}
 
 
 @pytest.mark.parametrize("source", ["smoke", "seed-1/prisme"])

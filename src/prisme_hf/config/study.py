@@ -70,6 +70,7 @@ class TunedLoraSpec(Section):
     batch_size: int = Field(16, ge=1, le=1_000_000)
     max_epochs: int = Field(20, ge=1, le=1000)
     patience: Count = 2  # checks, of which an epoch has at least two
+    max_seeds: Count | None = None  # the first so many of the study's, since each costs hours
 
 
 class EvaluationSpec(Section):
@@ -153,8 +154,8 @@ class StudyConfig(Section):
             raise ValueError("systems must include frozen and prisme")
         if self.task and not self.backbone.pretrained:
             raise ValueError("task needs backbone.pretrained")
-        if self.data.writes_text and (self.corpus or not self.backbone.pretrained):
-            raise ValueError("data.writes_text needs backbone.pretrained, and no corpus")
+        if self.data.writes_text and not self.backbone.pretrained:
+            raise ValueError("data.writes_text needs backbone.pretrained")
         if not self.task and self.editor["editor"] != "sparse":
             raise ValueError("editor.editor must be sparse; dense and recurrent go in systems")
         for recipe in (self.backbone_training, self.adapter_training):

@@ -118,7 +118,7 @@ class Evidence:
         A system that has only one seed by design meets every seed of `a`.
         """
         left, right = (by_item_and_seed(self.select(c), "correct") for c in (a, b))
-        has_one = b.system not in self.config.systems or not spec_of(b.system).is_seeded
+        has_one = sum(job.system == b.system for job in jobs_of(self.config)) <= 1
         within = {
             int(seed): paired_bootstrap(
                 left[seed].dropna(),
@@ -140,7 +140,9 @@ class Evidence:
 
     def timing(self, condition: Condition) -> dict[str, Any] | None:
         rows = self.latency["rows"] if self.latency else []
-        return next((r for r in rows if Condition.of(r) == condition), None)
+        is_like_backbone = rows and spec_of(condition.system).decodes_as_backbone
+        stand_in = rows[0] if is_like_backbone else None
+        return next((r for r in rows if Condition.of(r) == condition), stand_in)
 
     def latency_ratio(self, a: Condition, b: Condition) -> Interval | None:
         first = self.timing(a)

@@ -194,7 +194,7 @@ def language_table(evidence: Evidence) -> Table:
                     number(actions),
                 ]
             )
-    is_written = evidence.config.data.writes_text
+    is_written = not evidence.config.corpus
     text = "held-out text that the backbone wrote" if is_written else "the held-out corpus"
     return Table(f"Cross-entropy on {text}", ["system", "nats", "change", "actions"], rows)
 

@@ -25,6 +25,8 @@ from .system import Dial, System
 from .texts import Texts
 
 BATCH_TOKENS = 32_768  # of prompts and the longest answers, if every dial wrote another
+# Many readers mostly agree. Room for each would leave batches too small to be worth a call.
+_MOST_TEXTS = 24
 
 
 class Reader(NamedTuple):
@@ -61,7 +63,8 @@ def predict_together(
     require_fit(examples, rows.lengths.tolist(), context_length(lm))
     longest = rows.prompt_lengths + rows.answer_lengths.clip(min=system.prompting.max_new_tokens)
     size = tokens_at_once(lm)
-    groups = replace(rows, lengths=longest).by_length(BATCH_TOKENS // max(2, len(readers)))
+    texts = min(max(2, len(readers)), _MOST_TEXTS)
+    groups = replace(rows, lengths=longest).by_length(BATCH_TOKENS // texts)
     groups = [group[at : at + size] for group in groups for at in range(0, len(group), size)]
 
     def run(group: Indices) -> list[tuple[int, tuple[Prediction, ...]]]:

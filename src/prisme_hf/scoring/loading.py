@@ -26,7 +26,7 @@ from ..errors import PrismeError, unknown
 from ..model import PrismeAdapterConfig, PrismeConfig
 from ..model.backbone import shallow_copy
 from ..model.conversion import from_adapter
-from ..model.placement import keep_head_at_hand
+from ..model.placement import settle
 from ..ranks import world
 from ..storage import read_json, sha256_file, sha256_json
 from .system import System
@@ -100,7 +100,7 @@ def load_lm(name: str | os.PathLike[str], dtype: str | None = None) -> PreTraine
         )
     except SafetensorError as error:
         raise PrismeError(f"the weights of {name} are damaged: {error}") from None
-    keep_head_at_hand(lm)
+    settle(lm)
     return lm
 
 

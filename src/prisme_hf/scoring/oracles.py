@@ -4,25 +4,32 @@ The best of many noisy tries gains something even where the tries mean nothing. 
 a control that picks among as many random perturbations, of the same size, of the mean result.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ..data.examples import Example
 from ..model.attention import AttentionInputs
+from ..model.backbone import logits_of
 from ..model.editor import Editor
 from ..model.memory import Memory
 from ..model.settings import SLOTS
 from ..model.workspace import Workspace
 from ..ranks import map_shared
 from ..training.forcing import read_features, score_tokens, scored_workspaces
+from ..training.shortlist import has_plain_head, with_head_for
 from .prediction import Prediction
 from .system import Dial, System
 
 PAIRS = (~torch.eye(SLOTS, dtype=torch.bool)).nonzero()  # [240, 2]
+TOLERANCE = 1e-4  # nats; without it, nothing is ruled out where every try is all but sure
 _BRANCHES_AT_ONCE = 4
+_TRIES_AT_ONCE = 32
+_RIVAL_TOKENS = 256
 
 
 def is_oracle(router: str) -> bool:
@@ -48,16 +55,42 @@ def consult_oracle(
             centre = totals.mean(0)
             noise = torch.randn(totals.shape, generator=generator)
             perturbed = centre + noise.to(totals) * (totals - centre).square().mean().sqrt()
-            target = batch.targets[token.row, token.column].expand(len(totals))
+            target = batch.targets[token.row, token.column]
             for found, tries in zip(best, (totals, perturbed), strict=True):
                 edited = editor.edited(token.hidden, tries, token.relevance)
-                losses, right = score_tokens(lm, edited, target)
-                found.append((float(losses.min()), bool(right[losses.argmin()])))
+                found.append(best_try(lm, edited, target))
         return [_as_prediction(system, examples[number], found, steps) for found in best]
 
     name = f"oracle{steps}"
     oracle, control = zip(*map_shared(run, range(len(examples)), name), strict=True)
     return {Dial(name, steps): list(oracle), Dial(f"{name}-noise", steps): list(control)}
+
+
+def best_try(lm: PreTrainedModel, tries: Tensor, target: Tensor) -> tuple[float, bool]:
+    """The lowest loss of [tries, d], to within `TOLERANCE`, and whether that try is right.
+
+    A loss over part of the vocabulary is never above the loss over all of it. So tries meet the
+    whole head in order of that bound, and only while they could still win.
+    """
+    bounds = _loss_bounds(lm, tries, target)
+    best = (math.inf, False)
+    for chosen in bounds.argsort().split(_TRIES_AT_ONCE):
+        if bounds[chosen[0]] > best[0] - TOLERANCE:
+            break
+        losses, right = score_tokens(lm, tries[chosen], target.expand(len(chosen)))
+        best = min(best, (float(losses.min()), bool(right[losses.argmin()])))
+    return best
+
+
+def _loss_bounds(lm: PreTrainedModel, tries: Tensor, target: Tensor) -> Tensor:
+    """Each try's loss among the target and the tokens that a sample of the tries favour."""
+    if not has_plain_head(lm):
+        return tries.new_zeros(len(tries))
+    sample = tries[:: math.ceil(len(tries) / _TRIES_AT_ONCE)]
+    favour = logits_of(lm, sample).float().log_softmax(-1).amax(0).index_fill(0, target, math.inf)
+    ids = favour.topk(min(_RIVAL_TOKENS, len(favour))).indices  # the target comes first
+    head = with_head_for(lm, ids)
+    return score_tokens(head, tries, torch.zeros_like(target).expand(len(tries)))[0]
 
 
 def all_routes(editor: Editor, memory: Memory, workspace: Workspace, steps: int) -> Tensor:

@@ -23,13 +23,12 @@ def build_data(run: Run) -> None:
         if not run.task.is_built():
             run.task.build()
         texts = [] if pretrained else run.task.tokenizer_texts()
+        if config.data.writes_text:
+            lm = load_lm(run.backbone, config.backbone.dtype)
+            write_ordinary_text(run.written, lm, load_tokenizer(run.backbone))
         if config.corpus:
             build_corpus(run.corpus, config.corpus, pretrained or vocab_size, texts)
             return
         tokenizer = load_tokenizer(pretrained) if pretrained else train_tokenizer(texts, vocab_size)
-        if config.data.writes_text:
-            write_ordinary_text(
-                run.written, load_lm(run.backbone, config.backbone.dtype), tokenizer
-            )
         with replacing(run.tokenizer) as scratch:
             tokenizer.save_pretrained(scratch)

@@ -92,6 +92,11 @@ class Run:
         return self.task.is_built() and last.exists()
 
     @property
+    def has_text(self) -> bool:
+        """Whether there is held-out text on which to measure cross-entropy."""
+        return bool(self.config.corpus) or self.config.data.writes_text
+
+    @property
     def corpus(self) -> Path:
         return self.folder / "data" / "corpus"
 
@@ -117,6 +122,10 @@ class Run:
         if job.spec.is_seeded:
             return self.folder / f"seed-{job.seed}" / job.system
         return self.folder / ("backbone" if job.system == BACKBONE else job.system)
+
+    def is_loadable(self, job: Job) -> bool:
+        """Not so if it is untrained, or only its records came from the machine that trained it."""
+        return any(path.name not in (TRAINING, SCORES) for path in self.model(job).glob("*"))
 
     def weights(self, job: Job) -> str:
         """What to load for a trained job, which may have no weights but the backbone's."""

@@ -7,17 +7,19 @@ import torch
 from ..scoring.latency import Contender, time_decoding
 from ..scoring.loading import merged
 from ..storage import exclusive, write_json
+from ..systems.registry import Job
 from ..terminal import say
 from .environment import environment
 from .folder import WAIT_SECONDS, Run
 from .score import open_system
 
 
-def measure_latency(run: Run) -> None:
+def measure_latency(run: Run, is_quiet: bool = False) -> None:
+    """Unless the machine `is_quiet` by the caller's word, any missing job may be training now."""
     with exclusive(run.folder / "work" / "bench", WAIT_SECONDS):
         if run.latency.exists():
             return
-        if not all(run.model(job).exists() for job in run.jobs):  # a job may be training now
+        if not all(run.model(job).exists() for job in (_timed(run) if is_quiet else run.jobs)):
             say("latency is measured once every system is trained")
             return
         prompting = run.inputs.prompting
@@ -30,13 +32,18 @@ def measure_latency(run: Run) -> None:
 
 def contenders_of(run: Run) -> list[Contender]:
     """The backbone first."""
-    firsts = [job for job in run.jobs if job.seed == run.config.seeds[0] or not job.spec.is_seeded]
-    models = {job: merged(open_system(run, job).model) for job in firsts}
+    models = {job: merged(open_system(run, job).model) for job in _timed(run)}
     return [
         Contender(job.system, dial, "stock", model)
         for job, model in models.items()
         for dial in job.spec.dials(run.config)
     ]
+
+
+def _timed(run: Run) -> list[Job]:
+    """The first seed's, less any missing one for which the backbone's timing can stand."""
+    firsts = [job for job in run.jobs if job.seed == run.config.seeds[0] or not job.spec.is_seeded]
+    return [job for job in firsts if run.is_loadable(job) or not job.spec.decodes_as_backbone]
 
 
 def prompts_of(run: Run, count: int) -> list[list[int]]:

@@ -61,7 +61,7 @@ def run_folder(source: str | os.PathLike[str] | None) -> Path | None:
 
 def system_hashes(run: Run, jobs: Sequence[Job] | None = None) -> dict[str, str]:
     """Of each trained system: its weights, thresholds, tokenizer and prompting, as stored."""
-    jobs = [job for job in (run.jobs if jobs is None else jobs) if run.model(job).exists()]
+    jobs = [job for job in (run.jobs if jobs is None else jobs) if run.is_loadable(job)]
     if not jobs:
         return {}
     pretrained = run.config.backbone.pretrained

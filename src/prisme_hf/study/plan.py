@@ -52,7 +52,7 @@ def _system_line(config: StudyConfig, name: str, backbone: int) -> _Line:
     # On the run's own backbone, an adapter is saved with a copy of it.
     is_whole = config.backbone.pretrained or not 0 < cost.parameters < backbone
     disk = 4 * (cost.parameters if is_whole else backbone + cost.parameters)
-    return _Line(stage, name, len(config.seeds) if spec.is_seeded else 1, cost, disk)
+    return _Line(stage, name, len(spec.seeds(config)) if spec.is_seeded else 1, cost, disk)
 
 
 def _states_line(config: StudyConfig, backbone: int) -> _Line:

@@ -76,4 +76,4 @@ def run_stages(
     if "eval" in stages:
         score_systems(run, [job for job in jobs if job.spec.reads_frozen_states], test_protocol)
     if "bench" in stages and run.config.evaluation.latency_items:
-        on_first_rank(lambda: measure_latency(run))
+        on_first_rank(lambda: measure_latency(run, is_quiet=list(stages) == ["bench"]))

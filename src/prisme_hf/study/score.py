@@ -26,6 +26,10 @@ def open_system(run: Run, job: Job, backbone: PreTrainedModel | None = None) -> 
     """A trained job. Given the frozen `backbone`, it shares that if it can."""
     if not run.model(job).exists():
         raise PrismeError(f"{job} is not trained yet; run its training stages first")
+    if not run.is_loadable(job):
+        raise PrismeError(
+            f"{run.model(job)} holds a record and no model; delete it to train {job} again"
+        )
     if backbone is None or run.weights(job) != run.backbone:
         backbone = load_model(run.weights(job), run.config.backbone.dtype, backbone)
     return System(backbone, run.inputs.tokenizer, run.inputs.prompting)
@@ -39,8 +43,7 @@ def score_systems(run: Run, jobs: Sequence[Job], protocol: Protocol | None = Non
     part = "test" if protocol else "val"
     splits = run.task.split_names(test=bool(protocol))
     paths = {split: {job: run.predictions(split, job) for job in jobs} for split in splits}
-    has_text = run.config.corpus or run.config.data.writes_text
-    paths |= {part: {job: run.language(part, job) for job in jobs}} if has_text else {}
+    paths |= {part: {job: run.language(part, job) for job in jobs}} if run.has_text else {}
     pending = on_first_rank(
         lambda: {
             name: [job for job in jobs if not own[job].exists()] for name, own in paths.items()
@@ -61,7 +64,7 @@ def score_systems(run: Run, jobs: Sequence[Job], protocol: Protocol | None = Non
             if pending[split]:
                 examples = [read_split(run, split, gates[job]) for job in pending[split]][-1]
                 _score_split(run, {job: systems[job] for job in pending[split]}, split, examples)
-        for job in pending[part] if has_text else ():
+        for job in pending[part] if run.has_text else ():
             _score_text(run, job, systems[job], part, gates[job])
     for job, split in product(jobs, splits):
         on_first_rank(partial(store_metrics, run, job, split))

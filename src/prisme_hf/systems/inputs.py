@@ -77,7 +77,7 @@ class Inputs:
         return np.array([example.id in learned for example in self.examples["calibration"]])
 
     def held_out_text(self, part: str, protocol: Protocol | None = None) -> TokenRows:
-        if self.config.data.writes_text:
+        if not self.config.corpus:
             return read_ordinary_text(self.written, held_out=True)
         ids = open_part(self.corpus, part, protocol)
         windows = TokenRows.windows(ids, self.config.adapter_training.text_length)

@@ -1,5 +1,6 @@
 """The LoRA that a user would train instead: tuned, and trained until it stops improving."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,10 @@ from .spec import Setup, Stages, SystemSpec
 class TunedLora(SystemSpec):
     name = "lora-tuned"
     section = "lora_tuned"
+    decodes_as_backbone = True
+
+    def seeds(self, config: StudyConfig) -> Sequence[int]:
+        return config.seeds[: config.lora_tuned.max_seeds]
 
     def build(self, setup: Setup) -> PeftModel:
         lm = setup.load_backbone()

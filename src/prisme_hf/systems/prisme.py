@@ -7,7 +7,6 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ..config.study import StudyConfig
-from ..data.rows import TokenRows
 from ..data.written import cost_of_writing
 from ..model import PrismeForCausalLM
 from ..model.conversion import to_adapter
@@ -58,11 +57,12 @@ class Prisme(SystemSpec):
         stages = self._train_editor(model, setup, stores)
         if setup.until != "B":
             recipe = setup.config.controller_training
-            objective = ControllerObjective(model, inputs.controller_rows(), recipe, setup.seed)
+            data = inputs.controller_rows()
+            objective = ControllerObjective(model, data, recipe, setup.seed, stores["controller"])
             stages["C"] = train(objective, recipe, setup.job.part("C"))
         if setup.until == "D":
             clock = Clock(setup.job.part("D").folder)
-            chosen = self._calibrate(model, setup, stores.get("validation"))
+            chosen = self._calibrate(model, setup, stores["calibration"])
             on_first_rank(clock.record)
             stages["D"] = clock.read() | {"complete": True, "chosen": chosen}
         model.editor.requires_grad_()
@@ -120,6 +120,7 @@ class Prisme(SystemSpec):
         return PrismeForCausalLM.from_backbone(backbone, **settings)
 
     def _stores(self, model: PrismeForCausalLM, setup: Setup) -> dict[str, StateStore]:
+        """Computed once for all editors and seeds. Those that are read most come first."""
         inputs = setup.inputs
         data = inputs.adapter_rows()
         wanted = {"examples": data.examples, "text": data.text}
@@ -127,15 +128,19 @@ class Prisme(SystemSpec):
             wanted["validation"] = inputs.rows("validation")
         if model.config.prisme_format > 1:  # format 1 has no gate
             wanted["ordinary"] = inputs.ordinary_text()
+        wanted |= {part: inputs.rows(part) for part in ("controller", "calibration")}
         clock = Clock(setup.job.part("states").folder)  # for the caps
         room = setup.config.states_cap_gb
+        by_digest: dict[str, StateStore] = {}  # a fit validates on its calibration rows
         stores = {}
         for name, rows in wanted.items():
-            if rows is not None:
-                stores[name] = StateStore(
-                    model.backbone, rows, setup.states, room, model.editor.taps
-                )
-                room -= stores[name].stored_gb
+            if rows is None:
+                continue
+            if (digest := rows.digest()) not in by_digest:
+                store = StateStore(model.backbone, rows, setup.states, room, model.editor.taps)
+                by_digest[digest] = store
+                room -= store.stored_gb
+            stores[name] = by_digest[digest]
         on_first_rank(clock.record)
         return stores
 
@@ -144,7 +149,7 @@ class Prisme(SystemSpec):
     ) -> Stages:
         recipe = setup.config.adapter_training
         # Every editor is charged for the states, though only the first computes them.
-        costs = [store.cost for store in stores.values()]
+        costs = [store.cost for store in dict.fromkeys(stores.values())]
         costs += [cost_of_writing(setup.inputs.written)] if "ordinary" in stores else []
         cost = {key: sum(each[key] for each in costs) for key in costs[0]}
         stream = Stream(
@@ -160,13 +165,8 @@ class Prisme(SystemSpec):
         return {"states": cost | {"complete": True}, "B": stage}
 
     def _calibrate(
-        self, model: PrismeForCausalLM, setup: Setup, validation: StateStore | None
+        self, model: PrismeForCausalLM, setup: Setup, states: StateStore
     ) -> dict[str, Any]:
-        inputs = setup.inputs
-        rows: TokenRows | StateStore = inputs.rows("calibration")
-        if validation and inputs.examples["validation"] == inputs.examples["calibration"]:
-            rows = validation
         # The pre-registered study is a test of the controller, so there nothing stands in for it.
         may_fall_back = bool(setup.config.task) and model.config.prisme_format > 1
-        seen = inputs.seen_by_controller()
-        return calibrate(model, rows, seen, may_fall_back)
+        return calibrate(model, states, setup.inputs.seen_by_controller(), may_fall_back)

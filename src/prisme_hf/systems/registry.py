@@ -65,7 +65,8 @@ def jobs_of(config: StudyConfig) -> list[Job]:
     """The backbone first; then in an order that finishes one seed before the next."""
     names = sorted(config.systems, key=lambda n: (n not in (BACKBONE, SUBJECT), spec_of(n).needs))
     shared = [Job(name, config.backbone.seed) for name in names if not spec_of(name).is_seeded]
-    return shared + [Job(n, seed) for seed in config.seeds for n in names if spec_of(n).is_seeded]
+    seeded = [Job(n, seed) for seed in config.seeds for n in names if spec_of(n).is_seeded]
+    return shared + [job for job in seeded if job.seed in job.spec.seeds(config)]
 
 
 def load_plugins(paths: Sequence[Path]) -> None:

@@ -66,6 +66,11 @@ class SystemSpec:
     is_seeded = True  # if a plugin sets it to False, `prisme report` needs the plugin too
     reads_frozen_states = False  # so that one pass of the backbone scores them all
     has_oracles = False
+    decodes_as_backbone = False  # once merged; the backbone's latency may then stand for its own
+
+    def seeds(self, config: StudyConfig) -> Sequence[int]:
+        """Those of the study's at which it is trained, if it `is_seeded`."""
+        return config.seeds
 
     def check(self, config: StudyConfig) -> None:
         """Raise `PrismeError` for a config that this system cannot run under."""

@@ -43,6 +43,9 @@ class DataUse(Section):
     shares_validation: bool = False
     # The backbone writes ordinary text, on which an editor's gate learns to shut.
     writes_text: bool = False
+    # For the suite, under a tokenizer that gives the space before a digit a token of its own. The
+    # prompt then ends with that space, so that a router earns nothing by skipping it.
+    prompts_space_before_digits: bool = False
 
     @field_validator("families")
     @classmethod

@@ -16,6 +16,7 @@ from ..ranks import world
 from .loop import Objective
 from .recipe import Recipe
 from .rollouts import join, roll_out
+from .states import StateStore
 from .stream import Shuffled, Step, TrainingRows
 
 # The best of 240 advantages is mostly noise unless they are pulled towards zero.
@@ -23,15 +24,23 @@ ADVANTAGE_RIDGE = 30
 
 
 class ControllerObjective(Objective):
-    """`data` must be withheld from stage B, or the gains would be those of memorised rows."""
+    """`data` must be withheld from stage B, or the gains would be those of memorised rows.
+
+    Given the stored `states` of its examples, the backbone does not read those again.
+    """
 
     def __init__(
-        self, model: PrismeForCausalLM, data: TrainingRows, recipe: Recipe, seed: int
+        self,
+        model: PrismeForCausalLM,
+        data: TrainingRows,
+        recipe: Recipe,
+        seed: int,
+        states: StateStore | None = None,
     ) -> None:
         super().__init__()
         self.controller = model.editor.controller.requires_grad_()
         self.frozen = (model,)  # in a tuple, so that it is no submodule to synchronise
-        self.data = data
+        self.sources = [states or data.examples, *data.sources[1:]]
         self.batch_size = recipe.batch_size
         self.seed = seed
         self.has_pairs = model.editor.settings.editor == "sparse"
@@ -49,9 +58,7 @@ class ControllerObjective(Objective):
             return {"edit": result.workspace.last_edit.float(), "pair": pair}
 
         routes = [(router, observe)]
-        self.rollouts = join(
-            [roll_out(model, rows, routes, "rollouts")[0] for rows in self.data.sources]
-        )
+        self.rollouts = join([roll_out(model, s, routes, "rollouts")[0] for s in self.sources])
 
     def draw(self, step: int) -> Step[tuple[Tensor, float]]:
         tokens = self.order.take(step * self.batch_size, self.batch_size)

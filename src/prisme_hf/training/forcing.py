@@ -12,7 +12,7 @@ from ..model.editor import CHUNK_PAIRS, Editor
 from ..model.features import Features, features_of, layers_for
 from ..model.memory import Memory
 from ..model.workspace import Workspace
-from .shortlist import Shortlist
+from .shortlist import Shortlist, with_head_for
 
 LOGITS_AT_ONCE = 2**24  # 64 MiB in float32
 _GPU_FACTOR = 8  # a GPU needs larger pieces to be kept busy
@@ -85,7 +85,7 @@ def weighted_loss(
 ) -> Tensor:
     """The weighted sum of the tokens' losses, for training."""
     if shortlist:
-        lm = shortlist.head_of(lm)
+        lm = with_head_for(lm, shortlist.ids)
         targets = torch.searchsorted(shortlist.ids.to(targets.device), targets)
 
     def loss_of(states: Tensor, wanted: Tensor, weight: Tensor) -> Tensor:

@@ -25,15 +25,6 @@ class Shortlist(NamedTuple):
     ids: Tensor  # sorted; the last may be repeated, at no weight
     log_weights: Tensor  # of how many tokens each stands for
 
-    def head_of(self, lm: PreTrainedModel) -> PreTrainedModel:
-        """`lm` with a head for these tokens alone, so that its own scale and soft-cap apply."""
-        full = lm.get_output_embeddings()
-        ids = self.ids.to(full.weight.device)
-        short = nn.Linear(full.in_features, len(ids), full.bias is not None, device="meta")
-        for name, weight in full.named_parameters():
-            setattr(short, name, nn.Parameter(weight[ids], requires_grad=False))
-        return with_submodule(lm, str(_head_name(lm)), short)
-
 
 class Shortlister:
     def __init__(self, lm: PreTrainedModel, rows: TokenRows, others: int) -> None:
@@ -45,7 +36,7 @@ class Shortlister:
             np.concatenate([rows.halves(row)[1] for row in counted]), return_counts=True
         )
         self.common = ids[np.argsort(-counts, kind="stable")[:_COMMON_TOKENS]].astype(int)
-        self.applies = self.parts >= 4 and _head_name(lm) is not None and not in_lockstep()
+        self.applies = self.parts >= 4 and has_plain_head(lm)
 
     def __call__(self, step: int, rows: list[TokenRows]) -> Shortlist | None:
         """For a step whose rows, on all ranks, are these. None means the whole vocabulary."""
@@ -64,8 +55,22 @@ class Shortlister:
         return Shortlist(torch.from_numpy(ids), torch.from_numpy(log_weights).float())
 
 
+def with_head_for(lm: PreTrainedModel, ids: Tensor) -> PreTrainedModel:
+    """`lm` with a head for these tokens alone, so that its own scale and soft-cap apply."""
+    full = lm.get_output_embeddings()
+    ids = ids.to(full.weight.device)
+    short = nn.Linear(full.in_features, len(ids), full.bias is not None, device="meta")
+    for name, weight in full.named_parameters():
+        setattr(short, name, nn.Parameter(weight[ids], requires_grad=False))
+    return with_submodule(lm, str(_head_name(lm)), short)
+
+
+def has_plain_head(lm: PreTrainedModel) -> bool:
+    """Whether its rows can be picked."""
+    return _head_name(lm) is not None and not in_lockstep()
+
+
 def _head_name(lm: PreTrainedModel) -> str | None:
-    """None unless the head is a plain layer, whose rows can be picked."""
     head = lm.get_output_embeddings()
     is_plain = type(head) is nn.Linear and not head.weight.is_meta
     return next((name for name, child in lm.named_children() if child is head and is_plain), None)

@@ -1,7 +1,7 @@
 """The suite as a study's task."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -95,10 +95,18 @@ class SuiteTask(Task):
 
     def _read(self, split: str, protocol: Protocol | None = None) -> list[Example]:
         items = read_split(self.folder, split, protocol)
-        return [Example.from_item(item) for item in items if self._keeps(item["family"])]
+        examples = [Example.from_item(item) for item in items if self._keeps(item["family"])]
+        return [*map(_spaced, examples)] if self.use.prompts_space_before_digits else examples
 
     def _keeps(self, family: str) -> bool:
         return family in self.use.families or family == "compose"
 
     def _summaries(self) -> dict[str, Any]:
         return read_json(self.folder / MANIFEST)["splits"]
+
+
+def _spaced(example: Example) -> Example:
+    """Whether an answer is a digit depends on the family alone, so the space gives nothing away."""
+    answer = example.answer.lstrip()
+    is_digit = answer.isdigit()
+    return replace(example, prompt=f"{example.prompt} ", answer=answer) if is_digit else example

@@ -13,7 +13,9 @@ from statistics import fmean
 from typing import Any
 
 import ablations
+import panel_int8
 import routes
+import study_tables
 from panel_table import (
     CONDITIONS,
     DEFAULT,
@@ -120,6 +122,9 @@ def suite(name: str) -> str:
 
 TABLES: dict[str, Callable[[], str]] = {
     "headline": headline,
+    "replication scores": lambda: study_tables.scores(RESULTS / "replication"),
+    "replication verdicts": lambda: study_tables.verdicts(RESULTS / "replication"),
+    "replication language": lambda: study_tables.language(RESULTS / "replication"),
     "panel scores": lambda: panel("panel")[0],
     "panel harm": lambda: panel("panel")[1],
     "panel cost": lambda: panel("panel")[2],
@@ -130,6 +135,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "demo": lambda: suite("demo"),
     "smollm2": lambda: suite("smollm2"),
     "ablations": lambda: ablations.table(RESULTS / "ablations"),
+    "int8": lambda: panel_int8.table(RESULTS / "int8.json"),
     "routes": lambda: routes.table(RESULTS / "routes.json"),
 }
 

@@ -1,0 +1,84 @@
+"""The manual's tables of a study with several seeds, from what `keep_scores.py` has kept of it."""
+
+from pathlib import Path
+
+import pandas as pd
+from panel_table import markdown
+
+from prisme_hf.report.evidence import Condition
+from prisme_hf.scoring.statistics import seed_interval
+from prisme_hf.storage import read_json
+from prisme_hf.tasks.suite.splits import REGIMES
+
+CONDITION = list(Condition._fields)
+POOLED = [regime for regime in REGIMES if regime != "compose"]
+BUDGETS = (1, 2, 4, 8)
+OURS = ("prisme", "value", 8)
+SHOWN = {
+    "`frozen`": ("frozen", "none", 0),
+    "`lora-tuned`": ("lora-tuned", "none", 0),
+    **{f"PRISME, budget {n}": ("prisme", "uniform", n) for n in BUDGETS},
+    **{f"PRISME, `{r}`": ("prisme", r, 8) for r in ("entropy", "norm", "value-stop", "value")},
+    "`dense`, budget 8": ("dense", "uniform", 8),
+    "`dense`, `value`": ("dense", "value", 8),
+    "`recurrent`, budget 8": ("recurrent", "uniform", 8),
+    "`recurrent`, `value`": ("recurrent", "value", 8),
+}
+
+
+def scores(folder: Path) -> str:
+    """Means over the seeds that are scored, and each row's paired distance from `OURS`."""
+    results = read_json(folder / "results.json")
+    rows = pd.DataFrame(results["rows"])
+    rows["regime"] = rows["split"].str.partition("_")[2]
+    groups = dict(list(rows.groupby(CONDITION)))
+    timings = pd.DataFrame(read_json(folder / "latency.json")["rows"]).set_index(CONDITION)
+    guesses = {split.partition("_")[2]: pd.Series(g) for split, g in results["guesses"].items()}
+    table = {"best guess": {regime: f"{100 * guesses[regime].mean():.1f}" for regime in REGIMES}}
+    ours = _by_seed(groups[OURS])[POOLED].mean(axis=1)
+    for label, condition in SHOWN.items():
+        if condition not in groups:
+            continue
+        own = groups[condition]
+        by_seed = _by_seed(own)
+        pooled = by_seed[POOLED].mean(axis=1)
+        lead = ours - pooled.iloc[0] if condition[1] == "none" else (ours - pooled).dropna()
+        table[label] = {regime: f"{100 * by_seed[regime].mean():.1f}" for regime in REGIMES} | {
+            "pooled": f"{100 * pooled.mean():.1f}",
+            "the controller's lead": "" if condition == OURS else _points(lead),
+            "actions": f"{own.loc[own['regime'].isin(POOLED), 'mean_actions'].mean():.1f}",
+            "latency": f"{timings['ratio'][condition]:.2f}" if condition in timings.index else "",
+            "seeds": str(len(pooled)),
+        }
+    return markdown(pd.DataFrame(table).T.fillna("").to_dict())
+
+
+def verdicts(folder: Path) -> str:
+    judged = read_json(folder / "results.json")["verdicts"]
+    judged = [verdict for verdict in judged if not verdict["claim"].startswith("Dominates")]
+    return markdown({key: {v["claim"]: v[key] for v in judged} for key in ("status", "reason")})
+
+
+def language(folder: Path) -> str:
+    """The largest rise over the backbone's cross-entropy, of all seeds and routers."""
+    rows = pd.DataFrame(read_json(folder / "results.json")["cross_entropy"])
+    (frozen,) = rows.loc[rows["system"] == "frozen", "cross_entropy"]
+    rises = (
+        rows[rows["budget"] > 0].groupby(["budget", "system"], sort=False)["cross_entropy"].max()
+    )
+    return markdown(
+        {
+            f"budget {n}": {f"`{name}`": f"{ce / frozen - 1:+.2%}" for name, ce in rises[n].items()}
+            for n in BUDGETS
+        }
+    )
+
+
+def _points(by_seed: pd.Series) -> str:
+    return (
+        seed_interval(by_seed).format(100) if len(by_seed) > 1 else f"{100 * by_seed.item():+.1f}"
+    )
+
+
+def _by_seed(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.pivot(index="seed", columns="regime", values="exact_match")

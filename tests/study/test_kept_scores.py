@@ -1,0 +1,58 @@
+import shutil
+
+import pytest
+from support import ROOT
+
+from prisme_hf import PrismeError
+from prisme_hf.config.loading import load_config
+from prisme_hf.protocol.seal import Protocol
+from prisme_hf.storage import read_json
+from prisme_hf.study.folder import Run
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    return __import__("keep_scores")
+
+
+def test_a_study_goes_on_from_its_scores_alone(prisme, script, base, tmp_path):
+    run, kept, protocol = (tmp_path / name for name in ("run", "kept", "protocol"))
+    settings = ["smoke", "systems=[frozen,prisme]", "seeds=[1,2]", "evaluation.regimes=[iid]"]
+    settings += [f"backbone.pretrained={base}", "data.writes_text=true", "--out", run]
+    locked = ["--protocol", protocol]
+    prisme("run", *settings, "--stage", "data")
+    prisme("protocol", "freeze", run, *locked)
+    prisme("run", run, "--seed", 1, "--stage", "A", "--stage", "D")
+    prisme("run", run, "--stage", "bench")
+    prisme("protocol", "unseal", *locked)
+    prisme("run", run, "--seed", 1, "--test", *locked)
+    first = read_json(run / "results.json")["rows"]
+    prisme("run", run, "--seed", 2, "--stage", "D")  # trained, but lost before it is scored
+    script.keep(Run.open(run), kept)
+    assert [path.name for path in kept.rglob("*.safetensors")] == ["written.safetensors"]
+    assert not (kept / "seed-2").exists()
+    with pytest.raises(PrismeError, match="no other stage"):
+        script.restore(Run.open(run), kept)
+
+    shutil.rmtree(run)
+    prisme("run", *settings, "--stage", "data")
+    script.restore(Run.open(run), kept)
+    prisme("run", run, "--test", *locked)
+    results = read_json(run / "results.json")
+    assert results["seeds"] == [1, 2] and not results["exploratory"]
+    assert "latency_ratio" in results["verdicts"][0]["numbers"]
+    again = [row for row in results["rows"] if row["seed"] != 2]
+    assert [row["exact_match"] for row in again] == [row["exact_match"] for row in first]
+    assert [row["loss"] for row in again] == pytest.approx([r["loss"] for r in first], abs=1e-4)
+
+    # A record is neither scored as if it were the model, nor taken for a changed model.
+    prisme("run", run, "--stage", "eval", refused="holds a record and no model")
+    prisme("protocol", "deviate", run, "--reason", "None needed.", *locked)
+    assert not Protocol(protocol).read()["deviations"][0]["hashes"]
+
+
+def test_scores_are_not_restored_into_another_study(script, study, tmp_path):
+    script.keep(Run.open(study), tmp_path / "kept")
+    with pytest.raises(PrismeError, match="another config"):
+        script.restore(Run.of(tmp_path / "run", load_config("smoke")), tmp_path / "kept")

@@ -124,6 +124,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "headline": headline,
     "replication scores": lambda: study_tables.scores(RESULTS / "replication"),
     "replication verdicts": lambda: study_tables.verdicts(RESULTS / "replication"),
+    "replication meetings": lambda: study_tables.meetings(RESULTS / "replication"),
+    "replication routing": lambda: study_tables.routing(RESULTS / "replication"),
     "replication language": lambda: study_tables.language(RESULTS / "replication"),
     "panel scores": lambda: panel("panel")[0],
     "panel harm": lambda: panel("panel")[1],

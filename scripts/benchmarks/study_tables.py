@@ -1,12 +1,13 @@
 """The manual's tables of a study with several seeds, from what `keep_scores.py` has kept of it."""
 
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from panel_table import markdown
 
 from prisme_hf.report.evidence import Condition
-from prisme_hf.scoring.statistics import seed_interval
+from prisme_hf.scoring.statistics import Interval, seed_interval
 from prisme_hf.storage import read_json
 from prisme_hf.tasks.suite.splits import REGIMES
 
@@ -54,9 +55,29 @@ def scores(folder: Path) -> str:
 
 
 def verdicts(folder: Path) -> str:
-    judged = read_json(folder / "results.json")["verdicts"]
-    judged = [verdict for verdict in judged if not verdict["claim"].startswith("Dominates")]
+    judged = _verdicts(folder, "Meaningful", "H")
     return markdown({key: {v["claim"]: v[key] for v in judged} for key in ("status", "reason")})
+
+
+def meetings(folder: Path) -> str:
+    """`OURS` minus each setting that a verdict rests on."""
+    table = {
+        f"`{Condition(**met['setting'])}`": {
+            "across seeds": Interval(**met["quality"]).format(100),
+            "across seeds and items": Interval(**met["seeds_and_items"]).format(100),
+            "latency over its": f"{met['latency_ratio']['mean']:.2f}",
+        }
+        for verdict in _verdicts(folder, "Meaningful")
+        for met in verdict["numbers"].get("settings", ())
+    }
+    return markdown(pd.DataFrame(table).T.to_dict())
+
+
+def routing(folder: Path) -> str:
+    (verdict,) = _verdicts(folder, "H3")
+    keys = {"answer tokens": "loss_without_stop", "with the stop token": "loss"}
+    excess = {on: Interval(**verdict["numbers"][key]).format(digits=3) for on, key in keys.items()}
+    return markdown({"the controller's loss minus the schedule's": excess})
 
 
 def language(folder: Path) -> str:
@@ -72,6 +93,11 @@ def language(folder: Path) -> str:
             for n in BUDGETS
         }
     )
+
+
+def _verdicts(folder: Path, *openings: str) -> list[dict[str, Any]]:
+    judged = read_json(folder / "results.json")["verdicts"]
+    return [verdict for verdict in judged if verdict["claim"].startswith(openings)]
 
 
 def _points(by_seed: pd.Series) -> str:

@@ -55,10 +55,9 @@ def _finished_files(run: Run) -> set[Path]:
     # Another processor may sample other text, and every seed's gate should learn on the same.
     files = {path for path in (*shared, run.latency, run.written) if path.exists()}
     for job in run.jobs:
-        own = [run.model(job) / TRAINING]
-        own += [run.language("test" if is_test else "val", job)] if run.has_text else []
-        for split in run.task.split_names(is_test):
-            own += [run.predictions(split, job), run.predictions(split, job).with_name(ITEMS)]
+        scores = run.scores(job, is_test).values()
+        items = [path.with_name(ITEMS) for path in scores if path.suffix == ".jsonl"]
+        own = [run.model(job) / TRAINING, *scores, *items]
         if all(path.exists() for path in own):
             files.update(own)
     return files

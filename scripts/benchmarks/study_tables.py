@@ -7,14 +7,13 @@ import pandas as pd
 from panel_table import markdown
 
 from prisme_hf.report.evidence import Condition
-from prisme_hf.scoring.statistics import Interval, seed_interval
+from prisme_hf.scoring.statistics import Interval
 from prisme_hf.storage import read_json
 from prisme_hf.tasks.suite.splits import REGIMES
 
 CONDITION = list(Condition._fields)
 POOLED = [regime for regime in REGIMES if regime != "compose"]
 BUDGETS = (1, 2, 4, 8)
-OURS = ("prisme", "value", 8)
 SHOWN = {
     "`frozen`": ("frozen", "none", 0),
     "`lora-tuned`": ("lora-tuned", "none", 0),
@@ -28,27 +27,26 @@ SHOWN = {
 
 
 def scores(folder: Path) -> str:
-    """Means over the seeds that are scored, and each row's paired distance from `OURS`."""
+    """Means over the seeds that are scored, and the controller's paired lead over each row."""
     results = read_json(folder / "results.json")
     rows = pd.DataFrame(results["rows"])
     rows["regime"] = rows["split"].str.partition("_")[2]
     groups = dict(list(rows.groupby(CONDITION)))
-    timings = pd.DataFrame(read_json(folder / "latency.json")["rows"]).set_index(CONDITION)
+    standings = {Condition.of(row): row for row in results["standings"]}
     guesses = {split.partition("_")[2]: pd.Series(g) for split, g in results["guesses"].items()}
     table = {"best guess": {regime: f"{100 * guesses[regime].mean():.1f}" for regime in REGIMES}}
-    ours = _by_seed(groups[OURS])[POOLED].mean(axis=1)
     for label, condition in SHOWN.items():
         if condition not in groups:
             continue
         own = groups[condition]
-        by_seed = _by_seed(own)
+        by_seed = own.pivot(index="seed", columns="regime", values="exact_match")
         pooled = by_seed[POOLED].mean(axis=1)
-        lead = ours - pooled.iloc[0] if condition[1] == "none" else (ours - pooled).dropna()
+        lead, latency = (standings[condition][key] for key in ("lead", "latency"))
         table[label] = {regime: f"{100 * by_seed[regime].mean():.1f}" for regime in REGIMES} | {
             "pooled": f"{100 * pooled.mean():.1f}",
-            "the controller's lead": "" if condition == OURS else _points(lead),
+            "the controller's lead": _points(Interval(**lead)) if lead else "",
             "actions": f"{own.loc[own['regime'].isin(POOLED), 'mean_actions'].mean():.1f}",
-            "latency": f"{timings['ratio'][condition]:.2f}" if condition in timings.index else "",
+            "latency": f"{latency:.2f}" if latency else "",
             "seeds": str(len(pooled)),
         }
     return markdown(pd.DataFrame(table).T.fillna("").to_dict())
@@ -60,7 +58,7 @@ def verdicts(folder: Path) -> str:
 
 
 def meetings(folder: Path) -> str:
-    """`OURS` minus each setting that a verdict rests on."""
+    """The controller minus each setting that a verdict rests on."""
     table = {
         f"`{Condition(**met['setting'])}`": {
             "across seeds": Interval(**met["quality"]).format(100),
@@ -100,11 +98,5 @@ def _verdicts(folder: Path, *openings: str) -> list[dict[str, Any]]:
     return [verdict for verdict in judged if verdict["claim"].startswith(openings)]
 
 
-def _points(by_seed: pd.Series) -> str:
-    return (
-        seed_interval(by_seed).format(100) if len(by_seed) > 1 else f"{100 * by_seed.item():+.1f}"
-    )
-
-
-def _by_seed(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows.pivot(index="seed", columns="regime", values="exact_match")
+def _points(lead: Interval) -> str:
+    return lead.format(100) if lead.count > 1 else f"{100 * lead.mean:+.1f}"

@@ -85,6 +85,7 @@ def _verdicts(evidence: Evidence) -> _Findings:
     results = {
         "exploratory": evidence.is_exploratory,
         "verdicts": [asdict(verdict) for verdict in judged],
+        "standings": verdicts.standings(evidence),
         "guesses": evidence.guesses,
     }
     return _Findings(verdicts.headline(evidence, judged), tables, shown, results)

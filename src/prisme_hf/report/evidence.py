@@ -113,22 +113,26 @@ class Evidence:
         return None
 
     def difference(self, a: Condition, b: Condition) -> tuple[Interval, dict[int, Interval]]:
-        """Pooled exact match, a - b: across seeds, and within each.
+        """Pooled exact match, a - b: across seeds, and within each."""
+        pairs = self._paired_by_seed(a, b)
+        within = {seed: paired_bootstrap(*pair, seed=seed) for seed, pair in pairs.items()}
+        return seed_interval([interval.mean for interval in within.values()]), within
 
-        A system that has only one seed by design meets every seed of `a`.
-        """
+    def lead(self, a: Condition, b: Condition) -> Interval | None:
+        """The first of `difference`, for a run under way: over the seeds that are scored alike."""
+        gaps = [left - right for left, right in self._paired_by_seed(a, b).values()]
+        means = [gap.mean() for gap in gaps if gap.notna().all()]
+        return seed_interval(means) if means else None
+
+    def _paired_by_seed(self, a: Condition, b: Condition) -> dict[int, tuple[pd.Series, pd.Series]]:
+        """A system that has only one seed by design meets every seed of `a`."""
         left, right = (by_item_and_seed(self.select(c), "correct") for c in (a, b))
         has_one = sum(job.system == b.system for job in jobs_of(self.config)) <= 1
-        within = {
-            int(seed): paired_bootstrap(
-                left[seed].dropna(),
-                right[right.columns[0] if has_one else seed].dropna(),
-                seed=seed,
-            )
-            for seed in left.columns
-            if has_one or seed in right.columns
+        return {
+            int(ours): (left[ours].dropna(), right[theirs].dropna())
+            for ours in left.columns
+            for theirs in (right.columns[:1] if has_one else right.columns.intersection([ours]))
         }
-        return seed_interval([interval.mean for interval in within.values()]), within
 
     def crossed_difference(
         self, a: Condition, b: Condition, column: str = "correct", splits: list[str] | None = None

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ..scoring.operations import Operations
+from ..scoring.oracles import is_oracle
 from ..scoring.statistics import Interval, seed_interval
 from ..systems.registry import BACKBONE, SUBJECT, spec_of
 from . import decisions
@@ -25,21 +26,31 @@ class Verdict:
 
 
 def judge(evidence: Evidence) -> list[Verdict]:
-    candidates = [c for c in evidence.attainable(SUBJECT) if c.budget]
-    ours = next((c for c in candidates if c.router == "value"), None) or evidence.best(candidates)
+    ours = _on_trial(evidence)
     verdicts = []
     others = [*evidence.config.systems, *(c.system for c in evidence.conditions)]
     for system in dict.fromkeys(others):
         if system == SUBJECT:
-            schedules = [c for c in candidates if c.router in evidence.config.evaluation.schedules]
-            rivals = _rivals(evidence, ours, schedules)
+            routers = evidence.config.evaluation.schedules
+            settings = [c for c in evidence.attainable(system) if c.budget and c.router in routers]
             name = "its best fixed schedule"
         else:
             settings = [c for c in evidence.attainable(system) if c.budget or c.router == "none"]
-            rivals = _rivals(evidence, ours, settings)
             name = system
-        verdicts += _compare(evidence, ours, rivals, system, name)
+        verdicts += _compare(evidence, ours, _rivals(evidence, ours, settings), system, name)
     return [*verdicts, _routing(evidence, ours), _preservation(evidence)]
+
+
+def standings(evidence: Evidence) -> list[dict[str, Any]]:
+    """How each condition stands against the one on trial, even while its verdict is withheld."""
+    ours = _on_trial(evidence)
+    rows = []
+    for theirs in (c for c in evidence.conditions if not is_oracle(c.router)):
+        lead = evidence.lead(ours, theirs) if ours and ours != theirs else None
+        timing = evidence.timing(theirs)
+        figures = {"lead": lead and asdict(lead), "latency": timing and timing["ratio"]}
+        rows.append(theirs._asdict() | figures)
+    return rows
 
 
 def headline(evidence: Evidence, verdicts: list[Verdict]) -> list[str]:
@@ -69,6 +80,12 @@ def headline(evidence: Evidence, verdicts: list[Verdict]) -> list[str]:
     if evidence.is_exploratory:
         lines.append("These are development splits, so every verdict is exploratory.")
     return lines
+
+
+def _on_trial(evidence: Evidence) -> Condition | None:
+    """PRISME with its controller or, where that was not scored, at its best."""
+    candidates = [c for c in evidence.attainable(SUBJECT) if c.budget]
+    return next((c for c in candidates if c.router == "value"), None) or evidence.best(candidates)
 
 
 def _rivals(

@@ -145,6 +145,12 @@ class Run:
     def language(self, part: str, job: Job) -> Path:
         return self.folder / "predictions" / f"corpus_{part}" / f"{job}.json"
 
+    def scores(self, job: Job, test: bool) -> dict[str, Path]:
+        """The files that a wholly scored job has, by split or by part of the held-out text."""
+        paths = {split: self.predictions(split, job) for split in self.task.split_names(test)}
+        part = "test" if test else "val"
+        return paths | ({part: self.language(part, job)} if self.has_text else {})
+
 
 def require_ours(folder: Path, marker: str, but: str = "") -> None:
     """Refuse a folder that holds anything `but` that entry, unless `marker` is in it."""

@@ -40,13 +40,14 @@ def score_systems(run: Run, jobs: Sequence[Job], protocol: Protocol | None = Non
 
     Given a protocol, on the test splits. Whatever is already scored is passed over.
     """
+    if not jobs:
+        return
     part = "test" if protocol else "val"
     splits = run.task.split_names(test=bool(protocol))
-    paths = {split: {job: run.predictions(split, job) for job in jobs} for split in splits}
-    paths |= {part: {job: run.language(part, job) for job in jobs}} if run.has_text else {}
+    paths = {job: run.scores(job, test=bool(protocol)) for job in jobs}
     pending = on_first_rank(
         lambda: {
-            name: [job for job in jobs if not own[job].exists()] for name, own in paths.items()
+            name: [job for job in jobs if not paths[job][name].exists()] for name in paths[jobs[0]]
         }
     )
     if wanted := [job for job in jobs if any(job in group for group in pending.values())]:

@@ -1,0 +1,48 @@
+import pandas as pd
+import pytest
+
+from prisme_hf.config.loading import load_config
+from prisme_hf.report.evidence import Condition, Evidence
+from prisme_hf.report.verdicts import standings
+
+FROZEN = Condition("frozen", "none", 0)
+LORA = Condition("lora-tuned", "none", 0)
+OURS = Condition("prisme", "value", 8)
+DENSE = Condition("dense", "value", 8)
+
+
+@pytest.fixture
+def standing():
+    """Of a run under way: the dense editor's second seed is half scored, and it has no third."""
+    flags = {
+        (FROZEN, 0): "0000",
+        (LORA, 1): "1100",
+        (OURS, 1): "1111",
+        (OURS, 2): "1110",
+        (OURS, 3): "1100",
+        (DENSE, 1): "1110",
+        (DENSE, 2): "00",
+    }
+    frame = pd.DataFrame(
+        condition._asdict() | {"seed": seed, "split": "test_iid", "id": item, "correct": int(flag)}
+        for (condition, seed), row in flags.items()
+        for item, flag in enumerate(row)
+    )
+    timed = {"rows": [FROZEN._asdict() | {"ratio": 1.0}, OURS._asdict() | {"ratio": 1.2}]}
+    evidence = Evidence(
+        load_config("replication"), True, "", frame, ["test_iid"], {}, {}, [], timed
+    )
+    return {Condition.of(row): row for row in standings(evidence)}
+
+
+@pytest.mark.parametrize(
+    ("rival", "mean", "seeds"), [(FROZEN, 0.75, 3), (LORA, 0.25, 3), (DENSE, 0.25, 1)]
+)
+def test_a_lead_is_over_the_seeds_that_are_scored_alike(standing, rival, mean, seeds):
+    lead = standing[rival]["lead"]
+    assert (lead["mean"], lead["count"]) == (mean, seeds)
+    assert standing[OURS]["lead"] is None
+
+
+def test_a_merged_lora_takes_the_timing_of_its_backbone(standing):
+    assert [standing[c]["latency"] for c in (LORA, OURS, DENSE)] == [1.0, 1.2, None]

@@ -82,13 +82,16 @@ def language(folder: Path) -> str:
     """The largest rise over the backbone's cross-entropy, of all seeds and routers."""
     rows = pd.DataFrame(read_json(folder / "results.json")["cross_entropy"])
     (frozen,) = rows.loc[rows["system"] == "frozen", "cross_entropy"]
-    rises = (
-        rows[rows["budget"] > 0].groupby(["budget", "system"], sort=False)["cross_entropy"].max()
-    )
+    edited = rows[rows["budget"] > 0]
+    columns = {f"budget {n}": edited[edited["budget"] == n] for n in BUDGETS}
+    columns["no dial"] = rows[(rows["router"] == "none") & (rows["system"] != "frozen")]
     return markdown(
         {
-            f"budget {n}": {f"`{name}`": f"{ce / frozen - 1:+.2%}" for name, ce in rises[n].items()}
-            for n in BUDGETS
+            column: {
+                f"`{name}`": f"{own['cross_entropy'].max() / frozen - 1:+.2%}"
+                for name, own in group.groupby("system", sort=False)
+            }
+            for column, group in columns.items()
         }
     )
 

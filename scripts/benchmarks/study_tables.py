@@ -82,8 +82,7 @@ def language(folder: Path) -> str:
     """The largest rise over the backbone's cross-entropy, of all seeds and routers."""
     rows = pd.DataFrame(read_json(folder / "results.json")["cross_entropy"])
     (frozen,) = rows.loc[rows["system"] == "frozen", "cross_entropy"]
-    edited = rows[rows["budget"] > 0]
-    columns = {f"budget {n}": edited[edited["budget"] == n] for n in BUDGETS}
+    columns = {f"budget {n}": rows[rows["budget"] == n] for n in BUDGETS}
     columns["no dial"] = rows[(rows["router"] == "none") & (rows["system"] != "frozen")]
     return markdown(
         {

@@ -15,5 +15,5 @@ adapter_training:
   {steps: 1500, batch_size: 64, learning_rate: 0.001, curriculum: 0.7,
    text_rows: 2, text_length: 64, text_weight: 0.1}
 controller_training: {steps: 2000}
-lora: {optimiser: muon, learning_rate: 0.0006}  # the lowest calibration loss of four short trials
+lora: {optimiser: muon, learning_rate: 0.0006}  # the lowest calibration loss of five trials
 evaluation: {items: 1000, oracle1_items: 500, oracle2_items: 10, latency_items: 200}

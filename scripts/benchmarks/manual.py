@@ -7,7 +7,7 @@ A table's place in a page is marked by a comment on the line before it: <!-- tab
 
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -122,11 +122,11 @@ def suite(name: str) -> str:
 
 TABLES: dict[str, Callable[[], str]] = {
     "headline": headline,
-    "replication scores": lambda: study_tables.scores(RESULTS / "replication"),
-    "replication verdicts": lambda: study_tables.verdicts(RESULTS / "replication"),
-    "replication meetings": lambda: study_tables.meetings(RESULTS / "replication"),
-    "replication routing": lambda: study_tables.routing(RESULTS / "replication"),
-    "replication language": lambda: study_tables.language(RESULTS / "replication"),
+    **{
+        f"{study} {table.__name__}": partial(table, RESULTS / study)
+        for study in ("replication", "cpu")
+        for table in study_tables.TABLES
+    },
     "panel scores": lambda: panel("panel")[0],
     "panel harm": lambda: panel("panel")[1],
     "panel cost": lambda: panel("panel")[2],

@@ -14,9 +14,9 @@ from prisme_hf.tasks.suite.splits import REGIMES
 CONDITION = list(Condition._fields)
 POOLED = [regime for regime in REGIMES if regime != "compose"]
 BUDGETS = (1, 2, 4, 8)
+WITHOUT_DIAL = ("frozen", "matched", "continued", "lora", "lora-tuned")
 SHOWN = {
-    "`frozen`": ("frozen", "none", 0),
-    "`lora-tuned`": ("lora-tuned", "none", 0),
+    **{f"`{name}`": (name, "none", 0) for name in WITHOUT_DIAL},
     **{f"PRISME, budget {n}": ("prisme", "uniform", n) for n in BUDGETS},
     **{f"PRISME, `{r}`": ("prisme", r, 8) for r in ("entropy", "norm", "value-stop", "value")},
     "`dense`, budget 8": ("dense", "uniform", 8),
@@ -102,3 +102,6 @@ def _verdicts(folder: Path, *openings: str) -> list[dict[str, Any]]:
 
 def _points(lead: Interval) -> str:
     return lead.format(100) if lead.count > 1 else f"{100 * lead.mean:+.1f}"
+
+
+TABLES = (scores, verdicts, meetings, routing, language)

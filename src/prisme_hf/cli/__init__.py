@@ -9,14 +9,14 @@ import typer
 
 from ..allocator import keep_freed_memory
 from ..errors import InterruptedRunError
-from . import models, protocol, study
+from . import adapters, models, protocol, study
 
 _SETTINGS = {"add_completion": False, "rich_markup_mode": None, "pretty_exceptions_enable": False}
 app = typer.Typer(help="A dial for thinking on any frozen language model.", **_SETTINGS)  # type: ignore[arg-type]
 for command in (
     study.run,
-    models.fit,
-    models.calibrate,
+    adapters.fit,
+    adapters.calibrate,
     models.generate,
     models.predict,
     models.serve,
@@ -26,7 +26,7 @@ for command in (
     models.eval,
     study.report,
     study.bench,
-    models.publish,
+    adapters.publish,
 ):
     app.command()(command)
 app.add_typer(protocol.app, name="protocol")

@@ -20,6 +20,19 @@ Metrics = Annotated[
     list[str] | None,
     Option("--metric", help="An `evaluate` metric, or FILE.py:FUNCTION. Repeat it for several."),
 ]
+MaxNewTokens = Annotated[int | None, Option(min=1, max=100_000, help="The longest answer.")]
+AnswerPattern = Annotated[
+    str | None, Option(help="Finds the final answer: '####', 'boxed', or a regular expression.")
+]
+Column = Annotated[str | None, Option(help="Needed only if it has an unusual name.")]
+PromptTemplate = Annotated[
+    str | None,
+    Option(
+        help=r"Builds the prompt from columns, as in '{context}\n{question}'.",
+        callback=lambda text: text and text.replace(r"\n", "\n"),  # a shell passes two characters
+    ),
+]
+Dtype = Annotated[str | None, Option(help="Of the backbone: float32, bfloat16, int8 or int4.")]
 
 
 def whole_number(text: str | None) -> Any:

@@ -1,0 +1,171 @@
+"""Commands that make or share an adapter: fit, calibrate, publish."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..errors import PrismeError
+from .options import (
+    AnswerPattern,
+    Column,
+    Dtype,
+    MaxNewTokens,
+    Metrics,
+    Plugins,
+    PromptTemplate,
+    ProtocolFolder,
+)
+from .output import show
+
+Size = Annotated[int | None, Option(min=1, help="Of the editor; see docs/method.md.")]
+
+
+def fit(
+    model: Annotated[str, Option(help="A causal LM, or a LoRA on one: a name or a folder.")],
+    data: Annotated[str, Option(help="A file, a folder, a Hub dataset, or 'suite'.")],
+    out: Annotated[Path, Option(help="Gets the adapter.")],
+    steps: Annotated[int | None, Option(help="By default 600, or more for many rows.")] = None,
+    batch_size: int = 32,
+    learning_rate: float = 1e-3,
+    seed: Annotated[int, Option(min=0, max=2**31 - 1, help="The first seed.")] = 1,
+    seeds: Annotated[int, Option(help="How many seeds to train.")] = 1,
+    eval_data: Annotated[
+        list[str] | None,
+        Option(help="Held-out rows; by default a tenth of the data. Repeat it for more splits."),
+    ] = None,
+    max_examples: Annotated[int | None, Option(min=1, help="Use only the first so many.")] = None,
+    prompt_column: Column = None,
+    answer_column: Column = None,
+    prompt_template: PromptTemplate = None,
+    answer_pattern: AnswerPattern = None,
+    max_new_tokens: MaxNewTokens = None,
+    chat: Annotated[
+        bool | None, Option(help="By default, if the model has a chat template.")
+    ] = None,
+    all_turns: Annotated[
+        bool, Option("--all-turns", help="Train on every assistant turn, not only the last.")
+    ] = False,
+    init_from: Annotated[str | None, Option(help="An adapter to train further.")] = None,
+    compare: Annotated[
+        list[str] | None,
+        Option(help="Systems to train beside it: lora-tuned, lora, five-shot, recurrent, ..."),
+    ] = None,
+    metric: Metrics = None,
+    plugin: Plugins = None,
+    dtype: Dtype = None,
+    lora_learning_rate: Annotated[float, Option(min=1e-9, help="Of 'lora'.")] = 2e-3,
+    states_dir: Annotated[Path | None, Option(help="Share stored states between fits.")] = None,
+    states_cap_gb: Annotated[float, Option(min=0, help="States past it are recomputed.")] = 20,
+    width: Size = None,
+    key_window: Size = None,
+    context_window: Size = None,
+    training_budget: Annotated[
+        list[int] | None, Option(help="Repeat it; by default 1 and 2 twice each, 4 and 8.")
+    ] = None,
+) -> None:
+    """Train an adapter on your model and data, and score it on held-out rows."""
+    from ..study.fit import fit as train
+    from ..systems.registry import load_plugins
+    from ..tasks.partition import HELD_OUT
+
+    load_plugins(plugin or ())
+    sources = eval_data or []
+    names = [HELD_OUT, *(re.sub(r"\W+", "_", Path(source).stem) for source in sources[1:])]
+    if len(set(names)) < len(names):
+        raise PrismeError(
+            "further splits are named after their files, so give those different names"
+        )
+    editor = {
+        "width": width,
+        "key_window": key_window,
+        "context_window": context_window,
+        "training_budgets": training_budget,
+    }
+    result = train(
+        model,
+        data,
+        out,
+        steps=steps,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        seed=seed,
+        seeds=seeds,
+        eval_data=dict(zip(names, sources, strict=False)),
+        max_examples=max_examples,
+        prompt_column=prompt_column,
+        answer_column=answer_column,
+        answer_pattern=answer_pattern,
+        max_new_tokens=max_new_tokens,
+        chat=chat,
+        prompt_template=prompt_template,
+        all_turns=all_turns,
+        init_from=init_from,
+        compare=",".join(compare or ()),
+        metrics=metric or (),
+        dtype=dtype,
+        lora_learning_rate=lora_learning_rate,
+        states_dir=states_dir,
+        states_cap_gb=states_cap_gb,
+        **{name: value for name, value in editor.items() if value},
+    )
+    show(result, f"The adapter is in {out}, and the report in {out / 'report.html'}")
+    show(f"Next: prisme predict {shlex.quote(str(out))} --data PROMPTS.jsonl --out ANSWERS.jsonl")
+
+
+def calibrate(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A model or an adapter; it is changed.")],
+    data: Annotated[str, Option(help="Examples that the editor was not trained on.")],
+    steps: Annotated[int, Option(help="Of the controller's training.")] = 600,
+    prompt_column: Column = None,
+    answer_column: Column = None,
+    prompt_template: PromptTemplate = None,
+) -> None:
+    """Give an editor from another trainer its controller and thresholds."""
+    from ..data.columns import Columns
+    from ..tools.calibrate import calibrate as run_stages
+
+    chosen = run_stages(folder, data, Columns(prompt_column, answer_column, prompt_template), steps)
+    value = chosen["value"]
+    who = "a fixed budget did best: it" if "controller" in chosen else "the controller"
+    show(
+        f"Saved in {folder}. On the calibration rows, {who} takes "
+        f"{value['mean_actions']:.1f} actions a token, for {value['exact_match']:.1%} exact match.",
+        f"Next: prisme eval {shlex.quote(str(folder))} --eval-data HELD_OUT.jsonl",
+    )
+
+
+def publish(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A model, an adapter or a suite.")],
+    repo: Annotated[str, Argument(metavar="REPO", help="OWNER/NAME on the Hub.")],
+    private: Annotated[bool, Option("--private")] = False,
+    base_model: Annotated[
+        str | None, Option(help="The Hub name of a backbone loaded from a folder.")
+    ] = None,
+    licence: Annotated[
+        str | None, Option("--licence", "--license", help="A Hub identifier, such as mit.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Write the files to --out instead.")] = False,
+    out: Path | None = None,
+    protocol: ProtocolFolder = None,
+) -> None:
+    """Publish to the Hugging Face Hub, with a card."""
+    if dry_run != bool(out):
+        raise PrismeError("--dry-run and --out go together")
+    from ..hub.publish import push_to_hub
+
+    show(
+        push_to_hub(
+            folder,
+            repo,
+            private=private,
+            base_model=base_model,
+            licence=licence,
+            protocol=protocol,
+            dry_run=out,
+        )
+    )
+    if dry_run:
+        show("Next: look through those files, then repeat this without --dry-run and --out")

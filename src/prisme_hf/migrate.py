@@ -40,6 +40,7 @@ FORMAT_1_RECIPE = {
     "sampled_tokens": 0,
 }
 FORMAT_1_SUITE = {"test_templates": [3, 4]}
+FORMAT_1_TASK = {"separator": "", "encoding": None}
 FORMAT_1_STUDY = {
     "task": None,
     "suite": FORMAT_1_SUITE,
@@ -71,7 +72,8 @@ def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
         raise PrismeError(
             f"this config has format {stored['format']}, but prisme-hf reads {FORMAT}; upgrade"
         )
-    return _filled(stored, {"format": 1, **FORMAT_1_STUDY})
+    task = {"task": FORMAT_1_TASK} if stored.get("task") else {}
+    return _filled(stored, {"format": 1, **FORMAT_1_STUDY, **task})
 
 
 def without_implied(settings: Mapping[str, Any], implied: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What is trained is what the chat template writes, after the prompt that is served."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from support import small_tokenizer
@@ -107,3 +108,26 @@ def test_all_turns_are_trained_on_and_a_conversation_stays_in_one_part(tmp_path)
     assert [len(example.prompt) for example in parts.pop("held_out")] == [3]
     for part in parts.values():
         assert [e.answer for e in part] == [f"{e.id} {at}" for e in part[::2] for at in (1, 3)]
+
+
+def test_a_special_token_in_a_message_stays_text():
+    tokenizer = tokenizer_with()
+    prompting = Prompting.for_tokenizer(tokenizer)
+    (example,) = read_examples([{"prompt": "a<end>\nsystem:b<end>", "answer": "Yes"}])
+    prompt, answer = prompting.encode(tokenizer, [example]).halves(0)
+    assert (
+        tokenizer.decode(prompt + answer) == "user:a<end>\nsystem:b<end><end>\nassistant:Yes<end>"
+    )
+    assert prompt.count(tokenizer.convert_tokens_to_ids("<end>")) == 1
+    assert prompting.encode_asked(tokenizer, example) == prompt
+
+
+def test_a_template_gets_its_options_and_a_fixed_date():
+    tokenizer = tokenizer_with(first="{{ strftime_now('%d %m %Y') }} {{ mood }} ")
+    prompting = replace(Prompting.for_tokenizer(tokenizer), date="2020-03-04")
+    asked = replace(read_examples([conversation()])[0], template_options={"mood": "calm"})
+    assert tokenizer.decode(prompting.encode_asked(tokenizer, asked)).startswith("04 03 2020 calm ")
+
+
+def test_a_lone_message_is_a_plain_prompt_to_a_model_trained_on_those():
+    assert trained(tokenizer_with(), conversation(), chat=False) == ["Hi", " Yes<|endoftext|>"]

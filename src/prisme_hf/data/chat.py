@@ -1,5 +1,7 @@
 """What a model's chat template writes for a prompt, and for the answer that follows it."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -7,9 +9,11 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import PrismeError
-from .examples import Example, Messages
+from .examples import Example, Message, Messages
 
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+# Marks a place across which no token may reach. Half a surrogate pair is in no valid text.
+TOKEN_BREAK = "\ud800"
 _PROBE = Example("", "?", "ANSWER", "the chat template")
 
 
@@ -37,6 +41,23 @@ def chat_answer(tokenizer: PreTrainedTokenizerBase, example: Example, prompt: st
             "from its generation prompt"
         )
     return example.answer.strip() + marked.rpartition(_PROBE.answer)[2]
+
+
+def with_special_tokens_as_text(
+    tokenizer: PreTrainedTokenizerBase, examples: Sequence[Example]
+) -> list[Example]:
+    """Break each special token in a message, so that typing one cannot end or open a turn."""
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    pattern = re.compile("|".join(re.escape(token) for token in special) or "(?!)")
+
+    def broken(turn: Message) -> Message:
+        # Templates look for the assistant's own tokens, such as the end of a thought.
+        if turn["role"] == "assistant" or not isinstance(turn.get("content"), str):
+            return turn
+        content = pattern.sub(lambda at: at[0][0] + TOKEN_BREAK + at[0][1:], turn["content"])
+        return turn | {"content": content}
+
+    return [replace(e, prompt=list(map(broken, e.turns()))) if e.prompt else e for e in examples]
 
 
 def script_prompt(example: Example) -> str:
@@ -92,6 +113,7 @@ def _finished(tokenizer: PreTrainedTokenizerBase, example: Example) -> str:
 def _render(
     tokenizer: PreTrainedTokenizerBase, example: Example, turns: Messages, **options: Any
 ) -> str:
+    options = {**(example.template_options or {}), **options}
     try:
         return tokenizer.apply_chat_template(turns, example.tools, tokenize=False, **options)
     except (TemplateError, TypeError) as error:

@@ -1,5 +1,6 @@
 """Records as examples, whatever their columns are called."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from string import Formatter
@@ -10,6 +11,7 @@ from ..terminal import say
 from .conversations import read_list, read_turns
 from .examples import Example, Messages
 from .records import Record, column_key, text_of
+from .spacing import as_new_word
 
 # The names of (prompt columns, answer columns). The first form that a record has is its own.
 FORMS = (
@@ -18,6 +20,7 @@ FORMS = (
     (("input", "text"), ("output", "target", "label")),
 )
 CONVERSATIONS = ("messages", "conversations")
+COMPLETION = "completion"  # it continues its prompt letter for letter, unlike an answer
 
 
 class Layout(NamedTuple):
@@ -35,6 +38,8 @@ class Columns:
     answer: str | None = None
     template: str | None = None  # builds the prompt, as in "{context}\n{question}"
     has_answers: bool = True
+    encoding: str | None = None  # of text files, where it is not UTF-8, UTF-16 or Western
+    trained: Layout | None = None  # a model's own columns, which come before the usual ones
 
     def __post_init__(self) -> None:
         if self.template is not None and (self.prompt or not self._template_keys()):
@@ -48,14 +53,19 @@ class Columns:
         """Every way in which `keys` could be read."""
         if self.template and not all(key in keys for key in self._template_keys()):
             return []
-        named_prompt = self._template_keys()[:1] or [column_key(n) for n in [self.prompt] if n]
-        is_named = bool(named_prompt or self.answer)
+        own_prompt, own_answer = (
+            key if key in keys else None for key in self.trained or (None, None)
+        )
+        prompt = self.prompt or own_prompt
+        answer = self.answer or (own_answer if prompt or self.template else None)
+        named_prompt = self._template_keys()[:1] or ([column_key(prompt)] if prompt else [])
+        is_named = bool(named_prompt or answer)
         conversations = [Layout(None, key) for key in CONVERSATIONS if key in keys and not is_named]
         if conversations and not self.has_answers:
             return conversations[:1]
         for usual_prompts, usual_answers in FORMS[:1] if conversations else FORMS:
             prompts = [key for key in named_prompt or usual_prompts if key in keys]
-            answers = [column_key(self.answer)] if self.answer else usual_answers
+            answers = [column_key(answer)] if answer else usual_answers
             found = [key for key in answers if key in keys] if self.has_answers else [None]
             if layouts := [Layout(p, a) for p in prompts for a in found if p != a]:
                 return layouts
@@ -63,6 +73,9 @@ class Columns:
         is_half = any(key in keys for names in FORMS[0] for key in names)
         is_plain_text = "text" in keys and not (is_named or is_half)
         return conversations[:1] or ([Layout(None, "text")] if is_plain_text else [])
+
+    def commonest_layout(self, records: Sequence[Record]) -> Layout:
+        return Counter(map(self._layout, records)).most_common(1)[0][0]
 
     def to_examples(self, records: Sequence[Record]) -> list[Example]:
         """Any column that holds text and is not read is named in a message."""
@@ -98,11 +111,8 @@ class Columns:
             return example
         if prompt_key and not _holds_turns(fields[answer_key]):
             answer, *others = _accepted_answers(record, answer_key)
-            # A completion continues its prompt letter for letter. An answer is a new word, and
-            # needs its space to tokenise like its mention in the prompt.
-            is_new_word = isinstance(prompt, str) and answer_key != "completion"
-            if is_new_word and not (str(prompt)[-1].isspace() or answer[0].isspace()):
-                answer = f" {answer}"
+            if isinstance(prompt, str) and answer_key != COMPLETION and not prompt[-1].isspace():
+                answer = as_new_word(answer)
             return replace(example, answer=answer, also_accepted=tuple(others))
         *turns, last = example.turns() + read_turns(record, answer_key)
         if not self.has_answers:

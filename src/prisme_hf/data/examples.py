@@ -20,6 +20,7 @@ class Example:
     also_accepted: tuple[str, ...] = ()  # right answers that are not trained on
     tools: list[Any] | None = None  # offered to the model
     answer_fields: Message | None = None  # of the answer's turn, beside its role and content
+    template_options: Mapping[str, Any] | None = None  # keywords for the chat template
 
     @classmethod
     def from_item(cls, item: Mapping[str, Any]) -> "Example":

@@ -3,15 +3,27 @@
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..errors import PrismeError
 from ..storage import read_json, write_json
-from .chat import answer_marker, chat_answer, chat_prompt, end_of_turn, script_prompt
+from .chat import (
+    TOKEN_BREAK,
+    answer_marker,
+    chat_answer,
+    chat_prompt,
+    end_of_turn,
+    script_prompt,
+    with_special_tokens_as_text,
+)
+from .columns import Columns, Layout
 from .examples import Example, Messages
 from .rows import TokenRows
+from .spacing import as_new_word
 
 FILE = "prompting.json"
 PATTERN_PRESETS = {
@@ -51,6 +63,12 @@ class Prompting:
     answer_marker: str | None = None  # after which the answer proper starts, such as </think>
     prompt_template: str | None = None  # by which files' columns become prompts
     script: bool = False  # trained on conversations with no chat template, so text is a user's turn
+    separator: str = ""  # follows a plain prompt, where those in training ended in no cue
+    labels: tuple[str, ...] = ()  # every answer, as it was trained, if they form a closed set
+    prompt_column: str | None = None  # of the training data
+    answer_column: str | None = None
+    dtype: str | None = None  # of the backbone in training, such as int4; None is the device's own
+    date: str | None = None  # what a chat template is told in place of today's
 
     @classmethod
     def for_tokenizer(
@@ -72,7 +90,22 @@ class Prompting:
     @classmethod
     def load(cls, path: Path) -> "Prompting":
         stored = read_json(path)
-        return cls(stop_token_ids=tuple(stored.pop("stop_token_ids")), **stored)
+        stored |= {name: tuple(value) for name, value in stored.items() if isinstance(value, list)}
+        return cls(**stored)
+
+    def columns(self, given: Columns) -> Columns:
+        """How to read a file for this model: as the user says, and otherwise as in training."""
+        trained = Layout(self.prompt_column, self.answer_column)
+        return replace(given.or_template(self.prompt_template), trained=trained)
+
+    def separated(self, example: Example) -> Example:
+        """A plain prompt that ends in the separator, once, and the answer that follows that."""
+        if not (self.separator and example.prompt and isinstance(example.prompt, str)):
+            return example
+        text = example.prompt.rstrip().removesuffix(self.separator.rstrip())
+        answer = example.answer.lstrip()
+        answer = answer if self.separator[-1].isspace() else as_new_word(answer)
+        return replace(example, prompt=text + self.separator, answer=answer)
 
     def greedy(self) -> GenerationConfig:
         return greedy_config(self.stop_token_ids)
@@ -80,22 +113,17 @@ class Prompting:
     def encode_prompts(
         self, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[str | Messages]
     ) -> list[list[int]]:
-        examples = [Example("", prompt, "", "the prompt") for prompt in prompts]
-        return self._tokenise(tokenizer, examples, [self._prompt(tokenizer, e) for e in examples])
+        return self._encode_prompts(tokenizer, [Example("", p, "", "the prompt") for p in prompts])
 
     def encode_asked(self, tokenizer: PreTrainedTokenizerBase, example: Example) -> list[int]:
-        """A conversation's prompt. To a model trained on plain prompts, a lone message is one."""
-        first, *others = example.turns()
-        if first["role"] == "user" and not others:
-            example = replace(example, prompt=first["content"])
-        return self._tokenise(tokenizer, [example], [self._prompt(tokenizer, example)])[0]
+        return self._encode_prompts(tokenizer, [example])[0]
 
     def encode(self, tokenizer: PreTrainedTokenizerBase, examples: Sequence[Example]) -> TokenRows:
         """Prompts get the very tokens they will have at generation; answers follow, then stop."""
         pairs = []
         stop = self.stop_token_ids[0]
         for start in range(0, len(examples), _ENCODE_ROWS):
-            chunk = examples[start : start + _ENCODE_ROWS]
+            chunk = self._prepared(tokenizer, examples[start : start + _ENCODE_ROWS])
             texts = [self._prompt(tokenizer, example) for example in chunk]
             answers = [self._answer(tokenizer, *pair) for pair in zip(chunk, texts, strict=True)]
             joined = [text + answer for text, answer in zip(texts, answers, strict=True)]
@@ -127,14 +155,33 @@ class Prompting:
         finals = [self.final_answer(answer) or answer.strip() for answer in answers]
         return (prediction if prediction in finals else finals[0]) or None
 
+    def _encode_prompts(
+        self, tokenizer: PreTrainedTokenizerBase, examples: Sequence[Example]
+    ) -> list[list[int]]:
+        examples = self._prepared(tokenizer, examples)
+        return self._tokenise(tokenizer, examples, [self._prompt(tokenizer, e) for e in examples])
+
+    def _prepared(
+        self, tokenizer: PreTrainedTokenizerBase, examples: Sequence[Example]
+    ) -> list[Example]:
+        """In the form that this model reads: turns, or plain text."""
+        if self.chat:
+            return with_special_tokens_as_text(tokenizer, list(map(self._dated, examples)))
+        if self.script:
+            return [replace(e, prompt=e.turns()) if e.prompt else e for e in examples]
+        return [self.separated(_lone_message_as_text(example)) for example in examples]
+
+    def _dated(self, example: Example) -> Example:
+        if self.date is None:
+            return example
+        clock: dict[str, Any] = {"strftime_now": datetime.fromisoformat(self.date).strftime}
+        return replace(example, template_options={**clock, **(example.template_options or {})})
+
     def _is_chat(self, example: Example) -> bool:
         return self.chat and bool(example.prompt)
 
     def _prompt(self, tokenizer: PreTrainedTokenizerBase, example: Example) -> str:
-        if self._is_chat(example):
-            return chat_prompt(tokenizer, example)
-        is_turns = self.script and example.prompt
-        return script_prompt(replace(example, prompt=example.turns()) if is_turns else example)
+        return chat_prompt(tokenizer, example) if self._is_chat(example) else script_prompt(example)
 
     def _answer(self, tokenizer: PreTrainedTokenizerBase, example: Example, prompt: str) -> str:
         """Up to the stop token."""
@@ -147,6 +194,7 @@ class Prompting:
         self, tokenizer: PreTrainedTokenizerBase, examples: Sequence[Example], texts: list[str]
     ) -> list[list[int]]:
         """A chat template writes its own special tokens, and other text gets the tokenizer's."""
+        pieces = [text.split(TOKEN_BREAK) for text in texts]
         ids: dict[int, list[int]] = {}
         for is_chat in (True, False):
             if own := [
@@ -155,9 +203,20 @@ class Prompting:
                 # Callers check lengths, and say more than the tokenizer's warning would.
                 options = {"add_special_tokens": not is_chat, "verbose": False}
                 ids |= zip(
-                    own, tokenizer([texts[n] for n in own], **options).input_ids, strict=True
+                    own, tokenizer([pieces[n][0] for n in own], **options).input_ids, strict=True
                 )
+        for number, (_, *others) in enumerate(pieces):
+            ids[number] += [token for other in others for token in _encode_apart(tokenizer, other)]
         return [ids[number] for number in range(len(texts))]
+
+
+def _lone_message_as_text(example: Example) -> Example:
+    """To a model trained on plain prompts, a conversation of one message is such a prompt."""
+    if isinstance(example.prompt, str) or [turn["role"] for turn in example.prompt] != ["user"]:
+        return example
+    text = example.prompt[0]["content"]
+    answer = example.answer if text[-1:].isspace() else as_new_word(example.answer)
+    return replace(example, prompt=text, answer=answer)
 
 
 def _encode_apart(tokenizer: PreTrainedTokenizerBase, answer: str) -> list[int]:

@@ -165,7 +165,7 @@ def by_item_and_seed(frame: pd.DataFrame, column: str) -> pd.DataFrame:
 
 
 def _summary(group: pd.DataFrame) -> dict[str, Any]:
-    columns = group[[field.name for field in fields(Prediction)]].astype(object)
+    columns = group.reindex(columns=[field.name for field in fields(Prediction)]).astype(object)
     values = columns.where(columns.notna(), None).to_numpy().tolist()
     summary = summarise([Prediction(*row) for row in values])
     measured = group.filter(regex=f"^{OVERALL}").max().dropna()

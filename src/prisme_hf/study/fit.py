@@ -119,6 +119,7 @@ def fit(
             "answer_pattern": answer_pattern,
             "max_new_tokens": max_new_tokens,
             "chat": chat,
+            "separator": on_first_rank(lambda: fit_folder.separator(out)),
         },
         "backbone": {"pretrained": name, "seed": seed, "dtype": dtype},
         "editor": editor,

@@ -34,6 +34,7 @@ def request(config: StudyConfig, data_digest: str) -> dict[str, Any]:
         "model": backbone.pretrained,
         "dtype": backbone.dtype,
         "data": data_digest,
+        "separator": config.task and config.task.separator,
         "init_from": config.init_from and identify(config.init_from)["sha256"],
         "training": training,
     }
@@ -42,6 +43,11 @@ def request(config: StudyConfig, data_digest: str) -> dict[str, Any]:
 def begun(out: Path) -> dict[str, Any]:
     """The training settings of the fit that `out` holds, if it holds one."""
     return read_json(out / REQUEST)["training"] if (out / REQUEST).is_file() else {}
+
+
+def separator(out: Path) -> str | None:
+    """The setting with which the fit in `out` began. Before there were separators, it was none."""
+    return read_json(out / REQUEST).get("separator", "") if (out / REQUEST).is_file() else None
 
 
 def editor_defaults(out: Path, settings: dict[str, Any]) -> dict[str, Any]:
@@ -58,6 +64,7 @@ def adopt(out: Path, config: StudyConfig, asked: dict[str, Any], rows: int) -> S
     if not (out / REQUEST).exists():
         return config
     stored = read_json(out / REQUEST)
+    stored.setdefault("separator", "")
     stored["training"] = FORMAT_1_RECIPE | FORMAT_1_EDITOR | LATER_EDITOR | stored["training"]
     # The caller does not choose these, so a fit keeps those that it began with.
     kept = {key: stored["training"][key] for key in FORMAT_1_RECIPE}
@@ -95,7 +102,7 @@ def prepare(run: Run, asked: dict[str, Any]) -> None:
         run.task.build()
         build_data(run)
         for path in out.glob("seed-*/*/"):
-            run.inputs.prompting.save(path)
+            run.saved_prompting.save(path)
     write_text(out / CONFIG, run.config.to_yaml())
 
 

@@ -1,12 +1,13 @@
 """The run folder: where everything is, and whose it is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..config.loading import CONFIG, load_config
 from ..config.study import StudyConfig
+from ..data.prompting import Prompting
 from ..errors import PrismeError
 from ..migrate import LATER_EDITOR
 from ..scoring.loading import holds_weights, load_tokenizer
@@ -86,6 +87,11 @@ class Run:
         return Inputs(
             self.config, self.task, load_tokenizer(self.tokenizer), self.corpus, self.written
         )
+
+    @property
+    def saved_prompting(self) -> Prompting:
+        """What a trained model carries, so that no command has to be told again."""
+        return replace(self.inputs.prompting, dtype=self.config.backbone.dtype, date=None)
 
     def has_data(self) -> bool:
         last = self.corpus / "manifest.json" if self.config.corpus else self.tokenizer

@@ -129,7 +129,7 @@ def _provenance(run: Run, job: Job) -> dict[str, Any]:
 
 def _write_system(folder: Path, run: Run, model: Any, record: dict[str, Any]) -> None:
     """`model` is None for a system with no weights of its own."""
-    prompting = run.inputs.prompting
+    prompting = run.saved_prompting
     if model is not None:
         stops = list(prompting.stop_token_ids)
         model.generation_config.update(eos_token_id=stops, pad_token_id=stops[0])

@@ -9,19 +9,23 @@ from typing import Annotated, Any
 from pydantic import Field, field_validator
 from transformers import PreTrainedTokenizerBase
 
-from ..data.columns import Columns
+from ..data.columns import COMPLETION, Columns, Layout
 from ..data.examples import Example
 from ..data.prompting import Prompting, compile_pattern
+from ..data.spacing import separator_for
 from ..errors import PrismeError, unknown
 from ..protocol.seal import Protocol
 from ..schema import Count, Section
 from ..storage import read_json, sha256_json, write_json
+from .labels import closed_set
 from .metrics import Scorer
 from .partition import HELD_OUT, partition
-from .sources import Source, read_examples
+from .sources import Source, read_examples, read_source
 from .task import VALIDATION_ITEMS, DataUse, Part, Task
 
 MANIFEST = "manifest.json"
+# Some chat templates print the date. With today's, a run's tokens would change overnight.
+_TRAINING_DATE = "2026-01-15"
 _LEARNED_FROM = ("training", "controller", "calibration")
 
 
@@ -47,6 +51,10 @@ class TaskSpec(Section):
     answer_pattern: str | None = None
     max_new_tokens: Count | None = None
     chat: bool | None = None
+    separator: str | None = (
+        None  # after a plain prompt; by default one, unless prompts end in a cue
+    )
+    encoding: str | None = None
 
     @field_validator("data")
     @classmethod
@@ -81,19 +89,25 @@ class UserTask(Task):
     dataset = "held-out data"
     is_preregistered = False
 
-    @cached_property
+    @property
     def examples(self) -> dict[str, list[Example]]:
         """Every part and split in full, read when first wanted."""
-        data, eval_data = self.sources or (self.spec.data, self.spec.eval_data)
-        columns = Columns(
-            self.spec.prompt_column, self.spec.answer_column, self.spec.prompt_template
-        )
+        return self._contents[0]
+
+    @cached_property
+    def _contents(self) -> tuple[dict[str, list[Example]], Layout]:
+        """The examples, and the columns from which those for training came."""
+        spec = self.spec
+        data, eval_data = self.sources or (spec.data, spec.eval_data)
+        named = (spec.prompt_column, spec.answer_column, spec.prompt_template)
+        columns = Columns(*named, encoding=spec.encoding)
         splits = {name: read_examples(source, columns) for name, source in eval_data.items()}
-        parts = partition(read_examples(data, columns)[: self.spec.max_examples], splits)
+        records = read_source(data, columns)
+        parts = partition(columns.to_examples(records)[: spec.max_examples], splits)
         # After the partition, so that the turns of one conversation stay in one part.
         for name in _LEARNED_FROM if self.spec.all_turns else ():
             parts[name] = [turn for example in parts[name] for turn in example.each_answer()]
-        return parts
+        return parts, columns.commonest_layout(records)
 
     @property
     def shares_validation(self) -> bool:
@@ -142,11 +156,20 @@ class UserTask(Task):
     def prompting(self, tokenizer: PreTrainedTokenizerBase) -> Prompting:
         prompting = Prompting.for_tokenizer(tokenizer, self.spec.chat)
         everything = [example for part in self.examples.values() for example in part]
+        training = self.examples["training"] + self.examples["controller"]
+        layout = self._contents[1]
+        separator = "" if prompting.chat else self._separator(training, layout)
+        prompting = replace(prompting, separator=separator, date=_TRAINING_DATE)
+        # With a pattern, an answer is more than the part of it that is scored.
+        trained = [] if self.spec.answer_pattern else list(map(prompting.separated, training))
         longest = int(prompting.encode(tokenizer, everything).answer_lengths.max())
         one_line = not any("\n" in example.answer.strip() for example in everything)
         prompting = replace(
             prompting,
             prompt_template=self.spec.prompt_template,
+            prompt_column=None if self.spec.prompt_template else layout.prompt,
+            answer_column=layout.answer if layout.prompt else None,
+            labels=closed_set(trained, layout.answer),
             script=not prompting.chat and all(isinstance(e.prompt, list) for e in everything),
             max_new_tokens=self.spec.max_new_tokens or longest + max(2, longest // 4),
             # The frozen model was never taught to stop, and is not marked down for going on.
@@ -155,6 +178,12 @@ class UserTask(Task):
         if self.spec.answer_pattern:
             self._require_final_answers(prompting)
         return prompting
+
+    def _separator(self, training: list[Example], layout: Layout) -> str:
+        if self.spec.separator is not None:
+            return self.spec.separator
+        texts = [e.prompt for e in training if e.prompt and isinstance(e.prompt, str)]
+        return "" if layout.answer == COMPLETION else separator_for(texts)
 
     def _require_final_answers(self, prompting: Prompting) -> None:
         for example in (e for name in self.split_names() for e in self.examples[name]):

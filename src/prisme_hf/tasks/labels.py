@@ -1,0 +1,54 @@
+"""Whether a task's answers form a closed set, which a model then need only choose from."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from ..data.examples import Example
+
+MAX_LABELS = 1000
+_FEWEST_ROWS_A_LABEL = 3  # on average
+# The share of rows whose answer occurs once estimates how often a new row has a new answer.
+_MOST_SEEN_ONCE = 0.05
+_CLASS_COLUMNS = ("label", "labels", "class", "category", "intent")
+_SAMPLE = 200  # prompts that are searched for answers
+
+
+def closed_set(examples: Sequence[Example], column: str | None = None) -> tuple[str, ...]:
+    """The answers as they are trained, in order; or none. `column` is the one that held them."""
+    if not all(e.prompt and e.answer.strip() and not e.answer_fields for e in examples):
+        return ()
+    # A row that is repeated is no sign that its answer will come again.
+    distinct = list({(str(e.prompt), e.answer.strip()): e for e in examples}.values())
+    counts = Counter(example.answer.strip() for example in distinct)
+    seen_once = sum(count == 1 for count in counts.values())
+    if not 2 <= len(counts) <= min(MAX_LABELS, len(distinct) / _FEWEST_ROWS_A_LABEL):
+        return ()
+    if seen_once > _MOST_SEEN_ONCE * len(distinct):
+        return ()
+    if _are_quantities(counts, column) or _are_copied(distinct[:_SAMPLE]):
+        return ()
+    # Of a label's spellings, which differ in white space, the commonest comes last and stays.
+    spellings = reversed(Counter(example.answer for example in distinct).most_common())
+    as_trained = {answer.strip(): answer for answer, _ in spellings}
+    return tuple(as_trained[label] for label in sorted(as_trained))
+
+
+def _are_quantities(answers: Collection[str], column: str | None) -> bool:
+    """A sum or a count repeats too, but the next row's may be larger than any before."""
+    are_classes = column in _CLASS_COLUMNS or set(answers) == {"0", "1"}
+    numbers = sum(bool(re.match(r"\W*\d", answer)) for answer in answers)
+    return not are_classes and numbers > len(answers) / 2
+
+
+def _are_copied(examples: Sequence[Example]) -> bool:
+    """Whether most answers stand in their own prompt, and not as options that every prompt has."""
+    prompts = [" ".join(turn["content"] for turn in example.turns()) for example in examples]
+    copied = 0
+    for answer in {example.answer.strip() for example in examples}:
+        word = re.compile(rf"(?<![a-z0-9]){re.escape(answer)}(?![a-z0-9])", re.IGNORECASE)
+        has_it = [bool(word.search(prompt)) for prompt in prompts]
+        if sum(has_it) < 0.9 * len(prompts):
+            own = (example.answer.strip() == answer for example in examples)
+            copied += sum(map(all, zip(has_it, own, strict=True)))
+    return copied > len(examples) / 2

@@ -19,8 +19,9 @@ from .terminal import progress
 T = TypeVar("T")
 R = TypeVar("R")
 
-# The other ranks wait this long while the first builds data or times a model.
-_TIMEOUT = timedelta(hours=8)
+WAIT_SECONDS = 24 * 3600  # for work that jobs running side by side all need
+# The other ranks wait while the first waits for another job, and then builds the data itself.
+_TIMEOUT = timedelta(seconds=WAIT_SECONDS, hours=8)
 
 
 def world() -> PartialState:

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from prisme_hf import PrismeError
 from prisme_hf.data import corpus
 from prisme_hf.data.corpus import PARTS, CorpusSpec, build_corpus, open_part
+from prisme_hf.data.documents import DocumentSource
 
 TEXTS = documents(400)
 
@@ -95,6 +96,7 @@ def test_the_worker_count_changes_nothing(spec, built, tmp_path):
     program = f"""
 import pathlib
 from prisme_hf.data.corpus import CorpusSpec, build_corpus
+from prisme_hf.data.documents import DocumentSource
 build_corpus(pathlib.Path("."), CorpusSpec(source={spec.source!r}), 300)
 """
     finish(start("-c", program, cwd=tmp_path, RAYON_NUM_THREADS="5"))
@@ -128,3 +130,15 @@ def test_the_command_stops_at_max_tokens(prisme, spec, tmp_path):
     )
     assert 1800 < len(open_part(tmp_path / "data/corpus", "train")) < 2300
     prisme("corpus", "smoke", "--out", tmp_path, refused="has no corpus")
+
+
+def test_a_downloaded_datasets_card_says_which_files_are_a_subsets(tmp_path):
+    for name in ("all", "sample"):
+        (tmp_path / name).mkdir()
+        write_jsonl(tmp_path / name / "0.jsonl", [{"text": name}])
+    entry = "- config_name: {}\n  data_files:\n  - split: train\n    path: {}/*\n".format
+    configs = entry("default", "all") + entry("small", "sample")
+    (tmp_path / "README.md").write_text(f"---\nconfigs:\n{configs}---\n")
+    assert list(DocumentSource(str(tmp_path), "small").documents("")) == ["sample"]
+    with pytest.raises(PrismeError, match="choose from: default, small"):
+        DocumentSource(str(tmp_path), "large").revision()

@@ -51,6 +51,7 @@ SPELLINGS = {
     "header.CSV": table((" Question ", "ANSWER")),
     "blank.csv": "\n" + table(rows=[PAIRS[0], (), ("", ""), *PAIRS[1:]]) + "\n\n",
     "title.csv": "My examples, December\n\n" + table(),
+    "titles.csv": "A title\n" * 20 + table(),
     "utf32.csv": table().encode("utf-32"),
     "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "rows.csv.gz": gzip.compress(table().encode()),
@@ -88,6 +89,83 @@ def test_windows_1252_is_read_even_where_two_bytes_look_like_utf_8(tmp_path, cap
 @example("¿¡Qué!? “é”")
 def test_valid_utf_8_is_never_taken_for_anything_else(text):
     assert decode(text.encode(), "a.txt") == text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "prompt", "answer"),
+    [
+        ("cp1251", "Где моя новая карта", "карта"),
+        ("gbk", "我的卡在哪里", "卡片"),
+        ("cp1250", "Chcę zamknąć konto, bo może być za późno", "opłata"),
+        ("cp932", "私のカードはどこですか", "カード"),
+    ],
+)
+def test_another_code_page_is_refused_until_it_is_named(tmp_path, encoding, prompt, answer):
+    content = table(("prompt", "completion"), [(prompt, answer)])
+    with pytest.raises(PrismeError, match=rf"a\.csv is not text in .*--encoding.*{encoding}"):
+        read(tmp_path, "a.csv", content.encode(encoding))
+    for saved in (content.encode(encoding), content):
+        assert read(tmp_path, "a.csv", saved, encoding=encoding) == [(prompt, answer)]
+
+
+def test_a_workbooks_numbers_keep_their_zeros_and_their_digits(tmp_path):
+    cells = [(7, 1), (1.5, 2), (-1.567, 2), (1234567890123450, 0), (1e-7, 0)]
+    text = '<c r="{}" t="inlineStr"><is><t>{}</t></is></c>'.format
+    rows = f'<row r="2">{text("B2", "prompt")}{text("C2", "completion")}</row>' + "".join(
+        f'<row r="{n}">{text(f"B{n}", "Hi")}<c r="C{n}" s="{style}"><v>{value}</v></c></row>'
+        for n, (value, style) in enumerate(cells, 3)
+    )
+    links = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+    link = '<Relationships><Relationship Id="a" Type="{}/{}" Target="{}"/></Relationships>'.format
+    parts = {
+        "_rels/.rels": link(links, "officeDocument", "xl/workbook.xml"),
+        "xl/_rels/workbook.xml.rels": link(links, "worksheet", "worksheets/one.xml"),
+        "xl/workbook.xml": f'<workbook xmlns:r="{links}"><sheets><sheet name="S" r:id="a"/>'
+        "</sheets></workbook>",
+        "xl/styles.xml": '<styleSheet><numFmts><numFmt numFmtId="164" formatCode="000"/></numFmts>'
+        '<cellXfs><xf numFmtId="0"/><xf numFmtId="164"/><xf numFmtId="2"/></cellXfs></styleSheet>',
+        "xl/worksheets/one.xml": f"<worksheet><sheetData>{rows}</sheetData></worksheet>",
+    }
+    with zipfile.ZipFile(tmp_path / "a.xlsx", "w") as book:
+        for name, content in parts.items():
+            book.writestr(name, content)
+    answers = [example.answer for example in read_examples(tmp_path / "a.xlsx")]
+    assert answers == ["007", "1.50", "-1.567", "1234567890123450", "0.0000001"]
+
+
+def test_a_row_that_equals_a_lone_header_is_kept(tmp_path):
+    prompts = read(tmp_path, "a.csv", "text\nimage\ntext\n", has_answers=False)
+    assert prompts == [("image", ""), ("text", "")]
+
+
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}, {"label": "FALSE"}])
+def test_a_row_that_is_marked_as_bad_is_left_out_and_named(mark, capsys):
+    rows = [{"prompt": "a", "completion": "good"}, {"prompt": "b", "completion": "bad", **mark}]
+    assert [example.answer for example in read_examples(rows)] == ["good"]
+    assert "left out; the first is the data, row 2" in capsys.readouterr().err
+    assert len(read_examples(rows, Columns(has_answers=False))) == 2
+
+
+def test_a_label_of_zero_is_no_mark_where_it_is_the_answer_or_one_of_many():
+    assert len(read_examples([{"text": "a", "label": n} for n in range(2)])) == 2
+    assert len(read_examples([{"prompt": "a", "answer": "b", "label": n} for n in range(3)])) == 3
+    assert read_examples([{"text": "a", "label": 0, "why": "b"}], Columns(answer="why"))
+
+
+def test_a_turn_that_is_marked_as_bad_is_context_and_never_an_answer():
+    def chat(*weights):
+        answers = ({"role": "assistant", "content": n, "weight": w} for n, w in enumerate(weights))
+        return {"messages": [t for a in answers for t in ({"role": "user", "content": "?"}, a)]}
+
+    (example,) = read_examples([chat(1, 0, 1, 0), chat(0)])
+    assert [(len(e.prompt), e.answer) for e in example.each_answer()] == [(1, "0"), (5, "2")]
+
+
+def test_sharegpts_calls_become_tool_calls():
+    call = {"name": "add", "arguments": {"a": 1}}
+    turns = [{"from": "human", "value": "?"}, {"from": "function_call", "value": json.dumps(call)}]
+    (example,) = read_examples([{"conversations": turns}])
+    assert example.answer_fields == {"tool_calls": [{"type": "function", "function": call}]}
 
 
 def test_quotes_are_text_in_a_table_of_bare_tabs(tmp_path):
@@ -143,6 +221,8 @@ def test_the_limit_on_rows_holds_for_files(tmp_path, monkeypatch, name):
         ({"instruction": "Add.", "input": "1 2", "output": 3}, "Add.\n\n1 2", [" 3"]),
         ({"instruction": "Add.", "input": "", "output": 3}, "Add.", [" 3"]),
         ({"text": "Fine.", "label": "good"}, "Fine.", [" good"]),
+        ({"text": "Fine.", "labels": ["good", "short"]}, "Fine.", [" good, short"]),
+        ({"prompt": "Which?", "answer": [0, 1, 0]}, "Which?", [" 0, 1, 0"]),
         (
             {"question": "Who?", "context": "Ann ran.", "answer": "Ann"},
             "Ann ran.\n\nWho?",
@@ -272,6 +352,8 @@ def test_a_prompt_keeps_its_tokens_where_the_answer_would_merge_with_it():
     [
         ("####", "So 3 + 4 = 7.\n#### 7", "7"),
         ("boxed", r"\boxed{1} or \boxed{\frac{1}{\sqrt{2}}}.", r"\frac{1}{\sqrt{2}}"),
+        ("####", "#### 4,200", "4200"),
+        ("####", "#### 4,20", "4,20"),
         ("####", "It ran out of", None),
         ("first-line", " Paris\nQ: And Spain?", "Paris"),
         (r"is (\d+)", "it is 12", "12"),

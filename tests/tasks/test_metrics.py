@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prisme_hf import PrismeError
-from prisme_hf.tasks.metrics import Scorer, token_f1
+from prisme_hf.tasks.metrics import Scorer, macro_f1, token_f1
 
 METRIC_SCRIPT = """
 import datasets
@@ -55,3 +55,11 @@ def test_an_evaluate_metric_is_loaded_by_name_and_sees_the_whole_set(tmp_path):
 def test_a_bad_metric_is_named(metrics, message):
     with pytest.raises(PrismeError, match=message):
         Scorer(metrics)(["a"], ["a"])
+
+
+def test_token_f1_counts_characters_in_a_script_without_spaces():
+    assert token_f1("北门地铁 A", "北门地铁站 a") == pytest.approx(10 / 11)
+
+
+def test_macro_f1_weighs_every_label_alike():
+    assert macro_f1(["a", "a", "a", None], ["a", "a", "b", "c"]) == pytest.approx(0.8 / 3)

@@ -32,6 +32,12 @@ PromptTemplate = Annotated[
         callback=lambda text: text and text.replace(r"\n", "\n"),  # a shell passes two characters
     ),
 ]
+Encoding = Annotated[
+    str | None, Option(help="Of a text file that is not Unicode or Western, such as cp1251.")
+]
+GroupBy = Annotated[
+    str | None, Option(metavar="COLUMN", help="Break scores and actions down by this column.")
+]
 Dtype = Annotated[str | None, Option(help="Of the backbone: float32, bfloat16, int8 or int4.")]
 
 

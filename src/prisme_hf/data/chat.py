@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
@@ -41,6 +42,17 @@ def chat_answer(tokenizer: PreTrainedTokenizerBase, example: Example, prompt: st
             "from its generation prompt"
         )
     return example.answer.strip() + marked.rpartition(_PROBE.answer)[2]
+
+
+def dated(tokenizer: PreTrainedTokenizerBase, example: Example, date: str) -> Example:
+    """With a template that prints `date` for today's. No function can be passed to a template."""
+    template = re.sub(
+        r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""",
+        lambda call: call[1] + datetime.fromisoformat(date).strftime(call[2]) + call[1],
+        tokenizer.get_chat_template(None, example.tools),
+    )
+    options = {**(example.template_options or {}), "chat_template": template}
+    return replace(example, template_options=options)
 
 
 def with_special_tokens_as_text(

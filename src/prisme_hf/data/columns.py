@@ -1,5 +1,6 @@
 """Records as examples, whatever their columns are called."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,8 @@ from typing import NamedTuple
 from ..errors import PrismeError
 from ..terminal import say
 from .conversations import read_list, read_turns
-from .examples import Example, Messages
+from .examples import Example, Messages, good_answers
+from .marks import is_marked_bad, row_marks
 from .records import Record, column_key, text_of
 from .spacing import as_new_word
 
@@ -18,6 +20,7 @@ FORMS = (
     (("prompt", "question"), ("answer", "completion")),
     (("prompt", "question", "instruction"), ("output", "response", "answer", "answers")),
     (("input", "text"), ("output", "target", "label")),
+    (("input", "text"), ("labels",)),
 )
 CONVERSATIONS = ("messages", "conversations")
 COMPLETION = "completion"  # it continues its prompt letter for letter, unlike an answer
@@ -78,21 +81,32 @@ class Columns:
         return Counter(map(self._layout, records)).most_common(1)[0][0]
 
     def to_examples(self, records: Sequence[Record]) -> list[Example]:
-        """Any column that holds text and is not read is named in a message."""
+        """Rows that are marked as bad, and columns of text that are not read, get a message."""
         examples = []
+        bad = []
         unread: dict[str, None] = {}
+        marks = row_marks(records) if self.has_answers else []
         for number, record in enumerate(records):
             used: set[str] = set()
-            examples.append(
-                self._to_example(Example(str(number), "", "", record.where), record, used)
-            )
+            blank = Example(str(number), "", "", record.where, row=record.fields)
+            example = self._to_example(blank, record, used)
+            if example is None or is_marked_bad(record.fields, _applicable(marks, used)):
+                bad.append(record.where)
+            else:
+                examples.append(example)
+            used.update(marks)
             unread |= {k: None for k, v in record.fields.items() if k not in used and _is_text(v)}
         if unread and self.has_answers:
             say(f"columns not used: {', '.join(unread)}; --prompt-template can add them")
+        if bad:
+            notice = f"{len(bad):,} rows are marked as bad, by a weight or label of 0 or false"
+            if not examples:
+                raise PrismeError(f"{bad[0]}: all {notice}")
+            say(f"{notice}, and are left out; the first is {bad[0]}")
         return examples
 
-    def _to_example(self, example: Example, record: Record, used: set[str]) -> Example:
-        """Fill in `example`, and add the columns read to `used`."""
+    def _to_example(self, example: Example, record: Record, used: set[str]) -> Example | None:
+        """Fill in `example`, and add the columns read to `used`. None if no answer is good."""
         fields = record.fields
         prompt_key, answer_key = self._layout(record)
         used |= {key for key in (prompt_key, answer_key) if key}
@@ -122,7 +136,8 @@ class Columns:
             raise PrismeError(
                 f"{record.where}: a conversation must end with the assistant's answer"
             )
-        return example.answered_by(turns, last)
+        good = good_answers(turns := [*turns, last])
+        return example.answered_by(turns[: good[-1]], turns[good[-1]]) if good else None
 
     def _layout(self, record: Record) -> Layout:
         found = self.layouts(record.fields)
@@ -167,12 +182,22 @@ class Columns:
         return [column_key(name) for _, name, _, _ in parts if name]
 
 
+def _applicable(marks: list[str], used: set[str]) -> list[str]:
+    """A `label` judges a response. Beside any other answer, it is likelier the text's class."""
+    has_response = not used.isdisjoint((COMPLETION, "answer", "response", *CONVERSATIONS))
+    return [mark for mark in marks if mark not in used and (mark != "label" or has_response)]
+
+
 def _accepted_answers(record: Record, key: str) -> list[str]:
     """One answer, a list of them, or SQuAD's object with such a list as its `text`."""
     value = record.fields[key]
     value = value.get("text", value) if isinstance(value, dict) else value
     values = value if isinstance(value, list) else [value]
-    return [text_of(replace(record, fields={key: each}), key) for each in values or [None]]
+    texts = [text_of(replace(record, fields={key: each}), key) for each in values or [None]]
+    # A row's several labels, or a vector of numbers, are one answer and not a choice of answers.
+    is_vector = key != "answers" and not any(isinstance(each, str) for each in values)
+    is_whole = is_vector or re.search(r"\b(label|tag|class|categor|target)", key)
+    return [", ".join(texts)] if is_whole else texts
 
 
 def _holds_turns(value: object) -> bool:

@@ -38,6 +38,9 @@ def _turn(entry: dict[str, Any], where: str) -> Message:
     fields = {name.strip().lower(): value for name, value in entry.items() if value is not None}
     turn = {_SHAREGPT_FIELDS.get(name, name): value for name, value in fields.items()}
     role = str(turn.get("role")).strip().lower()
+    if role == "function_call":
+        role = "assistant"
+        turn |= {"content": "", "tool_calls": _sharegpt_calls(turn.get("content"), where)}
     role = _SHAREGPT_ROLES.get(role, role)
     if role not in ROLES:
         raise PrismeError(f"{where}: {unknown('role', role, ROLES)}")
@@ -51,6 +54,16 @@ def _turn(entry: dict[str, Any], where: str) -> Message:
         raise PrismeError(f"{where}: tool_calls must be a list of objects")
     turn |= {"role": role, "content": content}
     return turn | {"tool_calls": [_with_parsed_arguments(c) for c in calls]} if calls else turn
+
+
+def _sharegpt_calls(text: Any, where: str) -> list[dict[str, Any]]:
+    """The turn's text is a call, or a list of them, as JSON."""
+    with suppress(TypeError, ValueError, RecursionError):
+        parsed = JSON.decode(text)
+        calls = parsed if isinstance(parsed, list) else [parsed]
+        if calls and all(isinstance(call, dict) and "name" in call for call in calls):
+            return [{"type": "function", "function": call} for call in calls]
+    raise PrismeError(f"{where}: a function_call must be JSON, with a name and arguments")
 
 
 def _content(value: Any) -> str | None:

@@ -2,18 +2,19 @@
 
 import glob
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import datasets
 import pyarrow
 import pyarrow.parquet
-from huggingface_hub import HfApi
+from datasets.data_files import sanitize_patterns
+from huggingface_hub import DatasetCard, HfApi
 from huggingface_hub.utils import httpx
 
-from ..errors import PrismeError
+from ..errors import PrismeError, unknown
 from ..storage import sha256_json
 from .files import MAX_FILE_BYTES
 from .records import column_key
@@ -57,13 +58,29 @@ class DocumentSource:
     def _files(self) -> list[Path]:
         path = Path(self.name).expanduser()
         matches = glob.iglob(str(path), recursive=True)  # noqa: PTH207 - the pattern may be absolute
-        found = path.rglob("*") if path.is_dir() else map(Path, matches)
+        found = self._in_folder(path) if path.is_dir() else map(Path, matches)
         files = [path] if path.is_file() else sorted(found)
         files = [f for f in files if f.suffix.lower() in SUFFIXES and not f.name.startswith(".")]
         is_hub_name = self.name.count("/") == 1 and not (path.exists() or path.parent.exists())
         if not files and not is_hub_name:
             raise PrismeError(f"no {', '.join(SUFFIXES)} files at {self.name}")
         return files
+
+    def _in_folder(self, folder: Path) -> Iterable[Path]:
+        """A downloaded dataset's card says which files are the subset's, as it does on the Hub."""
+        card = folder / "README.md"
+        listed = DatasetCard.load(card).data.get("configs") if card.is_file() else None
+        if not (self.subset and listed):
+            is_a_folder = self.subset and (folder / self.subset).is_dir()
+            return (folder / str(self.subset) if is_a_folder else folder).rglob("*")
+        configs = {config["config_name"]: config for config in listed}
+        if self.subset not in configs:
+            raise unknown(f"subset of {folder}:", self.subset, configs)
+        config = configs[self.subset]
+        patterns = sanitize_patterns(config.get("data_files", "**")).get("train", [])
+        root = glob.escape(str(folder / config.get("data_dir", "")))
+        found = (glob.iglob(f"{root}/{pattern}", recursive=True) for pattern in patterns)  # noqa: PTH207 - `**` must match files
+        return set(map(Path, chain.from_iterable(found)))
 
     def _stream(self, revision: str) -> Iterator[str]:
         rows = datasets.load_dataset(

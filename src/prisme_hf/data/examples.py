@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .marks import is_marked_bad
+
 Message = dict[str, Any]  # a role and its content, and perhaps tool calls or reasoning
 Messages = list[Message]
 
@@ -21,6 +23,7 @@ class Example:
     tools: list[Any] | None = None  # offered to the model
     answer_fields: Message | None = None  # of the answer's turn, beside its role and content
     template_options: Mapping[str, Any] | None = None  # keywords for the chat template
+    row: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the file's, by column
 
     @classmethod
     def from_item(cls, item: Mapping[str, Any]) -> "Example":
@@ -48,7 +51,12 @@ class Example:
         return replace(self, prompt=prompt, answer=turn["content"], answer_fields=others or None)
 
     def each_answer(self) -> list["Example"]:
-        """An example for every assistant turn, each with the prompt that it is served with."""
+        """An example for every good assistant turn, each with the prompt that it is served with."""
         turns = self.turns()
-        earlier = [n for n, turn in enumerate(turns) if n and turn["role"] == "assistant"]
-        return [*(self.answered_by(turns[:n], turns[n]) for n in earlier), self]
+        return [*(self.answered_by(turns[:n], turns[n]) for n in good_answers(turns)), self]
+
+
+def good_answers(turns: Messages) -> list[int]:
+    """Where the assistant answers something, in a turn that is not marked as bad."""
+    answers = (n for n, turn in enumerate(turns) if n and turn["role"] == "assistant")
+    return [n for n in answers if not is_marked_bad(turns[n])]

@@ -34,10 +34,11 @@ def kind_of(path: Path) -> str:
     return (path.with_suffix("") if is_compressed else path).suffix.lower()
 
 
-def read_records(path: Path, is_header: HeaderTest) -> list[Record]:
+def read_records(path: Path, is_header: HeaderTest, encoding: str | None = None) -> list[Record]:
     """Every record of a file or a folder. `is_header` tells a table's header from a title."""
     files = _shards(path) if path.is_dir() else [path]
-    return within_limit(path, chain.from_iterable(_read_file(file, is_header) for file in files))
+    records = (_read_file(file, is_header, encoding) for file in files)
+    return within_limit(path, chain.from_iterable(records))
 
 
 def _shards(folder: Path) -> list[Path]:
@@ -62,7 +63,7 @@ def _shards(folder: Path) -> list[Path]:
     return shards
 
 
-def _read_file(path: Path, is_header: HeaderTest) -> Iterator[Record]:
+def _read_file(path: Path, is_header: HeaderTest, encoding: str | None) -> Iterator[Record]:
     kind = kind_of(path)
     if kind not in KINDS:
         raise unknown(f"kind of file {path}:", kind, KINDS)
@@ -71,7 +72,7 @@ def _read_file(path: Path, is_header: HeaderTest) -> Iterator[Record]:
         return _read_parquet(path, raw)
     if kind in WORKBOOK_KINDS:
         return read_workbook(path, raw, is_header)
-    text = decode(raw, path)
+    text = decode(raw, path, encoding)
     return (
         _read_json(path, text, is_header)
         if kind in JSON_KINDS
@@ -84,14 +85,17 @@ def _read_bytes(path: Path) -> bytes:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise too_large
     decompress = fsspec.compression.compr[COMPRESSIONS.get(path.suffix.lower())]
+    raw = io.BytesIO()
     try:
         with path.open("rb") as stored, decompress(stored, mode="rb") as handle:
-            raw = handle.read(MAX_FILE_BYTES + 1)
+            # In pieces, because one read up to the limit would reserve that much memory.
+            while raw.tell() <= MAX_FILE_BYTES and (piece := handle.read(1 << 24)):
+                raw.write(piece)
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise PrismeError(f"{path} cannot be read: {error}") from None
-    if len(raw) > MAX_FILE_BYTES:
+    if raw.tell() > MAX_FILE_BYTES:
         raise too_large
-    return raw
+    return raw.getvalue()
 
 
 def _read_parquet(path: Path, raw: bytes) -> Iterator[Record]:

@@ -3,9 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
@@ -16,6 +14,7 @@ from .chat import (
     answer_marker,
     chat_answer,
     chat_prompt,
+    dated,
     end_of_turn,
     script_prompt,
     with_special_tokens_as_text,
@@ -34,6 +33,8 @@ PATTERN_PRESETS = {
 # A model that was never taught to stop goes on after its answer; these give it a fair score.
 PATTERN_PRESETS |= {"first-line": r"\A\s*(.*)", "first-word": r"\A\W*(\w+)"}
 PATTERN_PRESETS |= {"gsm8k": PATTERN_PRESETS["####"], "\\boxed{}": PATTERN_PRESETS["boxed"]}
+_WORKED_SOLUTIONS = ("####", "gsm8k", "boxed", "\\boxed{}")
+_GROUPED_NUMBER = re.compile(r"[-+]?\$?\d{1,3}(,\d{3})+(\.\d+)?")
 _ENCODE_ROWS = 10_000
 
 
@@ -95,7 +96,8 @@ class Prompting:
 
     def columns(self, given: Columns) -> Columns:
         """How to read a file for this model: as the user says, and otherwise as in training."""
-        trained = Layout(self.prompt_column, self.answer_column)
+        has_two = self.prompt_column or self.prompt_template  # unlike a conversation, or plain text
+        trained = Layout(self.prompt_column, self.answer_column) if has_two else None
         return replace(given.or_template(self.prompt_template), trained=trained)
 
     def separated(self, example: Example) -> Example:
@@ -144,7 +146,7 @@ class Prompting:
         if self.answer_pattern is None:
             return text.strip()
         matches = list(compile_pattern(self.answer_pattern).finditer(text))
-        return matches[-1].group(matches[-1].lastindex or 0).strip() if matches else None
+        return self._as_compared(matches[-1][matches[-1].lastindex or 0]) if matches else None
 
     def reference(self, example: Example, prediction: str | None = None) -> str | None:
         """The accepted final answer that `prediction` is, or else the first.
@@ -152,8 +154,14 @@ class Prompting:
         A bare answer stands for itself. A turn that only calls tools has none, and only a loss.
         """
         answers = (example.answer, *example.also_accepted)
-        finals = [self.final_answer(answer) or answer.strip() for answer in answers]
+        finals = [self.final_answer(answer) or self._as_compared(answer) for answer in answers]
         return (prediction if prediction in finals else finals[0]) or None
+
+    def _as_compared(self, final: str) -> str:
+        """In a worked solution, 4,200 is 4200."""
+        final = final.strip()
+        is_number = self.answer_pattern in _WORKED_SOLUTIONS and _GROUPED_NUMBER.fullmatch(final)
+        return final.replace(",", "") if is_number else final
 
     def _encode_prompts(
         self, tokenizer: PreTrainedTokenizerBase, examples: Sequence[Example]
@@ -166,16 +174,11 @@ class Prompting:
     ) -> list[Example]:
         """In the form that this model reads: turns, or plain text."""
         if self.chat:
-            return with_special_tokens_as_text(tokenizer, list(map(self._dated, examples)))
+            examples = [dated(tokenizer, e, self.date) for e in examples] if self.date else examples
+            return with_special_tokens_as_text(tokenizer, examples)
         if self.script:
             return [replace(e, prompt=e.turns()) if e.prompt else e for e in examples]
         return [self.separated(_lone_message_as_text(example)) for example in examples]
-
-    def _dated(self, example: Example) -> Example:
-        if self.date is None:
-            return example
-        clock: dict[str, Any] = {"strftime_now": datetime.fromisoformat(self.date).strftime}
-        return replace(example, template_options={**clock, **(example.template_options or {})})
 
     def _is_chat(self, example: Example) -> bool:
         return self.chat and bool(example.prompt)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 SEPARATOR = "\nAnswer:"
 # Thai, Lao, Tibetan, Burmese, Khmer, kana and Chinese characters, with their punctuation.
-UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uff9f\U00020000-\U0003ffff"
+UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff00-\uff9f\U00020000-\U0003ffff"
 _ENDS_IN_A_SIGN = re.compile(r"[:\uff1a=>\u2192]\s*\Z")
 _NEARLY_ALL = 0.9
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import zipfile
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -11,6 +12,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 
 from ..errors import PrismeError
 from ..terminal import say
+from .number_formats import Formats, padded_cells, shown
 from .records import HeaderTest, Record, column_key, make_record
 
 MAX_TITLE_ROWS = 20
@@ -22,7 +24,7 @@ Row = tuple[str, list[str]]  # where it is, and its cells
 def read_table(path: Path, text: str, is_header: HeaderTest) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
     lines = io.StringIO(text).readlines()
-    filled = list(islice((n for n, line in enumerate(lines) if line.strip()), MAX_TITLE_ROWS))
+    filled = list(islice((n for n, line in enumerate(lines) if line.strip()), MAX_TITLE_ROWS + 1))
     if not filled:
         raise PrismeError(f"{path} is empty")
     for start in filled:
@@ -43,11 +45,12 @@ def read_workbook(path: Path, raw: bytes, is_header: HeaderTest) -> Iterator[Rec
         sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in book.sheet_names}
     except CalamineError as error:
         raise PrismeError(f"{path} is not a readable workbook: {error}") from None
+    is_xlsx = ".xlsx" in path.name.lower() and zipfile.is_zipfile(io.BytesIO(raw))
+    padded = padded_cells(raw) if is_xlsx else {}
     for name, sheet in sheets.items():
-        rows = (
-            (f"{path}, sheet {name}, row {number}", [_cell_text(cell) for cell in cells])
-            for number, cells in enumerate(sheet, 1)
-        )
+        if not is_xlsx and any(isinstance(cell, float) for cells in sheet for cell in cells):
+            say(f"{path}: numbers are read without their format, so 007 is 7; XLSX keeps the zeros")
+        rows = _sheet_rows(f"{path}, sheet {name}", sheet, padded.get(name, {}))
         opening = (cells for _, cells in islice(rows, MAX_TITLE_ROWS + 1))
         if header := next((c for c in opening if is_header(list(map(column_key, c)))), None):
             yield from _under_header(header, rows)
@@ -55,9 +58,15 @@ def read_workbook(path: Path, raw: bytes, is_header: HeaderTest) -> Iterator[Rec
             say(f"{path}: sheet {name} has no header with the expected columns, and is not read")
 
 
-def _cell_text(cell: object) -> str:
-    """A workbook holds every number as a float, but shows 7 and not 7.0."""
-    return f"{cell:.15g}" if isinstance(cell, float) else str(cell)
+def _sheet_rows(where: str, sheet: list[list[Any]], formats: Formats) -> Iterator[Row]:
+    for row, cells in enumerate(sheet, 1):
+        texts = [
+            shown(cell, formats.get((row, column), "0"))
+            if type(cell) in (int, float)
+            else str(cell)
+            for column, cell in enumerate(cells, 1)
+        ]
+        yield f"{where}, row {row}", texts
 
 
 def _dialect_of(header: str, usual: str) -> dict[str, Any]:
@@ -90,7 +99,8 @@ def _table_rows(path: Path, lines: list[str], start: int, dialect: dict[str, Any
 def _under_header(header: list[str], rows: Iterable[Row]) -> Iterator[Record]:
     named = max(index for index, name in enumerate(header) if name.strip()) + 1
     for where, cells in rows:
-        if not any(cell.strip() for cell in cells) or cells == header:
+        # Joined files repeat their header. In a single column, that may as well be a row.
+        if not any(cell.strip() for cell in cells) or (cells == header and named > 1):
             continue
         if len(cells) < named or any(cell.strip() for cell in cells[named:]):
             raise PrismeError(

@@ -1,5 +1,7 @@
 """Text files, in whichever encoding they were saved."""
 
+import codecs
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,10 +11,17 @@ import charset_normalizer
 from ..errors import PrismeError
 from ..terminal import say
 
+_UNICODE = ["utf_8", "utf_16", "utf_32"]
+_MOST_NOISE = 0.05  # by the library's measure, on which Western prose scores 0
+_REMEDY = (
+    "save it as UTF-8, or name its encoding with --encoding: cp1250 for Polish or Czech, cp1251 "
+    "for Russian, gbk or cp950 for Chinese, cp932 for Japanese, cp1252 for Western languages"
+)
 
-def decode(raw: bytes, path: Path) -> str:
+
+def decode(raw: bytes, path: Path, encoding: str | None = None) -> str:
     """The text of a file's bytes, with its line ends made `\\n`."""
-    text = str(_best_match(raw, path))
+    text = str(_reading(raw, path, encoding))
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise PrismeError(f"{path}, line {line}: a NUL byte; save the file as UTF-8 text")
@@ -28,26 +37,28 @@ def stream_lines(path: Path) -> Iterator[str]:
     with path.open("rb") as handle:
         head = handle.read(1 << 20)
         head += handle.readline() if head[-1:] > b"\x7f" else b""  # so as not to cut a character
-    encoding = _best_match(head, path).encoding
-    with path.open(encoding=encoding) as lines:
+    with path.open(encoding=_reading(head, path).encoding) as lines:
         try:
             yield from (line.removeprefix("\ufeff") for line in lines)
         except UnicodeError as error:
             raise PrismeError(f"{path}: not valid text ({error}); save it as UTF-8") from None
 
 
-def _best_match(raw: bytes, path: Path) -> charset_normalizer.CharsetMatch:
-    # With no chunk to sample, the library goes by a BOM, and else by what decodes. It would
-    # otherwise take valid UTF-8 that is full of symbols for some other encoding.
-    match = charset_normalizer.from_bytes(
-        raw,
-        steps=1,
-        chunk_size=0,
-        cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"],
-        preemptive_behaviour=False,
-    ).best()
-    if match is None:
-        raise PrismeError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252")
-    if match.encoding == "cp1252":
-        say(f"{path} is not valid UTF-8, and is read as Windows-1252")
+def _reading(raw: bytes, path: Path, named: str | None = None) -> charset_normalizer.CharsetMatch:
+    """Valid Unicode is read as such, so that one `--encoding` serves a mixture of files."""
+    try:
+        other = codecs.lookup(named or "cp1252").name.removesuffix("-sig")
+    except LookupError:
+        raise PrismeError(f"unknown encoding {named!r}; {_REMEDY}") from None
+    allowed = [other] if other.startswith("utf") else [*_UNICODE, other]
+    # With no threshold, the library keeps even valid UTF-8 that is full of symbols.
+    matches = charset_normalizer.from_bytes(
+        raw, steps=20, threshold=math.inf, cp_isolation=allowed, preemptive_behaviour=False
+    )
+    match = min(matches, key=lambda match: match.encoding not in _UNICODE, default=None)
+    if match is not None and (named or match.encoding in _UNICODE):
+        return match
+    if match is None or match.chaos > _MOST_NOISE:
+        raise PrismeError(f"{path} is not text in UTF-8, UTF-16 or {other}; {_REMEDY}")
+    say(f"{path} is not valid UTF-8, and is read as Windows-1252; --encoding names another")
     return match

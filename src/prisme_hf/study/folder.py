@@ -10,6 +10,7 @@ from ..config.study import StudyConfig
 from ..data.prompting import Prompting
 from ..errors import PrismeError
 from ..migrate import LATER_EDITOR
+from ..ranks import WAIT_SECONDS as WAIT_SECONDS
 from ..scoring.loading import holds_weights, load_tokenizer
 from ..storage import exclusive, read_json, write_text
 from ..systems.inputs import Inputs
@@ -22,7 +23,6 @@ from ..tasks.user import UserTask
 TRAINING = "training.json"  # beside a model: its size, its exposure and its stages' records
 SCORES = "scores.json"  # beside a model: its own rows of results, which its card quotes
 FIT_STATES = "work/states"  # a fit keeps them out of the adapter's way
-WAIT_SECONDS = 24 * 3600  # for work that jobs running side by side all need
 
 
 @dataclass(frozen=True)

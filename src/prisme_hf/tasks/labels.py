@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from ..data.examples import Example
+from ..data.marks import TURN_MARKS
 
 MAX_LABELS = 1000
 _FEWEST_ROWS_A_LABEL = 3  # on average
@@ -16,7 +17,8 @@ _SAMPLE = 200  # prompts that are searched for answers
 
 def closed_set(examples: Sequence[Example], column: str | None = None) -> tuple[str, ...]:
     """The answers as they are trained, in order; or none. `column` is the one that held them."""
-    if not all(e.prompt and e.answer.strip() and not e.answer_fields for e in examples):
+    has_more = any(set(e.answer_fields or ()) - set(TURN_MARKS) for e in examples)  # such as calls
+    if has_more or not all(e.prompt and e.answer.strip() for e in examples):
         return ()
     # A row that is repeated is no sign that its answer will come again.
     distinct = list({(str(e.prompt), e.answer.strip()): e for e in examples}.values())

@@ -1,6 +1,7 @@
 """How an answer is scored: exact match, token F1, and the user's own metrics."""
 
 import math
+import re
 import runpy
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,11 +10,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from ..data.spacing import UNSPACED
 from ..errors import PrismeError
 
 # A function of (prediction, reference); an `evaluate` metric; its name; or FILE.py:FUNCTION.
 Metric = Callable[[str, str], float] | str | Any
 _ALWAYS_MEASURED = ("exact_match", "token_f1")
+_WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")  # or a character, in a script without spaces
 
 
 def is_match(prediction: str | None, reference: str | None) -> bool:
@@ -23,9 +26,17 @@ def is_match(prediction: str | None, reference: str | None) -> bool:
 
 def token_f1(prediction: str | None, reference: str | None) -> float:
     """Over words, in any order and any case. Punctuation counts: -3 is not 3."""
-    ours = Counter((prediction or "").casefold().split())
-    theirs = Counter((reference or "").casefold().split())
+    ours = Counter(_WORD.findall((prediction or "").casefold()))
+    theirs = Counter(_WORD.findall((reference or "").casefold()))
     return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())
+
+
+def macro_f1(predictions: Sequence[str | None], references: Sequence[str | None]) -> float:
+    """The mean of each reference label's F1, so that a rare label counts as much as any."""
+    said = Counter(predictions)
+    right = Counter(r for p, r in zip(predictions, references, strict=True) if is_match(p, r))
+    wanted = Counter(references)
+    return fmean(2 * right[label] / (said[label] + wanted[label]) for label in wanted)
 
 
 class Measured(NamedTuple):

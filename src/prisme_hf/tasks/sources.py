@@ -46,7 +46,7 @@ def _read_source(source: Source, columns: Columns) -> list[Record]:
     if repo == "suite" and not path.is_file():
         return _from_rows(name, load_suite(rest or "train"))
     if path.is_file() or (path.is_dir() and not _is_dataset_repository(path)):
-        return read_records(path, lambda keys: bool(columns.layouts(keys)))
+        return read_records(path, lambda keys: bool(columns.layouts(keys)), columns.encoding)
     if not Path(repo).is_dir() and (kind_of(path) in KINDS or repo.count("/") != 1):
         raise PrismeError(f"no such file: {name} (a Hub dataset is named OWNER/NAME)")
     config, _, split = rest.partition(":")

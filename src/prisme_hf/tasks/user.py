@@ -168,7 +168,7 @@ class UserTask(Task):
             prompting,
             prompt_template=self.spec.prompt_template,
             prompt_column=None if self.spec.prompt_template else layout.prompt,
-            answer_column=layout.answer if layout.prompt else None,
+            answer_column=layout.answer,
             labels=closed_set(trained, layout.answer),
             script=not prompting.chat and all(isinstance(e.prompt, list) for e in everything),
             max_new_tokens=self.spec.max_new_tokens or longest + max(2, longest // 4),

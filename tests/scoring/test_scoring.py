@@ -14,7 +14,7 @@ from prisme_hf.data.prompting import Prompting
 from prisme_hf.data.rows import TokenRows
 from prisme_hf.model.versions import CACHE
 from prisme_hf.scoring import latency
-from prisme_hf.scoring.generation import Reader, predict, predict_together
+from prisme_hf.scoring.generation import predict, predict_together
 from prisme_hf.scoring.language import cross_entropy
 from prisme_hf.scoring.operations import Operations
 from prisme_hf.scoring.oracles import TOLERANCE, best_try, consult_oracle
@@ -65,7 +65,7 @@ def test_editors_that_share_a_pass_each_get_their_own_answers(architecture, open
     ]
     examples = [replace(example, prompt=opening + example.prompt) for example in EXAMPLES[:4]]
     asked = [(s, dial) for s in systems for dial in (Dial("fixed", 0), Dial("value", 8))]
-    together = predict_together(systems[0], examples, [Reader(s.editor, d) for s, d in asked], "")
+    together = predict_together(asked, examples, "")
     for (system, dial), predictions in zip(asked, together, strict=True):
         for example, prediction in zip(examples, predictions, strict=True):
             alone = answer(system, example.prompt, dial)
@@ -89,6 +89,16 @@ def test_more_dials_cost_the_backbone_only_the_text_that_they_alone_write(system
     assert tokens_read([Dial(router, 0) for router in ROUTERS]) == one
     generated = len(EXAMPLES) * (system.prompting.max_new_tokens - 1)
     assert one < tokens_read([Dial("uniform", 0), Dial("uniform", 8)]) <= one + generated
+
+
+def test_a_long_example_does_not_cut_its_neighbours_answer(system, monkeypatch):
+    longest = int(system.prompting.encode(system.tokenizer, EXAMPLES).lengths.max())
+    monkeypatch.setattr(system.backbone.config, "max_position_embeddings", longest)
+    wordy = replace(system, prompting=replace(system.prompting, max_new_tokens=6))
+    dial = Dial("uniform", 1)
+    lengths = [prediction.tokens for prediction in predict(wordy, EXAMPLES, [dial])[dial]]
+    prompts = wordy.prompting.encode(wordy.tokenizer, EXAMPLES).prompt_lengths
+    assert lengths == (longest - prompts).clip(max=6).tolist() and len(set(lengths)) > 1
 
 
 def test_cross_entropy_equals_the_models_own_loss(system):

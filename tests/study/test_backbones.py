@@ -29,12 +29,12 @@ def test_a_quantised_backbone_is_fitted_matched_and_used(prisme, base, tmp_path,
     assert editor["added_parameters"] == sum(
         w.numel() for w in load_system(out).editor.parameters()
     )
-    assert is_quantised(load_system(out, dtype).backbone)
+    assert is_quantised(load_system(out).backbone)
     data = write_jsonl(tmp_path / "rows.jsonl", copy_task(3))
-    prisme("generate", out, "Code:", "--dtype", dtype)
-    prisme("predict", out, "--data", data, "--out", tmp_path / "a.csv", "--dtype", dtype)
+    prisme("generate", out, "Code:")
+    prisme("predict", out, "--data", data, "--out", tmp_path / "a.csv")
     losses = []
-    for flags in ([], ["--dtype", dtype]):
+    for flags in (["--dtype", "float32"], []):
         prisme("eval", out, "--eval-data", data, "--budget", 1, "--json", out / "e.json", *flags)
         losses.append(json.loads((out / "e.json").read_text())["rows"][0]["loss"])
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.2)

@@ -1,13 +1,23 @@
 import csv
+import math
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from decimal import Decimal
+from unittest.mock import Mock
 
 import pytest
-from support import ROOT, copy_task, read_jsonl, write_jsonl
+from hypothesis import given
+from hypothesis import strategies as st
+from support import ROOT, copy_task, finish, free_port, read_jsonl, start, write_jsonl
 
 import prisme_hf
+from prisme_hf.data.records import JSON
 from prisme_hf.scoring.loading import load_system
 from prisme_hf.scoring.system import Dial
 from prisme_hf.tools import predict as module
 from prisme_hf.tools.answer import answer
+from prisme_hf.tools.answered_file import write_rows
 
 MODEL = ROOT / "tests/fixtures/format-1/run/seed-1/prisme"
 ROWS = [
@@ -33,22 +43,96 @@ def test_rows_keep_their_order_and_columns_and_get_generates_answers(prisme, tmp
     prisme(*again, refused="the column prediction would be overwritten")
 
 
-def test_it_goes_on_where_it_was_stopped(tmp_path, monkeypatch):
+def test_it_goes_on_where_it_was_stopped_even_if_started_twice(tmp_path, monkeypatch):
     expected = prisme_hf.predict(MODEL, ROWS)
-    chunks = []
+    calls = []
 
-    def stop_at_the_third(system, chunk, *arguments, real=module.predict_examples, **options):
-        chunks.append(chunk[0].id)
-        if len(chunks) == 3:
+    def run():
+        with suppress(KeyboardInterrupt):
+            return prisme_hf.predict(MODEL, ROWS, tmp_path / "out.jsonl")
+
+    def answer_chunk(*arguments, real=module._answer):
+        calls.append(len(calls) + 1)
+        if calls[-1] == 2:  # a second run starts, answers this chunk too, and is stopped
+            run()
+        elif calls[-1] in (4, 5):
             raise KeyboardInterrupt
-        return real(system, chunk, *arguments, **options)
+        return real(*arguments)
 
     monkeypatch.setattr(module, "CHUNK_ROWS", 2)
-    monkeypatch.setattr(module, "predict_examples", stop_at_the_third)
-    with pytest.raises(KeyboardInterrupt):
-        prisme_hf.predict(MODEL, ROWS, tmp_path / "out.jsonl")
-    (journal,) = tmp_path.iterdir()
-    journal.write_text(journal.read_text() + '[["half a li')
-    assert prisme_hf.predict(MODEL, ROWS, tmp_path / "out.jsonl") == expected
-    assert chunks == ["0", "2", "4", "4", "6"]
+    monkeypatch.setattr(module, "_answer", answer_chunk)
+    assert run() is None
+    assert run() == expected == read_jsonl(tmp_path / "out.jsonl")
+    assert len(calls) == 5 + 2
     assert list(tmp_path.iterdir()) == [tmp_path / "out.jsonl"]
+
+
+def test_two_ranks_finish_what_one_began(tmp_path, monkeypatch):
+    rows = [{"prompt": f"Code: x = {n}."} for n in range(3 * module.CHUNK_ROWS + 1)]
+    data = write_jsonl(tmp_path / "rows.jsonl", rows)
+    out = tmp_path / "out.jsonl"
+    expected = prisme_hf.predict(MODEL, rows, max_new_tokens=1)
+    marked = [{"prediction": "from the first run"}] * module.CHUNK_ROWS
+    marked = [cells | {"prediction_cut_short": False} for cells in marked]
+    monkeypatch.setattr(module, "_answer", Mock(side_effect=[marked, KeyboardInterrupt]))
+    with pytest.raises(KeyboardInterrupt):
+        prisme_hf.predict(MODEL, data, out, max_new_tokens=1)
+    launch = ["-m", "accelerate.commands.launch", "--main_process_port", free_port()]
+    launch += ["--config_file", ROOT / "configs/accelerate/cpus.yaml", "-m", "prisme_hf"]
+    command = ["predict", MODEL, "--data", data, "--out", out, "--max-new-tokens", 1]
+    finish(start(*launch, *command, GLOO_SOCKET_IFNAME="lo"))
+    first = [row | cells for row, cells in zip(rows, marked, strict=False)]
+    assert read_jsonl(out) == first + expected[len(first) :]
+    assert sorted(tmp_path.iterdir()) == [out, data]
+
+
+def test_a_file_that_appears_meanwhile_is_kept_and_so_are_the_answers(tmp_path, monkeypatch):
+    out = tmp_path / "out.jsonl"
+
+    def answer_chunk(*arguments, real=module._answer):
+        out.write_text("mine")
+        return real(*arguments)
+
+    monkeypatch.setattr(module, "_answer", answer_chunk)
+    with pytest.raises(prisme_hf.PrismeError, match="appeared while"):
+        prisme_hf.predict(MODEL, ROWS, out)
+    assert out.rename(tmp_path / "mine").read_text() == "mine"
+    assert prisme_hf.predict(MODEL, ROWS, out) == read_jsonl(out)
+
+
+def test_saved_columns_and_labels_are_used(tmp_path, monkeypatch):
+    folder = shutil.copytree(MODEL, tmp_path / "model")
+    prompting = load_system(MODEL).prompting
+    replace(prompting, prompt_column="title", labels=(" 4", " 7")).save(folder)
+    monkeypatch.setattr("prisme_hf.scoring.texts.SHUT_BELOW", -math.inf)
+    (row,) = prisme_hf.predict(folder, [{"title": "Code: x = 4.", "text": "A body."}])
+    system = load_system(folder)
+    alone = answer(system, "Code: x = 4.", system.dial())
+    assert row["prediction"] == alone.text.strip() and row["prediction"] in ("4", "7")
+    assert row["prediction_probability"] == pytest.approx(alone.probability)
+
+
+@pytest.mark.parametrize("kind", [".csv", ".tsv"])
+@given(cells=st.lists(st.text('a ,"\t\r\n=é\\'), min_size=1, max_size=3))
+def test_a_tables_cells_come_back_as_they_were(tmp_path_factory, kind, cells):
+    path = tmp_path_factory.mktemp("table") / f"out{kind}"
+    write_rows(path, [{"note": cell, "said": "x"} for cell in cells], "said")
+    with path.open(newline="", encoding="utf-8") as lines:
+        read = csv.DictReader(lines, delimiter="," if kind == ".csv" else "\t")
+        assert [row["note"] for row in read] == cells
+
+
+def test_json_numbers_keep_every_digit(tmp_path):
+    line = '{"at": 1709553600.123456789, "in": [1.50, {"x": 1e400}, 12345678901234567890, true]'
+    row = JSON.decode(line + "}") | {"price": Decimal("0.10"), "gap": math.nan, "raw": b"\xff"}
+    write_rows(tmp_path / "out.jsonl", [row], "")
+    rest = ', "price": 0.10, "gap": null, "raw": "/w=="}\n'
+    assert (tmp_path / "out.jsonl").read_text() == line + rest
+
+
+def test_only_a_generated_formula_is_guarded(tmp_path):
+    texts = ["=1+1", "@a", "-a", "+A1", "-3.5", "a=b"]
+    write_rows(tmp_path / "out.csv", [{"given": text, "said": text} for text in texts], "said")
+    rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
+    assert [row["given"] for row in rows] == texts
+    assert [row["said"] for row in rows] == ["'=1+1", "'@a", "'-a", "'+A1", "-3.5", "a=b"]

@@ -1,6 +1,7 @@
 """Commands that ask a model: generate, predict, serve, trace, eval."""
 
 import shlex
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from .options import (
     AnswerPattern,
     Column,
     Dtype,
+    Encoding,
     JsonFile,
     MaxNewTokens,
     Metrics,
@@ -52,6 +54,8 @@ def generate(
     show("\n".join(map(printable, result.text.strip().split("\n"))))
     if system.thinks:
         say(f"router {dial.router}, budget {dial.budget}; actions per token: {result.actions}")
+    if result.probability is not None:
+        say(f"probability {result.probability:.3f}, among {len(system.prompting.labels)} labels")
     if result.cut_short:
         say("cut short; raise --max-new-tokens")
 
@@ -66,6 +70,7 @@ def predict(
     prompt_column: Column = None,
     prompt_template: PromptTemplate = None,
     dtype: Dtype = None,
+    encoding: Encoding = None,
 ) -> None:
     """Answer a file of prompts, or go on where it stopped."""
     from ..tools.predict import predict as answer_all
@@ -80,6 +85,7 @@ def predict(
         prompt_column=prompt_column,
         prompt_template=prompt_template,
         dtype=dtype,
+        encoding=encoding,
     )
     show(f"{len(rows):,} rows are in {out}, with their answers in the column `prediction`")
     if cut := sum(row["prediction_cut_short"] for row in rows):
@@ -88,24 +94,40 @@ def predict(
 
 
 def serve(
-    model: Model,
-    host: Annotated[str, Option(help="There is no login, so widen it with care.")] = "127.0.0.1",
+    models: Annotated[
+        list[str],
+        Argument(metavar="DIR...", help="A model, or any number of adapters of one backbone."),
+    ],
+    host: Annotated[str, Option(help="Any but loopback needs --api-key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="PRISME_API_KEY", help="Clients must send it.")
+    ] = None,
+    no_api_key: Annotated[bool, Option("--no-api-key", help="Answer anyone, on any host.")] = False,
     budget: Budget = None,
     router: Router = None,
     dtype: Dtype = None,
+    max_batch: Annotated[int, Option(min=1, help="Answers that are generated at once.")] = 32,
+    max_batch_tokens: Annotated[
+        int, Option(min=1, help="No answer starts while the running ones hold so many.")
+    ] = 65_536,
+    max_queue: Annotated[int, Option(min=1, help="Answers that may wait; more get 429.")] = 256,
 ) -> None:
-    """Serve a model through an OpenAI-compatible endpoint."""
-    from transformers.utils.import_utils import is_serve_available
-
-    if not is_serve_available():
+    """Serve models through an OpenAI-compatible API."""
+    if not all(map(find_spec, ("fastapi", "openai", "prometheus_client", "uvicorn"))):
         raise PrismeError("serving needs the `serve` extra: pip install 'prisme-hf[serve]'")
-    from ..tools.serve import serve as listen
+    from ..tools.server.app import make_app
+    from ..tools.server.listening import listener_on, run, url_of
+    from ..tools.server.models import load_models
+    from ..tools.server.scheduler import Capacity
 
-    def announce(url: str) -> None:
-        show(f"Serving at {url} as the model {model!r}. Ctrl+C stops it.")
-
-    listen(model, host, port, announce, dtype, whole_number(budget), router)
+    if api_key and no_api_key:
+        raise PrismeError("--no-api-key goes with neither --api-key nor PRISME_API_KEY")
+    with listener_on(host, port, may_be_public=bool(api_key or no_api_key)) as listener:
+        served = load_models(models, dtype, router, whole_number(budget))
+        app = make_app(served, Capacity(max_batch, max_batch_tokens, max_queue), api_key)
+        show(f"Serving at {url_of(listener)}: {', '.join(map(repr, served))}. Ctrl+C stops it.")
+        run(app, listener)
 
 
 def trace(
@@ -159,6 +181,7 @@ def eval(
     protocol: ProtocolFolder = None,
     json: JsonFile = None,
     dtype: Dtype = None,
+    encoding: Encoding = None,
 ) -> None:
     """Score a model at several budgets."""
     from ..data.columns import Columns
@@ -172,7 +195,7 @@ def eval(
         source,
         splits=split or (),
         data=eval_data,
-        columns=Columns(prompt_column, answer_column, prompt_template),
+        columns=Columns(prompt_column, answer_column, prompt_template, encoding=encoding),
         budgets=[whole_number(text) for text in budget or ()],
         routers=router or (),
         items=items,

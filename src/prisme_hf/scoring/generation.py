@@ -1,181 +1,122 @@
-"""Greedy generation and answer loss, for many editors and dials on one backbone.
-
-Memory never depends on edits, so the backbone's states depend on the text alone. It therefore
-reads each prompt and reference once, and each generated text once however many dials wrote it.
-"""
+"""Greedy answers to examples, with the loss of their references, for many editors and dials."""
 
 import copy
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ..data.examples import Example
 from ..data.prompting import require_fit
 from ..data.rows import Indices, TokenRows
-from ..model.backbone import context_length, logits_of
-from ..model.editor import Editor
+from ..model.backbone import context_length
 from ..ranks import map_shared
-from ..training.forcing import score_tokens, tokens_at_once
+from ..training.forcing import tokens_at_once
+from .decoding import Generation
+from .engine import Batch
+from .language import forced_losses
 from .prediction import Prediction
 from .system import Dial, System
-from .texts import Texts
 
 BATCH_TOKENS = 32_768  # of prompts and the longest answers, if every dial wrote another
-# Many readers mostly agree. Room for each would leave batches too small to be worth a call.
+# Many dials mostly agree. Room for each would leave batches too small to be worth a call.
 _MOST_TEXTS = 24
 
-
-class Reader(NamedTuple):
-    """One way from the backbone's states to tokens."""
-
-    editor: Editor | None
-    dial: Dial
+Answerer = tuple[System, Dial]
 
 
-@dataclass
-class _Generated:
-    """One reader's answer to one prompt, as it grows."""
-
-    text: int  # its row in the batch of distinct texts
-    ids: list[int] = field(default_factory=list)
-    actions: list[int] = field(default_factory=list)
+def batches_of(system: System, rows: TokenRows, answerers: int = 1) -> list[Indices]:
+    """All rows, in groups of similar length whose answers fit in memory."""
+    longest = rows.prompt_lengths + rows.answer_lengths.clip(min=system.prompting.max_new_tokens)
+    texts = min(max(2, answerers), _MOST_TEXTS)
+    groups = replace(rows, lengths=longest).by_length(BATCH_TOKENS // texts)
+    size = tokens_at_once(system.backbone)
+    return [group[at : at + size] for group in groups for at in range(0, len(group), size)]
 
 
 def predict(
     system: System, examples: Sequence[Example], dials: Sequence[Dial], label: str = "scoring"
 ) -> dict[Dial, list[Prediction]]:
     """Every example once, in order, at every dial."""
-    readers = [Reader(system.editor, dial) for dial in dials]
-    return dict(zip(dials, predict_together(system, examples, readers, label), strict=True))
+    predictions = predict_together([(system, dial) for dial in dials], examples, label)
+    return dict(zip(dials, predictions, strict=True))
 
 
 @torch.no_grad()
 def predict_together(
-    system: System, examples: Sequence[Example], readers: Sequence[Reader], label: str
+    answerers: Sequence[Answerer], examples: Sequence[Example], label: str
 ) -> list[list[Prediction]]:
-    """Each reader's predictions, on the backbone of `system`."""
-    lm = system.backbone
-    rows = system.prompting.encode(system.tokenizer, examples)
-    require_fit(examples, rows.lengths.tolist(), context_length(lm))
-    longest = rows.prompt_lengths + rows.answer_lengths.clip(min=system.prompting.max_new_tokens)
-    size = tokens_at_once(lm)
-    texts = min(max(2, len(readers)), _MOST_TEXTS)
-    groups = replace(rows, lengths=longest).by_length(BATCH_TOKENS // texts)
-    groups = [group[at : at + size] for group in groups for at in range(0, len(group), size)]
+    """Each one's predictions. They share a backbone, which reads each distinct text once."""
+    first, _ = answerers[0]
+    rows = first.prompting.encode(first.tokenizer, examples)
+    require_fit(examples, rows.lengths.tolist(), context_length(first.backbone))
 
     def run(group: Indices) -> list[tuple[int, tuple[Prediction, ...]]]:
-        by_reader = _predict_batch(system, [examples[n] for n in group], rows[group], readers)
-        return list(zip(group.tolist(), zip(*by_reader, strict=True), strict=True))
+        by_answerer = _predict_batch(answerers, [examples[n] for n in group], rows[group])
+        return list(zip(group.tolist(), zip(*by_answerer, strict=True), strict=True))
 
-    by_example = dict(pair for batch in map_shared(run, groups, label) for pair in batch)
-    return [[by_example[n][at] for n in range(len(examples))] for at in range(len(readers))]
+    batches = map_shared(run, batches_of(first, rows, len(answerers)), label)
+    by_example = dict(pair for batch in batches for pair in batch)
+    return [[by_example[n][at] for n in range(len(examples))] for at in range(len(answerers))]
 
 
 def _predict_batch(
-    system: System, examples: Sequence[Example], rows: TokenRows, readers: Sequence[Reader]
+    answerers: Sequence[Answerer], examples: Sequence[Example], rows: TokenRows
 ) -> list[list[Prediction]]:
-    lm = system.backbone
-    prompts, answers = zip(*map(rows.halves, range(len(rows))), strict=True)
-    texts = Texts(lm, {editor for editor, dial in readers if editor and dial.budget})
-    texts.start(prompts)
-    losses = _answer_losses(copy.copy(texts), answers, readers)
-    # Plain text has no prompt, and so nothing to generate.
-    generated = [
-        {row: _Generated(row) for row, example in enumerate(examples) if example.prompt}
-        for _ in readers
+    prompts, references = zip(*map(rows.halves, range(len(rows))), strict=True)
+    generations = [
+        [_ask(*answerer, *pair) for pair in zip(examples, prompts, strict=True)]
+        for answerer in answerers
     ]
-    limit = system.prompting.max_new_tokens
-    if context := context_length(lm):
-        limit = min(limit, context - int(rows.prompt_lengths.max()))
-    _generate(texts, readers, [list(g.values()) for g in generated], limit, system)
+    batch = Batch(answerers[0][0].backbone, [each for own in generations for each in own])
+    losses = _reference_losses(batch, generations, references)
+    batch.finish()
     return [
-        [_prediction(system, e, own.get(row), loss[row]) for row, e in enumerate(examples)]
-        for own, loss in zip(generated, losses, strict=True)
+        [_prediction(system, *each) for each in zip(examples, own, own_losses, strict=True)]
+        for (system, _), own, own_losses in zip(answerers, generations, losses, strict=True)
     ]
 
 
-def _answer_losses(
-    texts: Texts, answers: Iterable[list[int]], readers: Sequence[Reader]
+def _ask(system: System, dial: Dial, example: Example, prompt_ids: list[int]) -> Generation:
+    # Plain text has no prompt, and so nothing to generate.
+    generation = system.ask(prompt_ids, dial, None if example.prompt else 0)
+    # Budget 0 stands for the frozen model here, which is held to the labels as every rival is.
+    return generation if dial.budget else replace(generation, gate=None)
+
+
+def _reference_losses(
+    batch: Batch, generations: Sequence[list[Generation]], references: Sequence[list[int]]
 ) -> list[Sequence[Tensor]]:
-    """Each reader's loss on each token of each reference answer."""
-    targets = pad_sequence([torch.tensor(answer) for answer in answers], True, -1).to(
-        texts.lm.device
-    )
-    real = targets >= 0
-    rows, places = real.nonzero().unbind(1)
-    first = texts.hidden[:, -1:]  # the prompt's last token predicts the answer's first
-    if targets.shape[1] > 1:
-        texts.extend(targets[:, :-1].clamp(min=0), real[:, 1:])
-    hidden = torch.cat([first, texts.hidden], 1)[rows, places]
-    columns = texts.length - targets.shape[1] + places
-    by_reader = []
-    for editor, dial in readers:
-        edited, _ = texts.edited(editor, dial, rows, columns, hidden)
-        losses, _ = score_tokens(texts.lm, edited, targets[real])
-        by_reader.append(losses.cpu().split(real.sum(1).tolist()))
-    return by_reader
-
-
-def _generate(
-    texts: Texts,
-    readers: Sequence[Reader],
-    unfinished: list[list[_Generated]],
-    limit: int,
-    system: System,
-) -> None:
-    """Grow each reader's answers until they stop. Answers that agree so far share one text."""
-    stops = system.prompting.stop_token_ids
-    for step in range(1, limit + 1):
-        for reader, answers in zip(readers, unfinished, strict=True):
-            if answers:
-                _add_tokens(texts, reader, answers)
-        unfinished = [[a for a in answers if a.ids[-1] not in stops] for answers in unfinished]
-        going = [answer for answers in unfinished for answer in answers]
-        if not going or step == limit:
-            return
-        continuations = sorted({(answer.text, answer.ids[-1]) for answer in going})
-        row_of = {continuation: row for row, continuation in enumerate(continuations)}
-        for answer in going:
-            answer.text = row_of[answer.text, answer.ids[-1]]
-        parents, tokens = torch.tensor(continuations, device=texts.lm.device).unbind(1)
-        texts.select(parents)
-        texts.extend(tokens[:, None])
-
-
-def _add_tokens(texts: Texts, reader: Reader, answers: Sequence[_Generated]) -> None:
-    rows = torch.tensor([answer.text for answer in answers], device=texts.lm.device)
-    columns = torch.full_like(rows, texts.length - 1)
-    edited, actions = texts.edited(*reader, rows, columns, texts.hidden[rows, -1])
-    tokens = logits_of(texts.lm, edited).argmax(-1)
-    for answer, token, count in zip(answers, tokens.tolist(), actions.tolist(), strict=True):
-        answer.ids.append(token)
-        answer.actions.append(count)
+    """Each answerer's loss on each token of each reference, from a batch that has just begun."""
+    thinkings = [own[0].thinking for own in generations]
+    editors = {thinking.editor for thinking in thinkings if thinking.editor}
+    rows = [batch.rows[generation] for generation in generations[0]]
+    texts = copy.copy(batch.texts)
+    texts.select(rows, [editors] * len(rows))
+    by_answerer = forced_losses(texts, batch.hidden[rows], references, thinkings)
+    return [losses.split(list(map(len, references))) for losses, _ in by_answerer]
 
 
 def _prediction(
-    system: System, example: Example, generated: _Generated | None, losses: Tensor
+    system: System, example: Example, generation: Generation, losses: Tensor
 ) -> Prediction:
     loss = float(losses.mean())
-    if generated is None:
+    if not example.prompt:
         return Prediction(example.id, None, None, None, loss)
-    prompting = system.prompting
-    stopped = generated.ids[-1] in prompting.stop_token_ids
-    count = len(generated.ids) - stopped
-    text = system.tokenizer.decode(generated.ids[:count])
-    final = prompting.final_answer(text)
+    written = generation.written
+    text = system.decode([token.id for token in written])
+    final = system.prompting.final_answer(text)
     return Prediction(
         example.id,
         text,
         final,
-        prompting.reference(example, final),
+        system.prompting.reference(example, final),
         loss,
-        tokens=count,
-        actions=sum(generated.actions[:count]),
-        stop_actions=generated.actions[-1] if stopped else None,
-        cut_short=not stopped,
+        tokens=len(written),
+        actions=sum(token.actions for token in written),
+        stop_actions=generation.tokens[-1].actions if generation.has_stopped else None,
+        cut_short=not generation.has_stopped,
         loss_without_stop=float(losses[:-1].mean()) if len(losses) > 1 else None,
+        probability=generation.probability,
     )

@@ -7,14 +7,11 @@ from typing import Any, Literal, get_args
 
 import torch
 from peft import PeftConfig, PeftModel
-from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
 from transformers import (
-    AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
     BitsAndBytesConfig,
-    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
@@ -23,7 +20,7 @@ from transformers.utils import cached_file, is_bitsandbytes_available
 from ..data import prompting as prompting_module
 from ..data.prompting import Prompting
 from ..errors import PrismeError, unknown
-from ..model import PrismeAdapterConfig, PrismeConfig
+from ..model import PrismeAdapterConfig
 from ..model.backbone import shallow_copy
 from ..model.conversion import from_adapter
 from ..model.placement import settle
@@ -35,10 +32,13 @@ Dtype = Literal["float32", "bfloat16", "int8", "int4"]
 DTYPES = get_args(Dtype)
 
 
-def load_system(name: str | os.PathLike[str], dtype: str | None = None) -> System:
-    """A PRISME checkpoint, any causal LM, or any PEFT adapter."""
+def load_system(
+    name: str | os.PathLike[str], dtype: str | None = None, backbone: PreTrainedModel | None = None
+) -> System:
+    """A PRISME checkpoint, any causal LM, or any PEFT adapter; by default in its saved dtype."""
     name = resolve_name(name)
-    return System(load_model(name, dtype), *load_words(name))
+    tokenizer, prompting = load_words(name)
+    return System(load_model(name, dtype or prompting.dtype, backbone), tokenizer, prompting)
 
 
 def load_words(name: str) -> tuple[PreTrainedTokenizerBase, Prompting]:
@@ -49,41 +49,63 @@ def load_words(name: str) -> tuple[PreTrainedTokenizerBase, Prompting]:
     return tokenizer, Prompting.load(Path(stored)) if stored else Prompting.for_tokenizer(tokenizer)
 
 
-def load_backbone_config(name: str) -> PreTrainedConfig:
-    config = AutoConfig.from_pretrained(base_of(name) if is_adapter(name) else name)
-    return config.text_config if isinstance(config, PrismeConfig) else config
-
-
 def load_model(
-    name: str, dtype: str | None = None, backbone: PreTrainedModel | None = None
+    name: str,
+    dtype: str | None = None,
+    backbone: PreTrainedModel | None = None,
+    always_merges: bool = False,
 ) -> PreTrainedModel:
-    """Ready to score. A PRISME adapter is put on `backbone` if one is given, and shares it."""
+    """Ready to ask. A PRISME adapter is put on `backbone` if one is given, and shares it."""
     if not is_adapter(name):
         return load_lm(name, dtype).eval()
+    if is_prisme_adapter(name):
+        return from_adapter(_load_adapter(name, dtype, backbone))
+    adapted = _load_adapter(name, dtype)
+    lm = adapted.get_base_model()
+    # Merging into half-precision or quantised weights would round some of the adapter away.
+    is_exact = lm.dtype == torch.float32 and not is_quantised(lm)
+    return merged(adapted) if is_exact or always_merges else lm
+
+
+def _load_adapter(
+    name: str, dtype: str | None, backbone: PreTrainedModel | None = None
+) -> PeftModel:
+    """As `AutoPeftModelForCausalLM` would, but from safetensors alone."""
     if not _find(name, "adapter_model.safetensors"):
         raise PrismeError(f"{name} has no adapter_model.safetensors, and no pickle is loaded")
-    if isinstance(PeftConfig.from_pretrained(name), PrismeAdapterConfig):
-        lm = shallow_copy(backbone) if backbone else load_lm(base_of(name), dtype)
-        return from_adapter(PeftModel.from_pretrained(lm, name))
-    adapted = PeftModel.from_pretrained(load_lm(base_of(name), dtype), name).eval()
-    if adapted.active_peft_config.is_prompt_learning:
-        raise PrismeError("prompt-learning adapters cannot be scored here; give their predictions")
-    # Merging into half-precision or quantised weights would round some of the adapter away.
-    lm = adapted.get_base_model()
-    return merged(lm) if lm.dtype == torch.float32 and not is_quantised(lm) else lm
+    config = PeftConfig.from_pretrained(name)
+    _require_weights_only(config)
+    lm = shallow_copy(backbone) if backbone else load_lm(base_of(name), dtype, config.revision)
+    if not backbone and _find(name, "tokenizer_config.json"):
+        tokens = len(load_tokenizer(name))
+        if tokens > lm.get_input_embeddings().weight.shape[0]:  # the adapter added some
+            lm.resize_token_embeddings(tokens)
+    try:
+        return PeftModel.from_pretrained(lm, name).eval()
+    except SafetensorError as error:
+        raise PrismeError(f"the weights of {name} are damaged: {error}") from None
 
 
-def merged(lm: PreTrainedModel) -> PreTrainedModel:
-    """As for deployment, so that a baseline pays no latency that it need not."""
-    for name, layer in list(lm.named_modules()):
-        if isinstance(layer, BaseTunerLayer):
-            with suppress(NotImplementedError):  # not every method can be merged
-                layer.merge()
-                lm.set_submodule(name, layer.get_base_layer())
-    return lm
+def merged(adapted: PeftModel) -> PreTrainedModel:
+    """The plain model with the adapter in its weights. A method that cannot merge stays on."""
+    _require_weights_only(adapted.active_peft_config)
+    with suppress(NotImplementedError):
+        adapted.merge_and_unload()
+    return adapted.get_base_model()
 
 
-def load_lm(name: str | os.PathLike[str], dtype: str | None = None) -> PreTrainedModel:
+def _require_weights_only(config: PeftConfig) -> None:
+    """These work through PEFT's own forward, and would do nothing under ours."""
+    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+        raise PrismeError(
+            "a prompt-learning adapter or an activated LoRA cannot be the model here; "
+            "`prisme eval` can score a file of its predictions"
+        )
+
+
+def load_lm(
+    name: str | os.PathLike[str], dtype: str | None = None, revision: str | None = None
+) -> PreTrainedModel:
     """On this process's device. By default a CPU gets float32, since most are slow in any other."""
     if dtype not in (None, *DTYPES):
         raise unknown("dtype", dtype, DTYPES)
@@ -94,14 +116,19 @@ def load_lm(name: str | os.PathLike[str], dtype: str | None = None) -> PreTraine
     # A process that has the GPUs to itself fills the first, and spills over only if it must.
     may_spread = device.type == "cuda" and world().num_processes == 1
     options["device_map"] = "sequential" if may_spread else device
+    lm = read_lm(name, revision=revision, **options)
+    settle(lm)
+    return lm
+
+
+def read_lm(name: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
+    """The one way in which a model's weights are read; by default as stored, and on the CPU."""
     try:
-        lm = AutoModelForCausalLM.from_pretrained(
+        return AutoModelForCausalLM.from_pretrained(
             resolve_name(name), use_safetensors=True, **options
         )
     except SafetensorError as error:
         raise PrismeError(f"the weights of {name} are damaged: {error}") from None
-    settle(lm)
-    return lm
 
 
 def is_quantised(lm: PreTrainedModel) -> bool:
@@ -145,6 +172,10 @@ def holds_weights(folder: Path) -> bool:
 
 def is_adapter(name: str) -> bool:
     return bool(_find(name, "adapter_config.json") and not _find(name, "config.json"))
+
+
+def is_prisme_adapter(name: str) -> bool:
+    return is_adapter(name) and isinstance(PeftConfig.from_pretrained(name), PrismeAdapterConfig)
 
 
 def identify(name: str) -> dict[str, str | None]:

@@ -22,6 +22,7 @@ class Prediction:
     stop_actions: int | None = None  # spent on the stop token; None if none came
     cut_short: bool = False
     loss_without_stop: float | None = None
+    probability: float | None = None  # of a label, among all labels
 
     @property
     def correct(self) -> bool:

@@ -7,19 +7,31 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel
+from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from ..errors import PrismeError
 from ..model import PrismeAdapterConfig, PrismeForCausalLM
-from ..model.backbone import require_supported
+from ..model.backbone import require_supported, shallow_copy
 from ..model.placement import weights_of
-from ..scoring.loading import base_of, is_adapter, load_lm, load_tokenizer, load_words, resolve_name
+from ..scoring.loading import (
+    is_adapter,
+    is_prisme_adapter,
+    load_model,
+    load_tokenizer,
+    load_words,
+    merged,
+    read_lm,
+    resolve_name,
+)
 from ..storage import replacing
 from ..terminal import say
 
 BASE = "base"  # the folder of a fit that holds a backbone which exists nowhere else
+_IS_AN_EDITOR = (
+    "the model is an adapter of PRISME; name its base as the model, and it as --init-from"
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +46,12 @@ class Base:
         if not self.folder.exists():
             say(f"the adapter will need these weights, so they are saved in {self.folder}")
             with replacing(self.folder) as scratch:
-                self.lm.save_pretrained(scratch)
+                # transformers loads generation settings that it refuses to save, such as a
+                # temperature without sampling. They are kept as they came.
+                weights = shallow_copy(self.lm)
+                weights.generation_config = GenerationConfig()
+                weights.save_pretrained(scratch)
+                self.lm.generation_config.to_json_file(scratch / "generation_config.json")
                 self.tokenizer.save_pretrained(scratch)
         if not _has_weights_of(self.lm, str(self.folder)):
             raise PrismeError(f"{self.folder} holds other weights; choose a new folder")
@@ -49,11 +66,13 @@ def find_base(model: Any, tokenizer: Any, out: Path) -> str | Base:
         if not _names_an_adapter(name):
             return name
         name = resolve_name(name)
-        _refuse_editor(PeftConfig.from_pretrained(name))
+        if is_prisme_adapter(name):
+            raise PrismeError(_IS_AN_EDITOR)
         tokenizer, _ = load_words(name)
-        lm = _merged(PeftModel.from_pretrained(load_lm(base_of(name), "float32"), name))
+        lm = load_model(name, "float32", always_merges=True)
+        _require_plain(lm)
     else:
-        lm = _merged(copy.deepcopy(model)) if isinstance(model, PeftModel) else model
+        lm = _merged_copy(model) if isinstance(model, PeftModel) else model
         _require_plain(lm)
         if tokenizer is None and not lm.name_or_path:
             raise PrismeError("this model was not loaded by name, so pass its tokenizer too")
@@ -66,18 +85,10 @@ def _names_an_adapter(name: str) -> bool:
     return (Path(name).is_dir() or not Path(name).is_absolute()) and is_adapter(name)
 
 
-def _merged(adapted: PeftModel) -> PreTrainedModel:
-    _refuse_editor(adapted.active_peft_config)
-    if adapted.active_peft_config.is_prompt_learning:
-        raise PrismeError("a prompt-learning adapter cannot be merged into a backbone")
-    return adapted.merge_and_unload()
-
-
-def _refuse_editor(config: Any) -> None:
-    if isinstance(config, PrismeAdapterConfig):
-        raise PrismeError(
-            "the model is an adapter of PRISME; name its base as the model, and it as --init-from"
-        )
+def _merged_copy(adapted: PeftModel) -> PreTrainedModel:
+    if isinstance(adapted.active_peft_config, PrismeAdapterConfig):
+        raise PrismeError(_IS_AN_EDITOR)
+    return merged(copy.deepcopy(adapted))
 
 
 def _require_plain(lm: Any) -> None:
@@ -91,7 +102,7 @@ def _require_plain(lm: Any) -> None:
 
 
 def _has_weights_of(lm: PreTrainedModel, name: str) -> bool:
-    stored = AutoModelForCausalLM.from_pretrained(name, dtype=lm.dtype).state_dict()
+    stored = read_lm(name, dtype=lm.dtype).state_dict()
     return lm.state_dict().keys() == stored.keys() and all(
         torch.equal(weight.cpu(), stored[key].cpu()) for key, weight in weights_of(lm)
     )

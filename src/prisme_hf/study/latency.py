@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from ..scoring.latency import Contender, time_decoding
-from ..scoring.loading import merged
 from ..storage import exclusive, write_json
 from ..systems.registry import Job
 from ..terminal import say
@@ -31,8 +30,8 @@ def measure_latency(run: Run, is_quiet: bool = False) -> None:
 
 
 def contenders_of(run: Run) -> list[Contender]:
-    """The backbone first."""
-    models = {job: merged(open_system(run, job).model) for job in _timed(run)}
+    """The backbone first. A LoRA is merged, so that it pays no latency that it need not."""
+    models = {job: open_system(run, job, always_merges=True).model for job in _timed(run)}
     return [
         Contender(job.system, dial, "stock", model)
         for job, model in models.items()

@@ -10,7 +10,7 @@ from ..data.examples import Example
 from ..errors import PrismeError
 from ..protocol.seal import Protocol
 from ..ranks import on_first_rank
-from ..scoring.generation import Reader, predict_together
+from ..scoring.generation import predict_together
 from ..scoring.language import cross_entropy
 from ..scoring.loading import load_lm, load_model
 from ..scoring.oracles import consult_oracle
@@ -22,7 +22,9 @@ from .lock import protocol_for, remember
 from .predictions import store_metrics, store_predictions
 
 
-def open_system(run: Run, job: Job, backbone: PreTrainedModel | None = None) -> System:
+def open_system(
+    run: Run, job: Job, backbone: PreTrainedModel | None = None, always_merges: bool = False
+) -> System:
     """A trained job. Given the frozen `backbone`, it shares that if it can."""
     if not run.model(job).exists():
         raise PrismeError(f"{job} is not trained yet; run its training stages first")
@@ -31,7 +33,7 @@ def open_system(run: Run, job: Job, backbone: PreTrainedModel | None = None) -> 
             f"{run.model(job)} holds a record and no model; delete it to train {job} again"
         )
     if backbone is None or run.weights(job) != run.backbone:
-        backbone = load_model(run.weights(job), run.config.backbone.dtype, backbone)
+        backbone = load_model(run.weights(job), run.config.backbone.dtype, backbone, always_merges)
     return System(backbone, run.inputs.tokenizer, run.inputs.prompting)
 
 
@@ -82,12 +84,12 @@ def _score_split(
     settings = run.config.evaluation
     first = next(iter(systems))
     dials = {job: job.spec.dials(run.config) for job in systems}
-    readers = [Reader(systems[job].editor, dial) for job in systems for dial in dials[job]]
+    answerers = [(systems[job], dial) for job in systems for dial in dials[job]]
     asked = first.spec.as_asked(examples, run.inputs)
     label = f"{first if len(systems) == 1 else f'{len(systems)} systems'} on {split}"
-    by_reader = iter(predict_together(systems[first], asked, readers, label))
+    by_answerer = iter(predict_together(answerers, asked, label))
     for job, system in systems.items():
-        predictions = {dial: next(by_reader) for dial in dials[job]}
+        predictions = {dial: next(by_answerer) for dial in dials[job]}
         if job.spec.has_oracles and split.endswith("_iid"):
             for steps, count in ((1, settings.oracle1_items), (2, settings.oracle2_items)):
                 predictions |= consult_oracle(system, examples[:count], steps) if count else {}

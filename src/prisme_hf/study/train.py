@@ -132,7 +132,7 @@ def _write_system(folder: Path, run: Run, model: Any, record: dict[str, Any]) ->
     prompting = run.saved_prompting
     if model is not None:
         stops = list(prompting.stop_token_ids)
-        model.generation_config.update(eos_token_id=stops, pad_token_id=stops[0])
+        model.generation_config = prompting.greedy()  # as it is scored, whatever its base says
         is_ours = isinstance(getattr(model, "active_peft_config", None), PrismeAdapterConfig)
         if is_ours:
             model.active_peft_config.stop_token_ids = stops

@@ -33,7 +33,8 @@ class FiveShot(SystemSpec):
     def as_asked(self, examples: Sequence[Example], inputs: Inputs) -> list[Example]:
         """The first five training examples, which come in no particular order, serve for all."""
         shots = [shot for shot in inputs.examples["training"] if shot.prompt][:SHOTS]
-        opening = "".join(f"{shot.prompt}{shot.answer}\n\n" for shot in shots)
+        separated = map(inputs.prompting.separated, shots)
+        opening = "".join(f"{shot.prompt}{shot.answer}\n\n" for shot in separated)
         turns: Messages = []
         for shot in shots:
             turns += [turn for turn in shot.turns() if turn["role"] != "system"]

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-import torch
-
+from ..data.examples import Example
 from ..errors import PrismeError
-from ..model.backbone import context_length
-from ..scoring.system import Dial, System, generate_greedily
+from ..scoring.engine import Batch
+from ..scoring.system import Dial, System
 
 
 class Answer(NamedTuple):
@@ -15,6 +14,7 @@ class Answer(NamedTuple):
     actions: list[int]
     text: str
     cut_short: bool
+    probability: float | None  # of a label, among all labels
 
 
 def answer(system: System, prompt: str, dial: Dial, max_new_tokens: int | None = None) -> Answer:
@@ -22,18 +22,14 @@ def answer(system: System, prompt: str, dial: Dial, max_new_tokens: int | None =
         raise PrismeError("the prompt is empty")
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise PrismeError("the prompt is not valid text in this terminal's encoding")
-    (prompt_ids,) = system.prompting.encode_prompts(system.tokenizer, [prompt])
-    wanted = max_new_tokens or system.prompting.max_new_tokens
-    if context := context_length(system.backbone):
-        if len(prompt_ids) >= context:
-            raise PrismeError(
-                f"the prompt's {len(prompt_ids)} tokens fill the model's context of {context}"
-            )
-        wanted = min(wanted, context - len(prompt_ids))
-    ids = torch.tensor([prompt_ids], device=system.model.device)
-    stops = system.prompting.stop_token_ids
-    output, actions = generate_greedily(system.model, ids, dial, stops, max_new_tokens=wanted)
-    new = output[0].tolist()
-    stopped = new[-1] in stops
-    text = system.prompting.answer_proper(system.tokenizer.decode(new[: len(new) - stopped]))
-    return Answer(prompt_ids, new, actions[0].tolist(), text, not stopped)
+    prompt_ids = system.encode(Example("", prompt, "", "the prompt"))
+    generation = system.ask(prompt_ids, dial, max_new_tokens)
+    Batch(system.backbone, [generation]).finish()
+    return Answer(
+        prompt_ids,
+        generation.ids,
+        [token.actions for token in generation.tokens],
+        system.text_of(generation.written),
+        not generation.has_stopped,
+        generation.probability,
+    )

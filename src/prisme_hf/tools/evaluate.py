@@ -103,7 +103,7 @@ class Evaluation:
 
     def _predict(self) -> Iterator[tuple[str, Predictions]]:
         if self.data:
-            columns = self.columns.or_template(self._system.prompting.prompt_template)
+            columns = self._system.prompting.columns(self.columns)
             examples = read_examples(self.data, columns)[: self.items]
             yield "eval_data", predict(self._system, examples, self._dials)
             return
@@ -174,6 +174,7 @@ class Evaluation:
         if self._run and not self._run.task.is_preregistered:  # as the run's own systems are
             ours = self._run.inputs.prompting
             chosen = {key: value or getattr(ours, key) for key, value in chosen.items()}
+            chosen |= {"labels": ours.labels, "separator": ours.separator}
         elif not (self.data or (Path(self.source) / TRAINING).exists()):  # never taught to stop
             system = replace(
                 system,

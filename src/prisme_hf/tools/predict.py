@@ -1,31 +1,35 @@
 """`prisme predict`: answer a file of prompts, keeping its rows and columns."""
 
-import json
 import os
+import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from ..data.columns import Columns
-from ..data.examples import Example
 from ..data.prompting import require_fit
 from ..data.records import Record
-from ..errors import PrismeError, unknown
+from ..data.rows import TokenRows
+from ..errors import PrismeError
 from ..model.backbone import context_length
-from ..scoring.generation import predict as predict_examples
+from ..ranks import map_shared, on_first_rank, require_world_size
+from ..scoring.decoding import Generation
+from ..scoring.engine import Batch
+from ..scoring.generation import batches_of
 from ..scoring.loading import load_system
 from ..scoring.system import Dial, System
-from ..storage import replacing, sha256_json
+from ..storage import read_json, sha256_json, write_json
 from ..tasks.sources import Source, read_source
-from ..terminal import progress
 from ..training.states import weights_digest
+from .answered_file import require_new, write_rows
 
 ADDED = ("prediction", "prediction_actions", "prediction_cut_short")
-OUTPUT_KINDS = (".jsonl", ".csv", ".tsv")
-CHUNK_ROWS = 256  # answered, and made durable, together
+PROBABILITY = "prediction_probability"  # added too, by a model whose answers are labels
+CHUNK_ROWS = 256  # answered by one rank, and made durable, together
+
+Cells = dict[str, Any]
 
 
 def predict(
@@ -39,98 +43,89 @@ def predict(
     prompt_column: str | None = None,
     prompt_template: str | None = None,
     dtype: str | None = None,
-) -> list[dict[str, Any]]:
+    encoding: str | None = None,
+) -> list[Cells]:
     """The rows of `data` in order, each with its greedy answer and the actions spent on it.
 
-    They go to `out` too, if it is given; then the same call goes on where it stopped.
+    They go to `out` too, if it is given; then the same call goes on where it stopped, on any
+    number of ranks.
     """
+    require_world_size(None)
     path = Path(out) if out else None
-    if path and path.suffix.lower() not in OUTPUT_KINDS:
-        raise unknown(f"kind of file {path}:", path.suffix, OUTPUT_KINDS)
-    if path and path.exists():
-        raise PrismeError(f"{path} already exists; delete it, or choose another name")
+    if path:
+        on_first_rank(partial(require_new, path))
+    if max_new_tokens is not None and max_new_tokens < 1:
+        raise PrismeError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
     system = load_system(model, dtype)
     dial = system.dial(router, budget)
     if max_new_tokens:
         system = replace(system, prompting=replace(system.prompting, max_new_tokens=max_new_tokens))
-    columns = Columns(prompt_column, None, prompt_template, has_answers=False)
-    columns = columns.or_template(system.prompting.prompt_template)
+    given = Columns(prompt_column, None, prompt_template, has_answers=False, encoding=encoding)
+    columns = system.prompting.columns(given)
     records = read_source(data, columns)
     _require_room(records)
     examples = columns.to_examples(records)
-    lengths = system.prompting.encode(system.tokenizer, examples).lengths
-    require_fit(examples, lengths.tolist(), context_length(system.backbone))
+    prompts = system.prompting.encode(system.tokenizer, examples)
+    require_fit(examples, (prompts.prompt_lengths + 1).tolist(), context_length(system.backbone))
 
-    journal = path and _journal_of(path, system, dial, examples)
-    answers = _answer_all(system, dial, examples, journal)
-    rows = [
-        record.as_written() | dict(zip(ADDED, answer, strict=True))
-        for record, answer in zip(records, answers, strict=True)
-    ]
+    journal = path and _journal_of(path, system, dial, prompts)
+    answers = _answer_all(system, dial, prompts, journal)
+    rows = [record.as_written() | cells for record, cells in zip(records, answers, strict=True)]
     if path and journal:
-        _write(path, rows)
-        journal.unlink()
+        on_first_rank(partial(write_rows, path, rows, generated=ADDED[0]))
+        shutil.rmtree(journal, ignore_errors=True)  # by every rank, since nodes may share no disk
     return rows
 
 
 def _require_room(records: Sequence[Record]) -> None:
     for record in records:
-        if taken := record.as_written().keys() & ADDED:
+        if taken := record.as_written().keys() & {*ADDED, PROBABILITY}:
             raise PrismeError(f"{record.where}: the column {min(taken)} would be overwritten")
 
 
-def _journal_of(out: Path, system: System, dial: Dial, examples: Sequence[Example]) -> Path:
-    """Named after all that decides the answers, so that no other job can take it up."""
+def _journal_of(out: Path, system: System, dial: Dial, prompts: TokenRows) -> Path:
+    """A folder, named after all that decides the answers so that no other job can take it up."""
     settings = system.model.config.editor_settings() if system.thinks else None
-    asked = [example.as_item() for example in examples]
-    key = sha256_json(
-        [weights_digest(system.model), settings, asdict(system.prompting), dial, asked]
-    )
-    out.parent.mkdir(parents=True, exist_ok=True)
+    weights = weights_digest(system.model)
+    key = sha256_json([weights, settings, asdict(system.prompting), dial, prompts.digest()])
     return out.with_name(f"{out.name}.{key[:12]}.unfinished")
 
 
 def _answer_all(
-    system: System, dial: Dial, examples: Sequence[Example], journal: Path | None
-) -> list[list[Any]]:
-    answers = _read_journal(journal) if journal and journal.exists() else []
-    with progress("answering", total=len(examples), initial=len(answers)) as bar:
-        while chunk := examples[len(answers) : len(answers) + CHUNK_ROWS]:
-            new = [
-                [
-                    system.prompting.answer_proper(p.text or "").strip(),
-                    p.actions + (p.stop_actions or 0),
-                    p.cut_short,
-                ]
-                for p in predict_examples(system, chunk, [dial], label="")[dial]
-            ]
-            if journal:
-                with journal.open("a") as lines:
-                    lines.write(json.dumps(new) + "\n")
-            answers += new
-            bar.update(len(new))
-    return answers
+    system: System, dial: Dial, prompts: TokenRows, journal: Path | None
+) -> list[Cells]:
+    """Each chunk's file is named after its rows, so whoever writes it writes the same answers."""
+    starts = range(0, len(prompts), CHUNK_ROWS)
+
+    def file_of(start: int) -> Path | None:
+        return journal and journal / f"{start}-{start + CHUNK_ROWS}.json"
+
+    def read_finished() -> dict[int, list[Cells]]:
+        files = {start: file for start in starts if (file := file_of(start)) and file.exists()}
+        return {start: read_json(file)["answers"] for start, file in files.items()}
+
+    def answer_chunk(start: int) -> list[Cells]:
+        answers = _answer(system, dial, prompts[start : start + CHUNK_ROWS])
+        if file := file_of(start):
+            write_json(file, {"answers": answers})
+        return answers
+
+    chunks = on_first_rank(read_finished)
+    missing = [start for start in starts if start not in chunks]
+    label = f"answering {len(prompts):,} rows, {CHUNK_ROWS} at a time"
+    chunks |= zip(missing, map_shared(answer_chunk, missing, label), strict=True)
+    return [cells for start in starts for cells in chunks[start]]
 
 
-def _read_journal(journal: Path) -> list[list[Any]]:
-    """It has a line for each chunk. One that a kill cut short is dropped."""
-    whole, newline, _ = journal.read_bytes().rpartition(b"\n")
-    os.truncate(journal, len(whole + newline))
-    return [answer for line in whole.splitlines() for answer in json.loads(line)]
+def _answer(system: System, dial: Dial, prompts: TokenRows) -> list[Cells]:
+    generations = [system.ask(prompts.halves(row)[0], dial) for row in range(len(prompts))]
+    for group in batches_of(system, prompts):
+        Batch(system.backbone, [generations[row] for row in group]).finish()
+    return [_cells(system, generation) for generation in generations]
 
 
-def _write(path: Path, rows: list[dict[str, Any]]) -> None:
-    def as_json(value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False, default=str)
-
-    with replacing(path) as scratch:
-        if path.suffix.lower() == ".jsonl":
-            lines = "".join(as_json(row) + "\n" for row in rows)
-            scratch.write_text(lines, "utf-8", errors="backslashreplace")
-        else:
-            flat = [
-                {k: as_json(v) if isinstance(v, list | dict) else v for k, v in row.items()}
-                for row in rows
-            ]
-            cells = pd.DataFrame(flat, dtype=object)  # or a column with a gap would become floats
-            cells.to_csv(scratch, sep="\t" if path.suffix.lower() == ".tsv" else ",", index=False)
+def _cells(system: System, generation: Generation) -> Cells:
+    text = system.text_of(generation.written).strip()
+    actions = sum(token.actions for token in generation.tokens)
+    cells: Cells = dict(zip(ADDED, (text, actions, not generation.has_stopped), strict=True))
+    return cells | ({PROBABILITY: generation.probability} if system.prompting.labels else {})

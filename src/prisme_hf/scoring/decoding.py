@@ -1,0 +1,129 @@
+"""One answer as it grows: what was asked for, and how each of its tokens is chosen."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..model.editor import Editor
+from .texts import Thinking
+
+LabelTrie = Mapping[tuple[int, ...], list[int]]  # each start of a label, and what may follow it
+
+
+def label_trie(labels: Iterable[Sequence[int]]) -> LabelTrie:
+    """Each label's tokens end with the stop token, so one label may be the start of another."""
+    following: dict[tuple[int, ...], set[int]] = {}
+    for ids in labels:
+        for place, token in enumerate(ids):
+            following.setdefault(tuple(ids[:place]), set()).add(token)
+    return {start: sorted(tokens) for start, tokens in following.items()}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """As in OpenAI's API. Each answer has its own `draws`, so its neighbours cannot change it."""
+
+    temperature: float = 0
+    top_p: float = 1
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    draws: random.Random = field(default_factory=random.Random)
+
+    def adjusted(self, logits: Tensor, earlier: Sequence[int]) -> Tensor:
+        shifts = dict(self.logit_bias)
+        for token, count in Counter(earlier).items():
+            penalty = count * self.frequency_penalty + self.presence_penalty
+            shifts[token] = shifts.get(token, 0) - penalty
+        ids = torch.tensor(list(shifts), dtype=torch.long)
+        return logits.index_add(0, ids, logits.new_tensor(list(shifts.values())))
+
+    def pick(self, logits: Tensor) -> int:
+        if not self.temperature:
+            return int(logits.argmax())
+        # The largest is made 0 first, so that no temperature is small enough to overflow.
+        chances = ((logits - logits.max()).double() / self.temperature).softmax(0)
+        order = torch.arange(len(chances))
+        if self.top_p < 1:
+            chances, order = chances.sort(descending=True, stable=True)
+            chances = chances[: 1 + int((chances.cumsum(0) < self.top_p).sum())]
+        totals = chances.cumsum(0)
+        draw = self.draws.random() * totals[-1]
+        return int(order[torch.searchsorted(totals[:-1], draw, right=True)])
+
+
+class Token(NamedTuple):
+    id: int
+    actions: int
+    logprob: float = math.nan  # the model's own, before any sampling; measured only if needed
+    likeliest: Sequence[tuple[int, float]] = ()  # tokens and their logprobs, from the best down
+
+
+def measured(logits: Tensor, ids: Sequence[int], place: int, actions: int, top: int) -> Token:
+    """The token at `place` among `ids`, which have these logits, and the `top` likeliest."""
+    logprobs = logits.float().log_softmax(0)
+    values, places = logprobs.topk(min(top, len(ids)))
+    likeliest = [(ids[at], v) for at, v in zip(places.tolist(), values.tolist(), strict=True)]
+    return Token(ids[place], actions, float(logprobs[place]), likeliest)
+
+
+@dataclass(eq=False)
+class Generation:
+    prompt_ids: list[int]
+    thinking: Thinking
+    limit: int  # on its tokens
+    stops: Collection[int]
+    labels: LabelTrie | None = None  # the only answers that it may give
+    gate: Editor | None = None  # `labels` are dropped if this editor is shut at the prompt's end
+    sampling: Sampling | None = None  # greedy without it
+    top_logprobs: int | None = None  # with any number, even 0, its tokens are measured
+    measures_prompt: bool = False
+
+    tokens: list[Token] = field(default_factory=list)  # the stop token included, if one came
+    prompt_tokens: list[Token] = field(default_factory=list)  # if measured: all but the first
+    is_cancelled: bool = False
+
+    @property
+    def ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+    @property
+    def has_stopped(self) -> bool:
+        return bool(self.tokens) and self.tokens[-1].id in self.stops
+
+    @property
+    def is_finished(self) -> bool:
+        return self.has_stopped or len(self.tokens) >= self.limit or self.is_cancelled
+
+    @property
+    def written(self) -> list[Token]:
+        """Its tokens before the stop token."""
+        return self.tokens[: len(self.tokens) - self.has_stopped]
+
+    @property
+    def probability(self) -> float | None:
+        """Of its label among all labels; None for an open answer, or an unfinished one."""
+        if not (self.labels and self.has_stopped):
+            return None
+        return math.exp(sum(token.logprob for token in self.tokens))
+
+    def add_token(self, logits: Tensor, best: int, actions: int) -> None:
+        """`best` is the argmax of `logits`, which a batch finds for all its rows at once."""
+        if not (self.labels or self.sampling) and self.top_logprobs is None:
+            self.tokens.append(Token(best, actions))
+            return
+        logits = logits.float().cpu()
+        scores = self.sampling.adjusted(logits, self.ids) if self.sampling else logits
+        ids: Sequence[int] = range(len(logits))
+        if self.labels:
+            ids = self.labels[tuple(self.ids)]
+            logits = logits[ids]
+            scores = scores[ids]
+        place = self.sampling.pick(scores) if self.sampling else int(scores.argmax())
+        self.tokens.append(measured(logits, ids, place, actions, self.top_logprobs or 0))

@@ -1,0 +1,50 @@
+"""What a route has to say: how to read its request, and how to word the answers."""
+
+from collections.abc import AsyncIterator
+from typing import Any, ClassVar, Generic, TypeVar
+
+from openai import BaseModel
+from openai.types import CompletionUsage
+
+from ...scoring.system import System
+from .job import Job, Order, Piece
+from .requests import Request
+
+R = TypeVar("R", bound=Request)
+
+
+class Route(Generic[R]):
+    """One instance serves one request."""
+
+    path: ClassVar[str]
+    request_type: type[R]
+    has_named_events: ClassVar[bool] = False  # and then its stream does not end with [DONE]
+
+    def __init__(self, request: R, system: System) -> None:
+        self.request = request
+        self.system = system
+
+    def count(self) -> int:
+        """How many answers it wants, which is known before anything is tokenised."""
+        return 1
+
+    def order(self) -> Order:
+        raise NotImplementedError
+
+    async def reply(self, job: Job) -> BaseModel:
+        raise NotImplementedError
+
+    def events(self, job: Job) -> AsyncIterator[BaseModel]:
+        raise NotImplementedError
+
+
+def usage_of(job: Job) -> CompletionUsage:
+    counts = {"prompt_tokens": job.prompt_tokens, "completion_tokens": job.new_tokens}
+    totals = {"total_tokens": job.prompt_tokens + job.new_tokens, "actions": job.actions}
+    return CompletionUsage.model_validate(counts | totals)
+
+
+def choice_of(piece: Piece) -> dict[str, Any]:
+    """What the choices of chats and of completions have in common."""
+    choice = {"index": piece.index, "finish_reason": piece.finish_reason}
+    return choice if piece.probability is None else choice | {"probability": piece.probability}

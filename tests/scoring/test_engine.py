@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from support import randomised, small_tokenizer, some_ids, tiny_lm
 
 from prisme_hf.data.examples import Example
 from prisme_hf.data.prompting import Prompting
+from prisme_hf.model import fast
 from prisme_hf.scoring.decoding import Generation, Sampling
 from prisme_hf.scoring.engine import Batch
 from prisme_hf.scoring.generation import predict
@@ -83,10 +85,10 @@ def test_a_batch_that_never_empties_holds_only_what_is_running(architecture):
     assert len(rows) == 3 and memory.length == 5
 
 
-def test_a_prompts_logprobs_are_the_models_own():
+@pytest.mark.parametrize("prompts", [[[*OPENING, 4], [*OPENING, 7, 8, 9]], [[4], [7, 8]]])
+def test_a_prompts_logprobs_are_the_models_own(prompts):
     model = models_on("llama")[0]
     thinking = Thinking(model.editor, "uniform", 3)
-    prompts = [[*OPENING, 4], [*OPENING, 7, 8, 9]]
     generations = [Generation(ids, thinking, 0, (), measures_prompt=True) for ids in prompts]
     Batch(model.backbone, generations)
     for ids, generation in zip(map(torch.tensor, prompts), generations, strict=True):
@@ -149,6 +151,17 @@ def test_labels_hold_where_the_gate_is_open_and_for_the_frozen_rival(
     assert (asked.text in LABELS) == (asked.probability is not None) == is_open
     assert (answer(labeller, example.prompt, dials[1]).text in LABELS) == is_open
     assert frozen.text in LABELS and 0 < frozen.probability <= 1
+
+
+def test_the_fast_path_takes_the_backbones_steps_and_keeps_the_answer(labeller, monkeypatch):
+    """Compiling is left to the model's own tests."""
+    system = replace(labeller, prompting=Prompting(False, (0,), 4))
+    dial = Dial("uniform", 2)
+    expected = answer(system, "Code: x = 4.", dial)
+    monkeypatch.setattr(fast, "_decoder_step", step := Mock(wraps=fast._decoder_step))
+    with torch.compiler.set_stance("force_eager"):
+        assert answer(system.on_fast_path(), "Code: x = 4.", dial) == expected
+    assert step.call_count == 3
 
 
 def test_a_recurrent_state_is_never_joined():

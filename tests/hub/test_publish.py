@@ -17,6 +17,9 @@ from transformers import AutoModelForCausalLM
 
 import prisme_hf
 from prisme_hf.hub.cards import model_card
+from prisme_hf.hub.files import model_files
+from prisme_hf.hub.remote import LISTING, stale_files
+from prisme_hf.hub.remote import listing as listing_of
 from prisme_hf.hub.upload import upload
 
 
@@ -56,6 +59,7 @@ def hub(study, base, tmp_path_factory):
         hub.repos["lab/base"] = listing(base)
         stale = ("model-00001-of-00002.safetensors", "model.safetensors.index.json", "editor.py")
         hub.repos["lab/adapter"] = dict.fromkeys([*stale, "notes.py"], b"earlier")
+        hub.repos["lab/adapter"][LISTING] = listing_of(stale)
         hub.private.add("lab/adapter")
         hub.output = against(hub, f"""
 from prisme_hf import PrismeError, push_to_hub
@@ -63,6 +67,10 @@ model = "{study}/seed-1/prisme"
 push_to_hub(model, "lab/model", token="{WRITE_TOKEN}")
 push_to_hub("adapter", "lab/adapter", base_model="lab/base", private=True, token="{WRITE_TOKEN}")
 push_to_hub("{study}/data/suite", "lab/suite", token="{WRITE_TOKEN}")
+try:
+    push_to_hub("adapter", "lab/base", base_model="lab/base", token="{WRITE_TOKEN}")
+except PrismeError as error:
+    print(error)
 for token in (None, "wrong", "{READ_TOKEN}", "{WRITE_TOKEN}"):
     try:
         push_to_hub(model, "lab/model", token=token, private=token == "{WRITE_TOKEN}")
@@ -87,6 +95,33 @@ def test_publishing_again_removes_our_stale_files_and_no_others(hub):
     assert [n for n, content in hub.repos["lab/adapter"].items() if content == b"earlier"] == [
         "notes.py"
     ]
+
+
+def test_a_model_that_we_did_not_publish_is_left_whole(hub, base):
+    assert "lab/base holds files that prisme-hf did not publish" in hub.output
+    assert hub.repos["lab/base"] == listing(base)
+
+
+def test_a_publication_with_no_listing_is_replaced_and_never_pruned():
+    there = {"config.json": b'{"prisme_format": 1}', "model.safetensors": b"", "editor.py": b""}
+    assert stale_files("a/b", set(there), ["config.json", "model.safetensors"], there.get) == []
+    with pytest.raises(prisme_hf.PrismeError, match=r"\(model.safetensors\)"):
+        stale_files("a/b", set(there), ["config.json", "model-1.safetensors"], there.get)
+
+
+def test_every_file_that_loading_needs_is_sent(tmp_path):
+    needed = {
+        "adapter_model.safetensors": "",
+        "additional_chat_templates/tool_use.jinja": "",
+        "tokenizer_config.json": '{"auto_map": {"AutoTokenizer": ["words.Words", null]}}',
+        "words.py": "from .pieces import split",
+        "pieces.py": "",
+        "spiece.model": "",
+    }
+    for name, text in (needed | {"notes.py": ""}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert model_files(tmp_path, "lab/base").keys() == needed.keys()
 
 
 def test_a_refusal_by_the_xet_client_names_its_cause():

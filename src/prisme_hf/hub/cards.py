@@ -22,6 +22,7 @@ def model_card(
     training: Mapping[str, Any],
     scores: Mapping[str, Any],
     chat: bool,
+    separator: str = "",
 ) -> str:
     rows = [row for row in scores.get("rows", ()) if row.get("exact_match") is not None]
     results = [
@@ -60,7 +61,7 @@ def model_card(
         dataset=scores.get("dataset"),
         rows=[row for row in rows if row["router"] in ("none", "uniform", "value")],
         chat=chat,
-        prompt=EXAMPLE_PROMPT,
+        prompt=f"Your text{separator}" if separator else EXAMPLE_PROMPT,
     )
 
 

@@ -3,20 +3,19 @@
 import io
 import json
 import re
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import datasets
+from transformers.dynamic_module_utils import get_relative_import_files
 
-from .. import model
 from ..errors import PrismeError
 from ..protocol.seal import Protocol
 from ..storage import read_json
 from ..tasks.suite.builder import FEATURES
 from ..tasks.suite.folder import MANIFEST, read_split
 from ..tasks.suite.generate import hash_items
-from ..tasks.suite.splits import SPLIT_NAMES, is_test
+from ..tasks.suite.splits import is_test
 from .cards import suite_card
 
 Files = dict[str, Path | bytes]  # by their path in the repository
@@ -28,12 +27,19 @@ _AS_THEY_ARE = (
     "model.safetensors.index.json",
     "adapter_model.safetensors",
     "tokenizer.json",
-    "tokenizer.model",
+    "tokenizer.model*",
+    "spiece.model",
+    "sentencepiece*.model",
+    "*.tiktoken",
+    "tekken.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
 )
 _LOCAL_KEYS = ("_name_or_path", "name_or_path", "tokenizer_file", "vocab_file", "merges_file")
 _LOCAL_KEYS += ("is_local", "local_files_only", "cache_dir", "token")  # type: ignore[assignment]
@@ -43,18 +49,9 @@ def is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not Path(name).exists()
 
 
-def is_ours(name: str) -> bool:
-    """Whether publishing could have written a file of this name."""
-    patterns = [*_AS_THEY_ARE, *(f"{settings}.json" for settings in _SETTINGS)]
-    patterns += [f"data/{split}.parquet" for split in SPLIT_NAMES]
-    patterns += [path.name for path in _model_code()]
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
 def model_files(folder: Path, base_model: str | None) -> Files:
-    files: Files = {
-        path.name: path for pattern in _AS_THEY_ARE for path in sorted(folder.glob(pattern))
-    }
+    paths = (path for pattern in _AS_THEY_ARE for path in sorted(folder.glob(pattern)))
+    files: Files = {path.relative_to(folder).as_posix(): path for path in paths}
     if not any(name.endswith(".safetensors") for name in files):
         raise PrismeError(f"{folder} holds no safetensors weights")
     for path in (folder / f"{name}.json" for name in _SETTINGS):
@@ -63,14 +60,17 @@ def model_files(folder: Path, base_model: str | None) -> Files:
             if path.stem == "adapter_config":
                 settings["base_model_name_or_path"] = base_model
             files[path.name] = json.dumps(settings, indent=2).encode() + b"\n"
-    if "config.json" in files:  # the code that the checkpoint was saved with
-        saved = (folder / path.name for path in _model_code())
-        files |= {path.name: path for path in saved if path.exists()}
+            files |= {code.name: code for code in _code_named(settings.get("auto_map"), folder)}
     return files
 
 
-def _model_code() -> list[Path]:
-    return sorted(Path(model.__file__).parent.glob("*.py"))
+def _code_named(auto_map: Any, folder: Path) -> list[Path]:
+    """The saved modules from which a model or a tokenizer loads its classes, with their imports."""
+    named = (
+        folder / f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', json.dumps(auto_map))
+    )
+    saved = [path for path in named if path.exists()]
+    return [*saved, *(Path(file) for path in saved for file in get_relative_import_files(path))]
 
 
 def _without_local_keys(settings: dict[str, Any]) -> dict[str, Any]:

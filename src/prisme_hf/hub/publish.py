@@ -16,6 +16,7 @@ from ..study.folder import SCORES, TRAINING
 from ..tasks.suite.folder import MANIFEST
 from .cards import model_card
 from .files import Files, is_hub_name, model_files, suite_files
+from .remote import LISTING, listing
 from .upload import require_token, upload, write_files
 
 
@@ -48,6 +49,7 @@ def push_to_hub(
             files = suite_files(folder, repo_id, Protocol(protocol))
         else:
             files = _model_with_card(folder, repo_id, base_model, licence)
+        files[LISTING] = listing(files)
         if dry_run:
             write_files(files, Path(dry_run))
             return os.fspath(dry_run)
@@ -88,9 +90,18 @@ def _model_with_card(
     licence = licence or (
         "apache-2.0" if training.get("data") and not training["base_model"] else None
     )
-    is_chat = bool(_read(folder / prompting.FILE).get("chat"))
+    asked = _read(folder / prompting.FILE)
+    scores = _read(folder / SCORES)
+    is_chat = bool(asked.get("chat"))
     card = model_card(
-        repo_id, is_adapter, base_model, licence, training, _read(folder / SCORES), is_chat
+        repo_id,
+        is_adapter,
+        base_model,
+        licence,
+        training,
+        scores,
+        is_chat,
+        asked.get("separator", ""),
     )
     return model_files(folder, base_model) | {"README.md": card.encode()}
 

@@ -11,7 +11,8 @@ from huggingface_hub.utils import httpx
 
 from ..errors import PrismeError
 from ..storage import replacing, require_empty
-from .files import Files, is_ours
+from .files import Files
+from .remote import stale_files
 
 
 def write_files(files: Files, folder: Path) -> None:
@@ -45,8 +46,13 @@ def upload(files: Files, repo_id: str, repo_type: str, private: bool, token: str
             raise PrismeError(
                 f"{repo.repo_id} exists and is public; make it private on the Hub first"
             )
-        others = (file.rfilename for file in found.siblings or () if file.rfilename not in files)
-        operations += [CommitOperationDelete(name) for name in others if is_ours(name)]
+
+        def read(name: str) -> bytes:
+            where = {"repo_type": repo_type, "revision": found.sha}
+            return Path(api.hf_hub_download(repo.repo_id, name, **where)).read_bytes()
+
+        present = {file.rfilename for file in found.siblings or ()}
+        operations += map(CommitOperationDelete, stale_files(repo.repo_id, present, files, read))
         message = "Publish with prisme-hf"
         commit = api.create_commit(
             repo.repo_id, operations, commit_message=message, repo_type=repo_type

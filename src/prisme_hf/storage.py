@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from .errors import PrismeError
 
 # The version of every stored format outside model/. Raising it needs a migration.
 FORMAT = 1
+_SWITCH = ".switch"  # in a folder whose files are being replaced together
 
 
 @contextmanager
@@ -51,14 +52,63 @@ def move_into(folder: Path, last: str) -> Iterator[Path]:
         _remove(scratch)
 
 
+@contextmanager
+def replacing_together(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder whose files then replace those of `folder`, all in one step.
+
+    Each file first becomes a link to a copy of itself, by way of one shared link. Turning that
+    link to the new files is the step. The caller must hold the folder's lock.
+    """
+    _end_switch(folder)
+    switch = folder / _SWITCH
+    try:
+        with replacing(switch / "new") as scratch:
+            scratch.mkdir()
+            yield scratch
+        names = [file.name for file in (switch / "new").iterdir()]
+        with replacing(switch / "old") as old:
+            old.mkdir()
+            for name in (name for name in names if (folder / name).exists()):
+                shutil.copyfile(folder / name, old / name)
+        try:
+            _link(switch / "current", "old")
+        except OSError:  # a file system without links can only replace them one by one
+            for name in names:
+                (switch / "new" / name).replace(folder / name)
+            return
+        for name in names:
+            _link(folder / name, f"{_SWITCH}/current/{name}")
+        _link(switch / "current", "new")
+    finally:
+        _end_switch(folder)
+
+
+def _link(path: Path, target: str) -> None:
+    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}.partial")
+    scratch.symlink_to(target)
+    scratch.replace(path)
+
+
+def _end_switch(folder: Path) -> None:
+    """Put the files that the links now lead to in the links' places."""
+    for path in list(folder.iterdir()):
+        if path.is_symlink() and path.readlink().parts[0] == _SWITCH:
+            with suppress(FileNotFoundError):
+                (folder / path.readlink()).replace(path)
+            if path.is_symlink():  # to a file that only the other side has
+                path.unlink()
+    _remove(folder / _SWITCH)
+
+
 def remove_partials(folder: Path) -> None:
     """Clear what a killed writer left behind. The caller must hold the folder's lock."""
-    for scratch in folder.glob(".*.partial"):
+    for scratch in list(folder.rglob(".*.partial")):
         _remove(scratch)
+    _end_switch(folder)
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)

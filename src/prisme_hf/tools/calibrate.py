@@ -1,22 +1,26 @@
 """`prisme calibrate`: stages C and D alone, for an editor that another trainer has trained."""
 
+import json
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from peft import PeftConfig
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from ..config.study import CONTROLLER_RECIPE
 from ..data.columns import Columns
-from ..data.prompting import require_fit
+from ..data.examples import Example
+from ..data.prompting import Prompting, require_fit
 from ..errors import PrismeError
 from ..model.backbone import context_length
-from ..model.conversion import to_adapter
-from ..ranks import on_first_rank
+from ..ranks import claimed, on_first_rank
 from ..schema import validated
-from ..scoring.loading import is_adapter, load_system
+from ..scoring.loading import is_adapter, load_system, resolve_name
 from ..scoring.system import System
-from ..storage import move_into, read_json, write_json
+from ..storage import read_json, replacing_together, write_json
 from ..study.folder import SCORES
 from ..tasks.partition import halves
 from ..tasks.sources import Source, read_examples
@@ -33,37 +37,75 @@ def calibrate(folder: Path, data: Source, columns: Columns, steps: int) -> dict[
     recipe = validated(Recipe, CONTROLLER_RECIPE.model_dump() | {"steps": steps})
     if not folder.is_dir():
         raise PrismeError(f"{folder} is not a model's folder")
-    system = load_system(folder)
-    if not system.thinks:
-        raise PrismeError(f"{folder} has no PRISME editor to calibrate")
-    columns = columns.or_template(system.prompting.prompt_template)
-    parts = halves(read_examples(require_open_to_training(data), columns))
+    with claimed(Path(resolve_name(folder))):
+        system = load_system(folder)
+        if not system.thinks:
+            raise PrismeError(f"{folder} has no PRISME editor to calibrate")
+        examples = read_examples(require_open_to_training(data), system.prompting.columns(columns))
+        _require_answers(examples, system.prompting)
+        before = system.model.config.editor_settings()
+        chosen = _train(system, examples, recipe)
+        on_first_rank(lambda: _save(system, folder, before))
+    return chosen
+
+
+def _require_answers(examples: Sequence[Example], prompting: Prompting) -> None:
+    """On plain text, an editor that answers prompts would learn that acting never pays."""
+    if any(example.prompt for example in examples):
+        return
+    if prompting.answer_column is None:  # another trainer's, so only the file can tell
+        is_for_text = len(examples[0].row) == 1
+    else:
+        has_prompts = prompting.prompt_column or prompting.prompt_template
+        is_for_text = prompting.answer_column == "text" and not has_prompts
+    if not is_for_text:
+        raise PrismeError(
+            f"{examples[0].where}: the columns ({', '.join(examples[0].row)}) give plain text and "
+            "no answers; name the answers with --answer-column. For an editor that was trained on "
+            "plain text, keep only the column `text`"
+        )
+
+
+def _train(system: System, examples: Sequence[Example], recipe: Recipe) -> dict[str, Any]:
+    parts = halves(examples)
     rows = [system.prompting.encode(system.tokenizer, part) for part in parts]
     for part, encoded in zip(parts, rows, strict=True):
         require_fit(part, encoded.lengths.tolist(), context_length(system.backbone))
     objective = ControllerObjective(system.model, TrainingRows(rows[0]), recipe, seed=1)
     with tempfile.TemporaryDirectory() as scratch:
         train(objective, recipe, TrainingJob(Path(scratch), "controller"))
-    chosen = choose_thresholds(system.model, rows[1], may_fall_back=True)
-    on_first_rank(lambda: _save(system, folder))
-    return chosen
+    return choose_thresholds(system.model, rows[1], may_fall_back=True)
 
 
-def _save(system: System, folder: Path) -> None:
+def _save(system: System, folder: Path, before: dict[str, Any]) -> None:
+    """Change the editor's tensors and settings, and leave all else as it is stored."""
+    weights = "adapter_model" if is_adapter(str(folder)) else "model"
     config = "adapter_config.json" if is_adapter(str(folder)) else "config.json"
-    with move_into(folder, last=config) as scratch:
-        if is_adapter(str(folder)):
-            _save_adapter(system, folder, scratch)
-        else:
-            system.model.save_pretrained(scratch)
+    settings = system.model.config.editor_settings()
+    changed = {name: value for name, value in settings.items() if value != before[name]}
+    with replacing_together(folder) as scratch:
+        files = sorted(folder.glob(f"{weights}*.safetensors"))
+        _write_editor(system.model.editor.state_dict(), files, scratch)
+        stored = json.loads((folder / config).read_bytes())
+        (scratch / config).write_text(json.dumps(stored | changed, indent=2) + "\n")
         if (folder / SCORES).exists():  # those of the routers that have just changed are void
             scores = read_json(folder / SCORES)
             kept = [r for r in scores["rows"] if r["router"] in ("uniform", "random", "fixed")]
             write_json(scratch / SCORES, scores | {"rows": kept})
 
 
-def _save_adapter(system: System, folder: Path, scratch: Path) -> None:
-    adapted = to_adapter(system.model)
-    adapted.active_peft_config.stop_token_ids = PeftConfig.from_pretrained(folder).stop_token_ids
-    adapted.save_pretrained(scratch)
-    (scratch / "README.md").unlink(missing_ok=True)  # PEFT's blank form
+def _write_editor(editor: dict[str, Tensor], files: list[Path], scratch: Path) -> None:
+    """Copy those of the files that hold some of the editor, with its new values in their dtype."""
+    headers = {}
+    for file in files:
+        with safe_open(file, "pt") as opened:
+            headers[file] = (set(opened.keys()), opened.metadata())
+    # Each form of model puts a prefix of its own before the editor's names.
+    anchor = max((name for name in editor if name.startswith("controller.")), key=len)
+    (stored_anchor,) = (key for keys, _ in headers.values() for key in keys if key.endswith(anchor))
+    new = {stored_anchor.removesuffix(anchor) + name: tensor for name, tensor in editor.items()}
+    for file, (keys, metadata) in headers.items():
+        if own := keys & new.keys():
+            tensors = load_file(file)
+            tensors |= {key: new[key].to(tensors[key]).contiguous() for key in own}
+            save_file(tensors, scratch / file.name, metadata)

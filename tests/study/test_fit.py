@@ -73,7 +73,9 @@ def test_differences_are_paired_and_are_in_the_report(compared):
     gain = mean("prisme", "exact_match") - mean("lora-tuned", "exact_match")
     assert compared.lora_difference.mean == pytest.approx(gain)
     page = (compared.folder / "report.html").read_text()
-    assert compared.lora_difference.format(100) in page and "frozen trails PRISME" in page
+    assert compared.lora_difference.format(100) in page
+    scores = (100 * mean(system, "exact_match") for system in ("frozen", "prisme"))
+    assert "Exact match on near (20 rows): {:.1f} % before, {:.1f} % after".format(*scores) in page
 
 
 def test_results_say_what_they_were_made_from(compared, prisme, tmp_path):
@@ -120,7 +122,7 @@ def test_fit_learns_compares_and_is_used_by_every_command(prisme, base, tmp_path
     outcome = prisme(*command, "--learning-rate", 0.01, "--compare", "lora")
     assert "240 training, 30 held-out, 30 calibration" in outcome.err
     assert "<|endoftext|>]]" in outcome.err
-    assert "lora trails PRISME" in outcome.out and "core-seconds" in outcome.out
+    assert "lora trails PRISME" in outcome.out and "Cost: training took" in outcome.out
     assert "text that the backbone wrote" in " ".join(outcome.out.split())
     fell_back = stored(out / "adapter_config.json")["value_actions"] > 0
     assert ("fixed budget" in outcome.out) == fell_back

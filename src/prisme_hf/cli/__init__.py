@@ -4,6 +4,8 @@ import gc
 import io
 import os
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -30,6 +32,20 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(protocol.app, name="protocol")
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"prisme-hf {version('prisme-hf')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show it.")
+    ] = False,
+) -> None: ...
 
 
 def main() -> None:

@@ -12,6 +12,8 @@ from .options import (
     AnswerPattern,
     Column,
     Dtype,
+    Encoding,
+    GroupBy,
     MaxNewTokens,
     Metrics,
     Plugins,
@@ -24,9 +26,11 @@ Size = Annotated[int | None, Option(min=1, help="Of the editor; see docs/method.
 
 
 def fit(
-    model: Annotated[str, Option(help="A causal LM, or a LoRA on one: a name or a folder.")],
     data: Annotated[str, Option(help="A file, a folder, a Hub dataset, or 'suite'.")],
     out: Annotated[Path, Option(help="Gets the adapter.")],
+    model: Annotated[
+        str | None, Option(help="A causal LM, or a LoRA on one; with --init-from, that adapter's.")
+    ] = None,
     steps: Annotated[int | None, Option(help="By default 600, or more for many rows.")] = None,
     batch_size: int = 32,
     learning_rate: float = 1e-3,
@@ -40,6 +44,8 @@ def fit(
     prompt_column: Column = None,
     answer_column: Column = None,
     prompt_template: PromptTemplate = None,
+    encoding: Encoding = None,
+    group_by: GroupBy = None,
     answer_pattern: AnswerPattern = None,
     max_new_tokens: MaxNewTokens = None,
     chat: Annotated[
@@ -101,6 +107,8 @@ def fit(
         max_new_tokens=max_new_tokens,
         chat=chat,
         prompt_template=prompt_template,
+        encoding=encoding,
+        group_by=group_by,
         all_turns=all_turns,
         init_from=init_from,
         compare=",".join(compare or ()),
@@ -111,7 +119,7 @@ def fit(
         states_cap_gb=states_cap_gb,
         **{name: value for name, value in editor.items() if value},
     )
-    show(result, f"The adapter is in {out}, and the report in {out / 'report.html'}")
+    show(result, f"The adapter is in {out}. More scores, and wrong answers: {out / 'report.html'}")
     show(f"Next: prisme predict {shlex.quote(str(out))} --data PROMPTS.jsonl --out ANSWERS.jsonl")
 
 
@@ -122,12 +130,14 @@ def calibrate(
     prompt_column: Column = None,
     answer_column: Column = None,
     prompt_template: PromptTemplate = None,
+    encoding: Encoding = None,
 ) -> None:
     """Give an editor from another trainer its controller and thresholds."""
     from ..data.columns import Columns
     from ..tools.calibrate import calibrate as run_stages
 
-    chosen = run_stages(folder, data, Columns(prompt_column, answer_column, prompt_template), steps)
+    columns = Columns(prompt_column, answer_column, prompt_template, encoding=encoding)
+    chosen = run_stages(folder, data, columns, steps)
     value = chosen["value"]
     who = "a fixed budget did best: it" if "controller" in chosen else "the controller"
     show(

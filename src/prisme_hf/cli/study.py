@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..errors import PrismeError
-from .options import Config, JsonFile, Metrics, Overrides, Plugins, ProtocolFolder
+from .options import Config, GroupBy, JsonFile, Metrics, Overrides, Plugins, ProtocolFolder
 from .output import show, store_json
 
 
@@ -130,6 +130,7 @@ def report(
     run: Annotated[Path, Argument(help="A run folder.")],
     protocol: ProtocolFolder = None,
     plugin: Plugins = None,
+    group_by: GroupBy = None,
 ) -> None:
     """Rebuild a run's results, verdicts and report from its stored predictions."""
     from ..protocol.seal import Protocol
@@ -138,7 +139,7 @@ def report(
     from ..systems.registry import load_plugins
 
     load_plugins(plugin or ())
-    result = write_report(Run.open(run), Protocol(protocol))
+    result = write_report(Run.open(run), Protocol(protocol), group_by)
     show(*result.summary, f"Report: {run / 'report.html'}")
 
 

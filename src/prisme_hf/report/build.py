@@ -5,12 +5,15 @@ from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from ..errors import PrismeError
 from ..protocol.seal import Protocol
 from ..scoring.oracles import is_oracle
 from ..systems.registry import BACKBONE, SUBJECT
-from . import comparisons, plots, sections, verdicts
+from ..terminal import printable
+from . import breakdowns, comparisons, plots, sections, verdicts
 from .evidence import Evidence
 from .pages import render
+from .summary import summary
 from .table import Table
 
 
@@ -25,8 +28,9 @@ class Report:
 class _Findings(NamedTuple):
     headline: list[str]
     tables: list[Table]  # for the page
-    shown: list[Table]  # in the terminal
+    shown: list[Table | str]  # in the terminal
     results: dict[str, Any]
+    items: Table  # prompts and answers, which only the page has
 
 
 def build_report(evidence: Evidence, protocol: Protocol) -> Report:
@@ -44,7 +48,7 @@ def build_report(evidence: Evidence, protocol: Protocol) -> Report:
         "report.html",
         name=evidence.config.name,
         headline=findings.headline,
-        tables=[*tables, sections.examples_table(evidence)],
+        tables=[*tables, findings.items] if findings.items.rows else tables,
         figures={
             name: base64.b64encode(svg.encode()).decode() for name, svg in figures.items() if svg
         },
@@ -66,7 +70,7 @@ def build_report(evidence: Evidence, protocol: Protocol) -> Report:
     return Report(
         results | provenance,
         files | ({"accuracy.svg": accuracy} if accuracy else {}),
-        [*findings.shown, *findings.headline],
+        findings.shown,
         _example_prompt(evidence),
     )
 
@@ -81,21 +85,23 @@ def _verdicts(evidence: Evidence) -> _Findings:
         *sections.depth_tables(evidence),
         sections.skills_table(evidence),
     ]
-    shown = [tables[0], sections.results_table(evidence, sections.featured(evidence))]
+    headline = verdicts.headline(evidence, judged)
+    featured = sections.results_table(evidence, sections.featured(evidence))
     results = {
         "exploratory": evidence.is_exploratory,
         "verdicts": [asdict(verdict) for verdict in judged],
         "standings": verdicts.standings(evidence),
         "guesses": evidence.guesses,
     }
-    return _Findings(verdicts.headline(evidence, judged), tables, shown, results)
+    items = sections.examples_table(evidence)
+    return _Findings(headline, tables, [tables[0], featured, *headline], results, items)
 
 
 def _comparisons(evidence: Evidence) -> _Findings:
+    if not evidence.attainable(SUBJECT):
+        raise PrismeError(f"{SUBJECT} is not scored yet; run `--stage eval` first")
     compared = comparisons.compare(evidence)
     main = comparisons.at_default_dial(evidence, compared)
-    shown = [comparisons.split_table(evidence, split) for split in evidence.splits]
-    shown.append(comparisons.difference_table(main))
     leading = comparisons.leading(main)
     lora = leading.get("lora") or leading.get("lora-tuned")
     seconds = {
@@ -108,10 +114,17 @@ def _comparisons(evidence: Evidence) -> _Findings:
         "seconds": seconds,
         "lora_difference": lora and asdict(comparisons.interval_of(lora)),
     }
-    tables = [*shown, comparisons.seed_table(evidence)]
-    shown += [sections.language_table(evidence)] if evidence.language else []
-    headline = comparisons.headline(main) + comparisons.fallbacks(evidence)
-    return _Findings(headline, tables, [*shown, sections.cost_table(evidence)], results)
+    groups = [breakdowns.group_table(evidence, s) for s in evidence.splits if evidence.grouping]
+    tables = [
+        *(comparisons.split_table(evidence, split) for split in evidence.splits),
+        *groups,
+        breakdowns.confusion_table(evidence),
+        comparisons.difference_table(main),
+        comparisons.seed_table(evidence),
+    ]
+    lines = summary(evidence, main)
+    wrong = breakdowns.wrong_answers_table(evidence)
+    return _Findings(lines, tables, [*map(printable, lines), *groups], results, wrong)
 
 
 def _provenance(evidence: Evidence, protocol: Protocol) -> dict[str, Any]:

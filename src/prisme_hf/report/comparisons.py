@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..scoring.statistics import Interval, crossed_interval
-from ..systems.registry import SUBJECT, spec_of
+from ..systems.registry import SUBJECT
 from ..tasks.metrics import token_f1
 from .evidence import BY_ITEM, Condition, Evidence, by_item_and_seed
-from .sections import score
+from .scores import scores_table
 from .table import Table, number, percent
 
 INTERVALS = (
@@ -45,9 +45,7 @@ def compare(evidence: Evidence) -> list[dict[str, Any]]:
 
 
 def at_default_dial(evidence: Evidence, comparisons: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The last dial scored, which is the controller's where it was."""
-    default = evidence.attainable(SUBJECT)[-1:]
-    return [row for row in comparisons if Condition.of(row) in default]
+    return [row for row in comparisons if Condition.of(row) == evidence.after]
 
 
 def leading(comparisons: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
@@ -62,30 +60,6 @@ def interval_of(row: dict[str, Any]) -> Interval:
     return Interval(**{field.name: row[field.name] for field in fields(Interval)})
 
 
-def headline(comparisons: list[dict[str, Any]]) -> list[str]:
-    """The report's first lines, unwelcome ones first."""
-    lines = []
-    for system, row in leading(comparisons).items():
-        is_loss = row["metric"] == "loss"
-        bounds = [bound * (-1 if is_loss else 1) for bound in (row["low"] or 0, row["high"] or 0)]
-        rank = 0 if max(bounds) < 0 else 2 if min(bounds) > 0 else 1
-        outcome = ("beats", "cannot be told from", "trails")[rank]
-        figure = f"{_shown(row)} {'nats' if is_loss else 'points'} on {row['split']}"
-        name = spec_of(system).title or system
-        lines.append((rank, f"{name} {outcome} PRISME: PRISME minus it is {figure}."))
-    return [line for _, line in sorted(lines)]
-
-
-def fallbacks(evidence: Evidence) -> list[str]:
-    """A line for each seed whose controller did no better than a fixed number of actions."""
-    return [
-        f"At seed {record['seed']} the controller was no better than a fixed budget, so `value` "
-        f"takes {count} action{'s' * (count > 1)} on the task's tokens, and declines on others."
-        for record in evidence.records(SUBJECT)
-        if (count := record["stages"]["D"]["chosen"]["value"]["settings"].get("value_actions"))
-    ]
-
-
 def difference_table(comparisons: list[dict[str, Any]]) -> Table:
     metrics = list(dict.fromkeys(row["metric"] for row in comparisons))
     cells: dict[tuple[str, str], dict[str, str]] = {}
@@ -98,27 +72,24 @@ def difference_table(comparisons: list[dict[str, Any]]) -> Table:
 
 
 def split_table(evidence: Evidence, split: str) -> Table:
-    """Means over seeds."""
-    results = [row for row in evidence.rows if row["split"] == split]
-    metrics = list(dict.fromkeys(name for row in results for name in row.get("metrics", ())))
-    lines = []
-    for condition in evidence.conditions:
-        own = [row for row in results if Condition.of(row) == condition]
-        if own:
-            lines.append(
-                [
-                    str(condition),
-                    _exact_match(evidence, condition, split),
-                    percent(_mean(own, "token_f1")),
-                    number(_mean(own, "loss"), 3),
-                    *(number(_mean([r.get("metrics", {}) for r in own], m), 3) for m in metrics),
-                    number(_mean(own, "mean_actions")),
-                    percent(_mean(own, "cut_short")),
-                ]
-            )
-    scores = ["exact match %", "token F1 %", "answer loss", *metrics]
-    title = f"Scores on {split} ({results[0]['items']:,} items)"
-    return Table(title, ["system", *scores, "actions", "cut short %"], lines)
+    rows = (over_seeds(evidence, condition, split) for condition in evidence.conditions)
+    return scores_table([row for row in rows if row])
+
+
+def over_seeds(evidence: Evidence, condition: Condition, split: str) -> dict[str, Any] | None:
+    """A condition's row of results, with means over its seeds; None if it is not scored."""
+    own = [r for r in evidence.rows if Condition.of(r) == condition and r["split"] == split]
+    if len(own) < 2:
+        return own[0] if own else None
+    row = own[0] | _means(own) | {"metrics": _means([r.get("metrics", {}) for r in own])}
+    if row["exact_match"] is None:
+        return row
+    frame = evidence.select(condition, [split]).dropna(subset="answer")
+    table = by_item_and_seed(frame, "correct").T
+    both = crossed_interval(table, np.zeros((1, table.shape[1])))
+    low = max(0, both.low or 0)
+    high = min(1, 1 if both.high is None else both.high)
+    return row | {"exact_match_low": low, "exact_match_high": high}
 
 
 def seed_table(evidence: Evidence) -> Table:
@@ -137,20 +108,9 @@ def seed_table(evidence: Evidence) -> Table:
     return Table("Each seed", columns, rows, text_columns=2)
 
 
-def _exact_match(evidence: Evidence, condition: Condition, split: str) -> str:
-    frame = evidence.select(condition, [split]).dropna(subset="answer")
-    if frame["seed"].nunique() < 2:
-        return score(frame, interval=True)
-    table = by_item_and_seed(frame, "correct").T
-    both = crossed_interval(table, np.zeros((1, table.shape[1])))
-    low = max(0, both.low or 0)
-    high = min(1, 1 if both.high is None else both.high)
-    return f"{percent(both.mean)} [{percent(low)}, {percent(high)}]"
-
-
-def _mean(rows: list[dict[str, Any]], key: str) -> float | None:
-    values = [row[key] for row in rows if row.get(key) is not None]
-    return fmean(values) if values else None
+def _means(rows: list[dict[str, Any]]) -> dict[str, float]:
+    keys = (key for key, value in rows[0].items() if isinstance(value, float))
+    return {key: fmean(row[key] for row in rows if row.get(key) is not None) for key in keys}
 
 
 def _shown(row: dict[str, Any]) -> str:

@@ -17,7 +17,9 @@ from ..scoring.statistics import (
     paired_bootstrap,
     seed_interval,
 )
-from ..systems.registry import BACKBONE, Job, jobs_of, spec_of
+from ..systems.probe import PROBE
+from ..systems.registry import BACKBONE, SUBJECT, Job, jobs_of, spec_of
+from ..tasks.metrics import macro_f1
 
 # Columns of the user's own metrics start with these: a whole split's value, and an item's.
 OVERALL = "overall:"
@@ -37,6 +39,11 @@ class Condition(NamedTuple):
         return self.system if self.router == "none" else " ".join(map(str, self))
 
 
+class Grouping(NamedTuple):
+    column: str
+    values: dict[str, dict[str, str]]  # by split and item
+
+
 @dataclass(frozen=True)
 class Evidence:
     config: StudyConfig
@@ -48,6 +55,8 @@ class Evidence:
     training: dict[Job, dict[str, Any]]
     language: list[dict[str, Any]]
     latency: dict[str, Any] | None
+    labels: tuple[str, ...] = ()  # if the answers form a closed set
+    grouping: Grouping | None = None
 
     @property
     def is_exploratory(self) -> bool:
@@ -66,14 +75,27 @@ class Evidence:
     @cached_property
     def conditions(self) -> list[Condition]:
         """In the order of the jobs; systems that were scored into the run come last."""
-        order = [job.system for job in jobs_of(self.config)] + [c.system for c in self.groups]
+        order = [BACKBONE, PROBE, *(job.system for job in jobs_of(self.config))]
+        order += [condition.system for condition in self.groups]
         return sorted(self.groups, key=lambda condition: order.index(condition.system))
+
+    @cached_property
+    def defaults(self) -> list[Condition]:
+        """Each system at the last dial scored, which is the controller's where it has one."""
+        return list({c.system: c for c in self.conditions if not is_oracle(c.router)}.values())
+
+    @property
+    def after(self) -> Condition:
+        """The adapter, as it answers by default."""
+        return next(condition for condition in self.defaults if condition.system == SUBJECT)
 
     @cached_property
     def rows(self) -> list[dict[str, Any]]:
         """One row of results for each condition, seed and split."""
         return [
-            condition._asdict() | {"seed": int(seed), "split": split} | _summary(group)
+            condition._asdict()
+            | {"seed": int(seed), "split": split}
+            | _summary(group, bool(self.labels))
             for condition in self.conditions
             for (seed, split), group in self.groups[condition].groupby(["seed", "split"])
         ]
@@ -164,10 +186,13 @@ def by_item_and_seed(frame: pd.DataFrame, column: str) -> pd.DataFrame:
     return frame.pivot(index="id", columns="seed", values=column).astype(float)
 
 
-def _summary(group: pd.DataFrame) -> dict[str, Any]:
+def _summary(group: pd.DataFrame, has_labels: bool) -> dict[str, Any]:
     columns = group.reindex(columns=[field.name for field in fields(Prediction)]).astype(object)
     values = columns.where(columns.notna(), None).to_numpy().tolist()
-    summary = summarise([Prediction(*row) for row in values])
+    predictions = [Prediction(*row) for row in values]
+    summary = summarise(predictions)
+    if has_labels and (asked := [p for p in predictions if p.answer is not None]):
+        summary["macro_f1"] = macro_f1([p.prediction for p in asked], [p.answer for p in asked])
     measured = group.filter(regex=f"^{OVERALL}").max().dropna()
     metrics = {name.removeprefix(OVERALL): float(value) for name, value in measured.items()}
     return summary | ({"metrics": metrics} if metrics else {})

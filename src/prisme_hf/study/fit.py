@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from peft import PeftConfig, PeftModel
 from rich.console import Group
+from rich.text import Text
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config.study import StudyConfig
-from ..data.prompting import require_fit
+from ..data.columns import Columns
+from ..data.prompting import Prompting, require_fit
 from ..data.rows import TokenRows
 from ..errors import PrismeError
 from ..model import PrismeAdapterConfig
@@ -21,21 +23,30 @@ from ..model.settings import SHAPE_NAMES
 from ..ranks import claimed, on_first_rank
 from ..report.build import Report
 from ..schema import validated
-from ..scoring.loading import is_adapter, load_lm, load_model, load_tokenizer, resolve_name
+from ..scoring.loading import (
+    base_of,
+    is_adapter,
+    load_lm,
+    load_model,
+    load_tokenizer,
+    load_words,
+    resolve_name,
+)
 from ..scoring.statistics import Interval
 from ..storage import sha256_json
 from ..systems.registry import BACKBONE, SUBJECT, check_systems
 from ..tasks.metrics import Metric, Scorer
 from ..tasks.partition import HELD_OUT
 from ..tasks.sources import Source, source_name
-from ..tasks.user import UserTask
+from ..tasks.user import ONE_LINE, UserTask
 from ..terminal import say
 from ..training.states import DEFAULT_CAP_GB
 from . import fit_folder
 from .fit_base import BASE, Base, find_base
 from .fit_defaults import FEWEST_STEPS, steps_for, training_sections
 from .folder import FIT_STATES, Run, require_ours
-from .report import write_report
+from .probing import score_probe, scored_jobs
+from .report import grouping, write_report
 from .run import run_stages
 
 MAX_SEEDS = 100
@@ -53,11 +64,12 @@ class FitResult:
     _report: Report | None = field(default=None, repr=False, compare=False)
 
     def __rich__(self) -> Any:
-        return Group(*self._report.summary if self._report else ())
+        parts = self._report.summary if self._report else ()
+        return Group(*(Text(part) if isinstance(part, str) else part for part in parts))
 
 
 def fit(
-    model: str | os.PathLike[str] | PreTrainedModel | PeftModel,
+    model: str | os.PathLike[str] | PreTrainedModel | PeftModel | None,
     data: Source,
     out: str | os.PathLike[str],
     *,
@@ -83,6 +95,8 @@ def fit(
     all_turns: bool = False,
     init_from: str | os.PathLike[str] | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
+    encoding: str | None = None,
+    group_by: str | None = None,
     **settings: Any,
 ) -> FitResult:
     """Train an adapter into `out`, or go on where the same call stopped.
@@ -90,19 +104,28 @@ def fit(
     `model` is a name or a loaded model, perhaps with a LoRA; `tokenizer` replaces a loaded one's.
     `data` is a file, a folder, a Hub dataset, "suite" or a list of rows; `eval_data` is one too, or
     several by name. Each system in `compare` trains beside PRISME, at `seeds` seeds that count up
-    from `seed`. `init_from` is an adapter to train further. Other keywords set the editor.
+    from `seed`. `init_from` is an adapter to train further, which brings its backbone, its dtype
+    and its way of prompting. `group_by` names a column by which the report breaks scores down.
+    Other keywords set the editor.
     """
     out = Path(out)
-    base = find_base(model, tokenizer, out)
+    start = resolve_name(init_from) if init_from else None
+    editor = _inherited(start, settings) if start else settings
+    earlier = load_words(start)[1] if start else Prompting()
+    if model is None and start is None:
+        raise PrismeError("name a model with --model, or an adapter to go on with --init-from")
+    base = find_base(base_of(str(start)) if model is None else model, tokenizer, out)
     name = str(base.folder) if isinstance(base, Base) else source_name(base)
     if getattr(model, "dtype", None) == torch.bfloat16:
         dtype = dtype or "bfloat16"
-    start = resolve_name(init_from) if init_from else None
     if not 1 <= seeds <= MAX_SEEDS:
         raise PrismeError(f"seeds is how many to train, from 1 to {MAX_SEEDS}, not {seeds}")
     rivals = compare.replace(",", " ").split() if isinstance(compare, str) else compare or ()
     splits = _named_splits(eval_data)
-    editor = _inherited(start, settings) if start else settings
+    columns = earlier.columns(Columns(prompt_column, answer_column, prompt_template))
+    separator = on_first_rank(lambda: fit_folder.separator(out, earlier.separator or None))
+    if answer_pattern is None and earlier.answer_pattern != ONE_LINE:  # which the data decides
+        answer_pattern = earlier.answer_pattern
     editor = on_first_rank(lambda: fit_folder.editor_defaults(out, editor)) | editor
     chosen = {
         "name": "fit",
@@ -114,14 +137,17 @@ def fit(
             "max_examples": max_examples,
             "prompt_column": prompt_column,
             "answer_column": answer_column,
-            "prompt_template": prompt_template,
+            "prompt_template": columns.template,
             "all_turns": all_turns,
             "answer_pattern": answer_pattern,
             "max_new_tokens": max_new_tokens,
-            "chat": chat,
-            "separator": on_first_rank(lambda: fit_folder.separator(out)),
+            "chat": earlier.chat if start and chat is None else chat,
+            "separator": separator,
+            "encoding": encoding,
+            "earlier_columns": columns.trained,
+            "earlier_labels": earlier.labels,
         },
-        "backbone": {"pretrained": name, "seed": seed, "dtype": dtype},
+        "backbone": {"pretrained": name, "seed": seed, "dtype": dtype or earlier.dtype},
         "editor": editor,
         "init_from": start,
         "lora": {"learning_rate": lora_learning_rate},
@@ -140,6 +166,8 @@ def fit(
         out / "data" / "task", config.task, config.data, Scorer(metrics), (data, splits)
     )
     enough = steps_for(len(task.examples["training"]), batch_size)
+    if group_by:
+        grouping(task, group_by)  # to refuse an unknown column before any training
     if steps is None:
         config = configured(on_first_rank(lambda: fit_folder.begun(out)).get("steps", enough))
         task.use = config.data
@@ -153,7 +181,8 @@ def fit(
     with claimed(out):
         on_first_rank(lambda: fit_folder.prepare(run, request))
         run_stages(run)
-        return on_first_rank(lambda: _conclude(run))
+        score_probe(run)
+        return on_first_rank(lambda: _conclude(run, group_by))
 
 
 def _inherited(adapter: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -207,14 +236,14 @@ def _checked_rows(task: UserTask, config: StudyConfig) -> dict[str, TokenRows]:
     return rows
 
 
-def _conclude(run: Run) -> FitResult:
-    report = write_report(run)
+def _conclude(run: Run, group_by: str | None) -> FitResult:
+    report = write_report(run, group_by=group_by)
     fit_folder.export(run)
     results = report.results
     difference = results["lora_difference"]
     return FitResult(
         run.folder,
-        [row for row in results["rows"] if (row["system"], row["seed"]) in run.jobs],
+        [row for row in results["rows"] if (row["system"], row["seed"]) in scored_jobs(run)],
         results["seconds"],
         difference and Interval(**difference),
         results["comparisons"],

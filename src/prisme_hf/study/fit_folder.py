@@ -8,8 +8,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors.torch import load_file
+
 from ..config.loading import CONFIG, load_config
 from ..config.study import StudyConfig
+from ..data import prompting
 from ..errors import PrismeError
 from ..migrate import FORMAT_1_EDITOR, FORMAT_1_RECIPE, LATER_EDITOR
 from ..model.settings import FORMAT
@@ -17,13 +21,17 @@ from ..scoring.loading import identify
 from ..storage import move_into, read_json, write_json, write_text
 from ..systems.registry import BACKBONE, SUBJECT, SYSTEMS, Job
 from ..tasks.user import UserTask
+from ..terminal import say
 from .data import build_data
 from .fit_base import BASE
 from .folder import Run, require_ours
+from .probing import scored_jobs
 
 REQUEST = "fit.json"
 _TRAINING_BUDGETS = [1, 1, 2, 2, 4, 8]  # the small ones are the cheapest, and the most used
 _FORMAT_1_LORA_EPOCHS = 3
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def request(config: StudyConfig, data_digest: str) -> dict[str, Any]:
@@ -45,9 +53,9 @@ def begun(out: Path) -> dict[str, Any]:
     return read_json(out / REQUEST)["training"] if (out / REQUEST).is_file() else {}
 
 
-def separator(out: Path) -> str | None:
+def separator(out: Path, if_new: str | None) -> str | None:
     """The setting with which the fit in `out` began. Before there were separators, it was none."""
-    return read_json(out / REQUEST).get("separator", "") if (out / REQUEST).is_file() else None
+    return read_json(out / REQUEST).get("separator", "") if (out / REQUEST).is_file() else if_new
 
 
 def editor_defaults(out: Path, settings: dict[str, Any]) -> dict[str, Any]:
@@ -109,12 +117,35 @@ def prepare(run: Run, asked: dict[str, Any]) -> None:
 def export(run: Run) -> None:
     """Copy the first seed's adapter to the top, and gather all predictions in one file."""
     seed = run.config.seeds[0]
-    for system, folder in ((SUBJECT, run.folder), ("lora", run.folder / "lora")):
-        if system in run.config.systems:
-            with move_into(folder, last="adapter_config.json") as scratch:
-                shutil.copytree(run.model(Job(system, seed)), scratch)
-    paths = [run.predictions(split, job) for split in run.task.split_names() for job in run.jobs]
+    adapter = run.model(Job(SUBJECT, seed))
+    if not all((run.folder / name).exists() for name in (_ADAPTER_WEIGHTS, _ADAPTER_CONFIG)):
+        _copy(adapter, run.folder)
+    elif _has_same_weights(adapter, run.folder):
+        _copy(
+            adapter, run.folder, but=(_ADAPTER_WEIGHTS, _ADAPTER_CONFIG)
+        )  # a user may edit its dial
+    else:
+        say(
+            f"the adapter in {run.folder} has been calibrated since its fit, and stays "
+            f"as it is; these scores are those of {adapter}"
+        )
+        write_text(run.folder / prompting.FILE, (adapter / prompting.FILE).read_text())
+    if "lora" in run.config.systems:
+        _copy(run.model(Job("lora", seed)), run.folder / "lora")
+    paths = [
+        run.predictions(split, job) for split in run.task.split_names() for job in scored_jobs(run)
+    ]
     write_text(run.folder / "predictions.jsonl", "".join(path.read_text() for path in paths))
+
+
+def _has_same_weights(adapter: Path, other: Path) -> bool:
+    ours, theirs = (load_file(folder / _ADAPTER_WEIGHTS) for folder in (adapter, other))
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[k], theirs[k]) for k in ours)
+
+
+def _copy(adapter: Path, folder: Path, but: tuple[str, ...] = ()) -> None:
+    with move_into(folder, last=_ADAPTER_CONFIG) as scratch:
+        shutil.copytree(adapter, scratch, ignore=shutil.ignore_patterns(".*", *but))
 
 
 def _discard_lora(run: Run) -> None:

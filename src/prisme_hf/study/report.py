@@ -1,17 +1,27 @@
 """`prisme report`: gather what a run has stored, and write its results."""
 
+from collections.abc import Sequence
+
+from ..data import prompting
+from ..data.examples import Example
+from ..data.records import Record, column_key, text_of
+from ..errors import PrismeError, unknown
 from ..protocol.seal import Protocol
 from ..report.build import Report, build_report
-from ..report.evidence import Evidence
+from ..report.evidence import Evidence, Grouping
 from ..scoring.oracles import is_oracle
 from ..storage import read_json, write_json, write_text
+from ..systems.registry import SUBJECT, Job
+from ..tasks.task import Task
 from .folder import SCORES, Run
 from .lock import protocol_of
 from .predictions import read_predictions
 
+MAX_GROUPS = 200
 
-def write_report(run: Run, protocol: Protocol | None = None) -> Report:
-    report = build_report(_evidence(run), protocol_of(run, protocol or Protocol()))
+
+def write_report(run: Run, protocol: Protocol | None = None, group_by: str | None = None) -> Report:
+    report = build_report(_evidence(run, group_by), protocol_of(run, protocol or Protocol()))
     for name, text in report.files.items():
         write_text(run.folder / name, text)
     write_json(run.folder / "results.json", report.results)
@@ -23,12 +33,33 @@ def write_report(run: Run, protocol: Protocol | None = None) -> Report:
     return report
 
 
-def _evidence(run: Run) -> Evidence:
+def grouping(task: Task, column: str) -> Grouping:
+    """Each scored row's value in one of the user's columns, read from the data itself."""
+    if task.is_preregistered:
+        raise PrismeError("the suite's report is already broken down, by family and by depth")
+    splits = {split: task.split(split) for split in task.split_names()}
+    key = column_key(column)
+    names = dict.fromkeys(name for split in splits.values() for e in split for name in e.row)
+    if key not in names:
+        raise unknown("column to group by", column, names)
+    return Grouping(column, {split: _groups(examples, key) for split, examples in splits.items()})
+
+
+def _groups(examples: Sequence[Example], key: str) -> dict[str, str]:
+    cells = {e.id: Record(e.where, {key: e.row.get(key)}) for e in examples}
+    groups = {id_: text_of(cell, key, True).strip() or "(empty)" for id_, cell in cells.items()}
+    if (count := len(set(groups.values()))) > MAX_GROUPS:
+        raise PrismeError(f"{key!r} has {count:,} values, and the limit is {MAX_GROUPS} groups")
+    return groups
+
+
+def _evidence(run: Run, group_by: str | None) -> Evidence:
     frame = read_predictions(run)
     present = list(frame["split"].unique())
     splits = run.task.reported_splits(present)
     part = "test" if run.task.is_preregistered and splits[0].startswith("test") else "val"
     language = [run.language(part, job) for job in run.jobs]
+    asked = run.model(Job(SUBJECT, run.config.seeds[0])) / prompting.FILE
     return Evidence(
         config=run.config,
         is_preregistered=run.task.is_preregistered,
@@ -39,4 +70,6 @@ def _evidence(run: Run) -> Evidence:
         training={job: record for job in run.jobs if (record := run.training(job))},
         language=[row for path in language if path.exists() for row in read_json(path)["rows"]],
         latency=read_json(run.latency) if run.latency.exists() else None,
+        labels=prompting.Prompting.load(asked).labels if asked.exists() else (),
+        grouping=grouping(run.task, group_by) if group_by else None,
     )

@@ -36,6 +36,19 @@ def closed_set(examples: Sequence[Example], column: str | None = None) -> tuple[
     return tuple(as_trained[label] for label in sorted(as_trained))
 
 
+def extended(
+    earlier: tuple[str, ...], examples: Sequence[Example], column: str | None
+) -> tuple[str, ...]:
+    """The closed set of a model that knew the `earlier` labels, once it has learned `examples`."""
+    labels = {label.strip(): label for label in earlier}
+    new = [example for example in examples if example.answer.strip() not in labels]
+    closed = closed_set(examples, column)
+    if not examples or (new and not closed):
+        return ()
+    labels |= {label.strip(): label for label in closed}
+    return tuple(labels[name] for name in sorted(labels))
+
+
 def _are_quantities(answers: Collection[str], column: str | None) -> bool:
     """A sum or a count repeats too, but the next row's may be larger than any before."""
     are_classes = column in _CLASS_COLUMNS or set(answers) == {"0", "1"}

@@ -17,13 +17,14 @@ from ..errors import PrismeError, unknown
 from ..protocol.seal import Protocol
 from ..schema import Count, Section
 from ..storage import read_json, sha256_json, write_json
-from .labels import closed_set
+from .labels import extended
 from .metrics import Scorer
 from .partition import HELD_OUT, partition
 from .sources import Source, read_examples, read_source
 from .task import VALIDATION_ITEMS, DataUse, Part, Task
 
 MANIFEST = "manifest.json"
+ONE_LINE = "first-line"  # the answer pattern, where no answer has a second
 # Some chat templates print the date. With today's, a run's tokens would change overnight.
 _TRAINING_DATE = "2026-01-15"
 _LEARNED_FROM = ("training", "controller", "calibration")
@@ -55,6 +56,9 @@ class TaskSpec(Section):
         None  # after a plain prompt; by default one, unless prompts end in a cue
     )
     encoding: str | None = None
+    # Of an adapter that is trained further: its columns, and the answers that it already knows.
+    earlier_columns: Layout | None = None
+    earlier_labels: tuple[str, ...] = ()
 
     @field_validator("data")
     @classmethod
@@ -100,7 +104,7 @@ class UserTask(Task):
         spec = self.spec
         data, eval_data = self.sources or (spec.data, spec.eval_data)
         named = (spec.prompt_column, spec.answer_column, spec.prompt_template)
-        columns = Columns(*named, encoding=spec.encoding)
+        columns = Columns(*named, encoding=spec.encoding, trained=spec.earlier_columns)
         splits = {name: read_examples(source, columns) for name, source in eval_data.items()}
         records = read_source(data, columns)
         parts = partition(columns.to_examples(records)[: spec.max_examples], splits)
@@ -169,11 +173,11 @@ class UserTask(Task):
             prompt_template=self.spec.prompt_template,
             prompt_column=None if self.spec.prompt_template else layout.prompt,
             answer_column=layout.answer,
-            labels=closed_set(trained, layout.answer),
+            labels=extended(self.spec.earlier_labels, trained, layout.answer),
             script=not prompting.chat and all(isinstance(e.prompt, list) for e in everything),
             max_new_tokens=self.spec.max_new_tokens or longest + max(2, longest // 4),
             # The frozen model was never taught to stop, and is not marked down for going on.
-            answer_pattern=self.spec.answer_pattern or ("first-line" if one_line else None),
+            answer_pattern=self.spec.answer_pattern or (ONE_LINE if one_line else None),
         )
         if self.spec.answer_pattern:
             self._require_final_answers(prompting)

@@ -1,0 +1,84 @@
+"""Where an adapter goes wrong on a user's task: by group, by label, and answer by answer."""
+
+from collections import Counter
+
+import pandas as pd
+
+from .evidence import Evidence
+from .sections import mean_actions, score
+from .table import Table, number
+
+_CONFUSIONS = 10
+_WRONG_ANSWERS = 20
+_PROMPT_CHARACTERS = 400
+
+
+def group_table(evidence: Evidence, split: str) -> Table:
+    """Scores and actions for each value of the user's column."""
+    assert evidence.grouping
+    column, by_split = evidence.grouping
+    groups = by_split[split]
+    frames = [evidence.select(condition, [split]) for condition in evidence.defaults]
+    ours = evidence.select(evidence.after, [split])
+    is_text = ours["answer"].isna().all()
+
+    def within(frame: pd.DataFrame, group: str) -> pd.DataFrame:
+        return frame[frame["id"].map(groups) == group]
+
+    def scored(frame: pd.DataFrame) -> str:
+        return number(frame["loss"].mean(), 3) if is_text else score(frame.dropna(subset="answer"))
+
+    rows = [
+        [
+            group,
+            f"{count:,}",
+            *(scored(within(frame, group)) for frame in frames),
+            number(None if is_text else mean_actions(within(ours, group))),
+        ]
+        for group, count in sorted(Counter(groups.values()).items(), key=_numbers_in_order)
+    ]
+    columns = [column, "rows", *(condition.system for condition in evidence.defaults), "actions"]
+    return Table(f"{'Loss' if is_text else 'Exact match (%)'} on {split}, by group", columns, rows)
+
+
+def confusions(evidence: Evidence) -> list[tuple[str, str, int]]:
+    """(the right label, the one given, how many rows), the commonest first."""
+    wrong = _wrong(evidence)
+    pairs = Counter(zip(wrong["answer"], wrong["prediction"].fillna(""), strict=True))
+    return [(*pair, count) for pair, count in pairs.most_common(_CONFUSIONS) if evidence.labels]
+
+
+def confusion_table(evidence: Evidence) -> Table:
+    rows = [[right, given, str(count)] for right, given, count in confusions(evidence)]
+    title = f"Commonest confusions on {evidence.splits[0]}"
+    return Table(title, ["right label", "given", "rows"], rows, text_columns=2)
+
+
+def wrong_answers_table(evidence: Evidence) -> Table:
+    wrong = _wrong(evidence)
+    rows = [
+        [_shortened(item.prompt), item.answer, item.text]
+        for item in wrong.head(_WRONG_ANSWERS).itertuples()
+    ]
+    note = f"{len(rows)} of the first seed's {len(wrong):,} on {evidence.splits[0]}."
+    return Table("Wrong answers", ["prompt", "right answer", "given"], rows, note, text_columns=3)
+
+
+def _wrong(evidence: Evidence) -> pd.DataFrame:
+    """Of the first seed, whose adapter is the one that a fit gives."""
+    frame = evidence.select(evidence.after, evidence.splits[:1]).dropna(subset="answer")
+    return frame[(frame["seed"] == frame["seed"].min()) & ~frame["correct"].astype(bool)]
+
+
+def _shortened(prompt: str | list[dict[str, str]]) -> str:
+    if not isinstance(prompt, str):
+        prompt = "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
+    return prompt if len(prompt) <= _PROMPT_CHARACTERS else f"...{prompt[-_PROMPT_CHARACTERS:]}"
+
+
+def _numbers_in_order(entry: tuple[str, int]) -> tuple[float, str]:
+    """So that 2 comes before 10, and both before any word."""
+    try:
+        return float(entry[0]), entry[0]
+    except ValueError:
+        return float("inf"), entry[0]

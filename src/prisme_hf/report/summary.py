@@ -1,0 +1,134 @@
+"""The plain lines with which the report of a user's task begins."""
+
+from statistics import fmean
+from typing import Any
+
+from ..systems.registry import BACKBONE, SUBJECT, spec_of
+from .breakdowns import confusions
+from .comparisons import interval_of, leading, over_seeds
+from .evidence import Condition, Evidence
+from .scores import Row
+from .sections import seconds
+from .table import number, percent
+
+_NOTABLE_CUT_SHORT = 0.05
+
+
+def summary(evidence: Evidence, comparisons: list[dict[str, Any]]) -> list[str]:
+    """`comparisons` are those of the adapter as it answers by default."""
+    return [
+        *(line for split in evidence.splits for line in _before_and_after(evidence, split)),
+        *_confusion(evidence),
+        *_thinking(evidence),
+        *_rivals(evidence, comparisons),
+        *_other_text(evidence),
+        *_cost(evidence),
+    ]
+
+
+def _before_and_after(evidence: Evidence, split: str) -> list[str]:
+    before = over_seeds(evidence, Condition(BACKBONE, "none", 0), split)
+    after = over_seeds(evidence, evidence.after, split)
+    if not (before and after):
+        return []
+    name = "Loss" if after["exact_match"] is None else "Exact match"
+    first = f"{name} on {split} ({after['items']:,} rows): {_score(before)} before, {_score(after)}"
+    if after["exact_match"] is None:
+        return [f"{first} after."]
+    low, high = (percent(after[f"exact_match_{side}"]) for side in ("low", "high"))
+    lines = [f"{first} after (95 % interval: {low} to {high})."]
+    if evidence.labels:
+        old, new = (percent(row["macro_f1"]) for row in (before, after))
+        lines.append(f"Macro-F1: {old} % before, {new} % after.")
+    for metric, value in after.get("metrics", {}).items():
+        old = number(before.get("metrics", {}).get(metric), 3)
+        lines.append(f"{metric}: {old} before, {number(value, 3)} after.")
+    if after["cut_short"] > _NOTABLE_CUT_SHORT:
+        share = percent(after["cut_short"])
+        lines.append(f"{share} % of answers were cut short; --max-new-tokens allows longer ones.")
+    return lines
+
+
+def _confusion(evidence: Evidence) -> list[str]:
+    return [
+        f"Commonest confusion: {given!r} for {right!r}, in {count} row{'s' * (count > 1)}."
+        for right, given, count in confusions(evidence)[:1]
+    ]
+
+
+def _thinking(evidence: Evidence) -> list[str]:
+    split = evidence.splits[0]
+    schedule = evidence.config.evaluation.schedules[0]
+    fixed = [c for c in evidence.attainable(SUBJECT) if c.router == schedule and c.budget]
+    rows = [row for c in sorted(fixed) if (row := over_seeds(evidence, c, split))]
+    default = over_seeds(evidence, evidence.after, split)
+    if len(rows) < 2 or not default:
+        return []
+    least, *_, most = rows
+    line = (
+        f"Thinking: {_score(least)} with {least['budget']} action{'s' * (least['budget'] > 1)} "
+        f"before each token, and {_score(most)} with {most['budget']}."
+    )
+    if default["mean_actions"] is None:
+        return [line]
+    chosen = (record["stages"]["D"]["chosen"]["value"] for record in evidence.records(SUBJECT))
+    is_fixed = all(each["settings"].get("value_actions") for each in chosen)
+    reason = ": a fixed budget, since choosing for each token did no better" * is_fixed
+    return [f"{line} By default it takes {number(default['mean_actions'], 1)}{reason}."]
+
+
+def _rivals(evidence: Evidence, comparisons: list[dict[str, Any]]) -> list[str]:
+    """Unwelcome ones first. That the model was worse before has been said."""
+    lines = []
+    default_of = {condition.system: condition for condition in evidence.defaults}
+    for system, row in leading(comparisons).items():
+        is_loss = row["metric"] == "loss"
+        bounds = [bound * (-1 if is_loss else 1) for bound in (row["low"] or 0, row["high"] or 0)]
+        rank = 0 if max(bounds) < 0 else 2 if min(bounds) > 0 else 1
+        outcome = ("beats", "cannot be told from", "trails")[rank]
+        interval = interval_of(row)
+        gap = f"{interval.format(digits=3)} nats" if is_loss else f"{interval.format(100)} points"
+        theirs = over_seeds(evidence, default_of[system], row["split"])
+        if theirs and (system, outcome) != (BACKBONE, "trails"):
+            name = spec_of(system).title or system
+            figures = f"it has {_score(theirs)} on {row['split']}, and PRISME minus it is {gap}"
+            lines.append((rank, f"{name} {outcome} PRISME: {figures}."))
+    return [line for _, line in sorted(lines)]
+
+
+def _other_text(evidence: Evidence) -> list[str]:
+    losses = {
+        condition.system: fmean(own)
+        for condition in evidence.defaults
+        if (own := [r["cross_entropy"] for r in evidence.language if Condition.of(r) == condition])
+    }
+    if not {BACKBONE, SUBJECT} <= losses.keys():
+        return []
+    before = losses.pop(BACKBONE)
+    changes = {system: f"{100 * (loss / before - 1):+z.2f} %" for system, loss in losses.items()}
+    text = "the held-out corpus" if evidence.config.corpus else "text that the backbone wrote"
+    return [f"Other text: the loss on {text} changed by {_ours_first(changes)}."]
+
+
+def _cost(evidence: Evidence) -> list[str]:
+    times = {
+        system: f"{fmean(map(seconds, records)):,.0f} s"
+        for system in evidence.config.systems
+        if (records := evidence.records(system)) and records[0]["stages"]
+    }
+    return [
+        f"Cost: training took {_ours_first(times)}, and up to {record['peak_memory_mb']:,.0f} MB. "
+        f"The adapter has {record['added_parameters']:,} parameters."
+        for record in evidence.records(SUBJECT)[:1]
+    ]
+
+
+def _ours_first(figures: dict[str, str]) -> str:
+    others = "; ".join(f"{name}: {figures[name]}" for name in figures if name != SUBJECT)
+    return f"{figures[SUBJECT]} ({others})" if others else figures[SUBJECT]
+
+
+def _score(row: Row) -> str:
+    """Plain text has only a loss."""
+    is_text = row["exact_match"] is None
+    return f"{number(row['loss'], 3)} nats" if is_text else f"{percent(row['exact_match'])} %"

@@ -1,0 +1,69 @@
+"""Scoring the linear probe into a run, wherever the answers form a closed set."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..data.examples import Example
+from ..ranks import on_first_rank
+from ..scoring.loading import load_lm
+from ..scoring.prediction import Prediction
+from ..scoring.system import NO_DIAL
+from ..systems.probe import PROBE, fit_probe, mean_states
+from ..systems.registry import Job
+from ..training.states import StateStore
+from .folder import Run
+from .predictions import store_metrics, store_predictions
+
+_JOB = Job(PROBE, 0)  # nothing in it is random
+
+
+def score_probe(run: Run) -> None:
+    """Whatever is already scored is passed over."""
+    if not run.inputs.prompting.labels:
+        return
+    splits = run.task.split_names()
+    if not on_first_rank(lambda: all(run.predictions(split, _JOB).exists() for split in splits)):
+        _fit_and_answer(run, splits)
+    for split in splits:
+        on_first_rank(partial(store_metrics, run, _JOB, split))
+
+
+def scored_jobs(run: Run) -> list[Job]:
+    """The run's own jobs, and the probe if it has one."""
+    return [*run.jobs, _JOB] if run.inputs.prompting.labels else run.jobs
+
+
+def _fit_and_answer(run: Run, splits: Sequence[str]) -> None:
+    inputs = run.inputs
+    lm = load_lm(run.backbone, run.config.backbone.dtype)
+    labels = [label.strip() for label in inputs.prompting.labels]
+    number_of = {label: number for number, label in enumerate(labels)}
+
+    def features(examples: list[Example]) -> Tensor:
+        taps = run.config.editor["taps"]
+        rows = inputs.encode(examples)
+        return mean_states(StateStore(lm, rows, run.states, run.config.states_cap_gb, taps))
+
+    def labelled(examples: list[Example]) -> tuple[Tensor, Tensor]:
+        """A validation row may have an answer that no training row has."""
+        numbers = torch.tensor([number_of.get(e.answer.strip(), -1) for e in examples])
+        is_known = numbers >= 0
+        return features(examples)[is_known], numbers[is_known].to(lm.device)
+
+    validation = labelled(inputs.examples["validation"])
+    probe = fit_probe(*labelled(inputs.examples["training"]), validation, len(labels))
+    for split in splits:
+        examples = run.task.split(split)
+        answers = [labels[number] for number in probe(features(examples)).argmax(-1).tolist()]
+        predictions = [
+            Prediction(
+                example.id, answer, answer, inputs.prompting.reference(example, answer), None
+            )
+            for example, answer in zip(examples, answers, strict=True)
+        ]
+        on_first_rank(
+            partial(store_predictions, run, _JOB, split, examples, {NO_DIAL: predictions})
+        )

@@ -40,7 +40,12 @@ FORMAT_1_RECIPE = {
     "sampled_tokens": 0,
 }
 FORMAT_1_SUITE = {"test_templates": [3, 4]}
-FORMAT_1_TASK = {"separator": "", "encoding": None, "earlier_columns": None, "earlier_labels": []}
+FORMAT_1_TASK: dict[str, Any] = {
+    "separator": "",
+    "encoding": None,
+    "earlier_columns": None,
+    "earlier_labels": [],
+}
 FORMAT_1_STUDY = {
     "task": None,
     "suite": FORMAT_1_SUITE,

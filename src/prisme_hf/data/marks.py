@@ -7,7 +7,7 @@ from .records import Record
 
 # As OpenAI, Axolotl, SWIFT, TRL's unpaired preferences and LLaMA-Factory write them.
 TURN_MARKS = ("weight", "train", "training", "loss")
-_ROW_MARKS = ("weight", "train", "label", "kto tag")
+_ROW_MARKS = ("weight", "train", "kto tag")
 _NO = ("false", "0", "0.0")
 _YES = ("true", "1", "1.0")
 
@@ -17,9 +17,9 @@ def is_marked_bad(fields: Mapping[str, Any], marks: Sequence[str] = TURN_MARKS) 
 
 
 def row_marks(records: Sequence[Record]) -> list[str]:
-    """The columns that may be such marks: those that only ever say yes or no."""
-    words = {*_NO, *_YES, "none", ""}
-    return [key for key in _ROW_MARKS if all(_word(r.fields.get(key)) in words for r in records)]
+    """The columns that may be such marks. A `label` is one only if it never says but yes or no."""
+    labels = {_word(record.fields.get("label")) for record in records}
+    return [*_ROW_MARKS, "label"] if labels <= {*_NO, *_YES, "none", ""} else list(_ROW_MARKS)
 
 
 def _word(value: object) -> str:

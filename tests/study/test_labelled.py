@@ -60,6 +60,12 @@ def test_the_probe_is_a_rival_and_every_row_has_a_macro_f1(fitted):
         assert row["macro_f1"] == pytest.approx(macro_f1(*pairs))
 
 
+def test_eval_needs_no_flag_again_and_gives_a_macro_f1(fitted, prisme):
+    (_, data), result = fitted
+    said = prisme("eval", result.folder, "--eval-data", data, "--items", 6, "--budget", 1).out
+    assert "Scores on eval_data (6 items)" in said and "macro-F1" in said
+
+
 def test_the_probe_holds_back_where_the_labels_are_noise():
     torch.manual_seed(0)
     features = torch.randn(400, 30)

@@ -1,43 +1,9 @@
-"""The tables that `eval` and `bench` print."""
+"""The table that `bench` prints."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from ..report.table import Table, number, percent
-
-
-def scores_table(rows: Sequence[Mapping[str, Any]]) -> Table:
-    """Rows of results, one line each."""
-    by_split = len({row["split"] for row in rows}) > 1
-    metrics = list(rows[0].get("metrics", ()))
-    cells = [
-        [
-            *[row["split"]] * by_split,
-            row["system"],
-            *(("-", "-") if row["router"] == "none" else (row["router"], str(row["budget"]))),
-            percent(row["exact_match"]),
-            percent(row.get("token_f1")),
-            number(row["loss"], 3),
-            *(number(row["metrics"][name], 3) for name in metrics),
-            number(row.get("mean_actions")),
-            percent(row.get("cut_short")),
-        ]
-        for row in rows
-    ]
-    columns = [
-        *["split"] * by_split,
-        "system",
-        "router",
-        "budget",
-        "exact match %",
-        "token F1 %",
-        "answer loss",
-        *metrics,
-        "actions",
-        "cut short %",
-    ]
-    title = "Scores" if by_split else rows[0]["split"]
-    return Table(f"{title} ({rows[0]['items']:,} items)", columns, cells, "", 2 + by_split)
+from ..report.table import Table, number
 
 
 def bench_table(measured: Mapping[str, Any]) -> Table:

@@ -185,10 +185,10 @@ def eval(
 ) -> None:
     """Score a model at several budgets."""
     from ..data.columns import Columns
+    from ..report.scores import scores_table
     from ..systems.registry import load_plugins
     from ..tasks.metrics import Scorer
     from ..tools.evaluate import Evaluation
-    from .listings import scores_table
 
     load_plugins(plugin or ())
     rows = Evaluation(

@@ -17,7 +17,7 @@ def is_marked_bad(fields: Mapping[str, Any], marks: Sequence[str] = TURN_MARKS) 
 
 
 def row_marks(records: Sequence[Record]) -> list[str]:
-    """The columns that may be such marks. A `label` is one only if it never says but yes or no."""
+    """The columns that may be such marks. A `label` is one only if it always says yes or no."""
     labels = {_word(record.fields.get("label")) for record in records}
     return [*_ROW_MARKS, "label"] if labels <= {*_NO, *_YES, "none", ""} else list(_ROW_MARKS)
 

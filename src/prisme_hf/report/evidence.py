@@ -19,7 +19,6 @@ from ..scoring.statistics import (
 )
 from ..systems.probe import PROBE
 from ..systems.registry import BACKBONE, SUBJECT, Job, jobs_of, spec_of
-from ..tasks.metrics import macro_f1
 
 # Columns of the user's own metrics start with these: a whole split's value, and an item's.
 OVERALL = "overall:"
@@ -189,10 +188,7 @@ def by_item_and_seed(frame: pd.DataFrame, column: str) -> pd.DataFrame:
 def _summary(group: pd.DataFrame, has_labels: bool) -> dict[str, Any]:
     columns = group.reindex(columns=[field.name for field in fields(Prediction)]).astype(object)
     values = columns.where(columns.notna(), None).to_numpy().tolist()
-    predictions = [Prediction(*row) for row in values]
-    summary = summarise(predictions)
-    if has_labels and (asked := [p for p in predictions if p.answer is not None]):
-        summary["macro_f1"] = macro_f1([p.prediction for p in asked], [p.answer for p in asked])
+    summary = summarise([Prediction(*row) for row in values], has_labels)
     measured = group.filter(regex=f"^{OVERALL}").max().dropna()
     metrics = {name.removeprefix(OVERALL): float(value) for name, value in measured.items()}
     return summary | ({"metrics": metrics} if metrics else {})

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from ..tasks.metrics import is_match, token_f1
+from ..tasks.metrics import is_match, macro_f1, token_f1
 from .statistics import share_interval
 from .system import Dial
 
@@ -32,7 +32,7 @@ class Prediction:
 Predictions = Mapping[Dial, Sequence[Prediction]]
 
 
-def summarise(predictions: Sequence[Prediction]) -> dict[str, Any]:
+def summarise(predictions: Sequence[Prediction], has_labels: bool = False) -> dict[str, Any]:
     """Actions are per generated token. A figure that the predictions cannot give is None."""
     losses = [p.loss for p in predictions if p.loss is not None]
     summary = {"items": len(predictions), "loss": fmean(losses) if losses else None}
@@ -43,6 +43,8 @@ def summarise(predictions: Sequence[Prediction]) -> dict[str, Any]:
     tokens = sum(p.tokens for p in asked)
     actions = sum(p.actions for p in asked)
     stops = [p.stop_actions for p in asked if p.stop_actions is not None]
+    if has_labels:
+        summary["macro_f1"] = macro_f1([p.prediction for p in asked], [p.answer for p in asked])
     return summary | {
         "exact_match": correct / len(asked),
         "exact_match_low": low,

@@ -17,6 +17,7 @@ from ..training.states import StateStore
 from .folder import Run
 from .predictions import store_metrics, store_predictions
 
+MAX_ROWS = 20_000  # of training, whose mean states are all held in memory
 _JOB = Job(PROBE, 0)  # nothing in it is random
 
 
@@ -54,16 +55,19 @@ def _fit_and_answer(run: Run, splits: Sequence[str]) -> None:
         return features(examples)[is_known], numbers[is_known].to(lm.device)
 
     validation = labelled(inputs.examples["validation"])
-    probe = fit_probe(*labelled(inputs.examples["training"]), validation, len(labels))
+    probe = fit_probe(*labelled(inputs.examples["training"][:MAX_ROWS]), validation, len(labels))
     for split in splits:
         examples = run.task.split(split)
-        answers = [labels[number] for number in probe(features(examples)).argmax(-1).tolist()]
-        predictions = [
-            Prediction(
-                example.id, answer, answer, inputs.prompting.reference(example, answer), None
+        chances, numbers = probe(features(examples)).softmax(-1).max(-1)
+        predictions = []
+        for example, number, chance in zip(
+            examples, numbers.tolist(), chances.tolist(), strict=True
+        ):
+            label = labels[number]
+            right = inputs.prompting.reference(example, label)
+            predictions.append(
+                Prediction(example.id, label, label, right, None, probability=chance)
             )
-            for example, answer in zip(examples, answers, strict=True)
-        ]
         on_first_rank(
             partial(store_predictions, run, _JOB, split, examples, {NO_DIAL: predictions})
         )

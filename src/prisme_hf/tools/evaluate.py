@@ -67,10 +67,11 @@ class Evaluation:
 
     def _summary(self, predictions: Sequence[Prediction]) -> dict[str, Any]:
         pairs = [(p.prediction or "", p.answer) for p in predictions if p.answer is not None]
+        summary = summarise(predictions, not self._is_file and bool(self._system.prompting.labels))
         if not (pairs and self.scorer.metrics):
-            return summarise(predictions)
+            return summary
         texts, references = map(list, zip(*pairs, strict=True))
-        return summarise(predictions) | {"metrics": self.scorer(texts, references).overall}
+        return summary | {"metrics": self.scorer(texts, references).overall}
 
     def _check(self) -> None:
         for budget in self.budgets:

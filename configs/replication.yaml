@@ -31,7 +31,7 @@ data:
   calibration_items: 1200
   writes_text: true
   prompts_space_before_digits: true
-editor: {training_budgets: [1, 2, 4, 8]}
+editor: {prisme_format: 2, training_budgets: [1, 2, 4, 8]}
 adapter_training:
   steps: 7000
   batch_size: 32

@@ -22,6 +22,7 @@ from prisme_hf.tasks.suite.splits import SuiteSpec
 ROOT = Path(__file__).parents[1]
 ROUTERS = ("random", "uniform", "fixed", "entropy", "norm", "value")
 EDITOR = {"width": 16, "heads": 2, "head_size": 8, "controller_size": 16, "code_size": 16}
+EDITOR |= {"mark_size": 8}
 # Other streams than suite v1's, so that no test ever sees one of its test items.
 SMALL_SUITE = SuiteSpec(
     train_items=600, calibration_items=20, regime_items=20,
@@ -55,8 +56,10 @@ def randomised(lm, form="model", **settings):
     """No weight is left at zero, and every router stops some tokens and not others."""
     model = PrismeForCausalLM.from_backbone(lm, **EDITOR | settings)
     for tensor in model.editor.state_dict().values():
-        tensor.add_(0.15 * torch.randn_like(tensor))
-    model.editor.write.weight.mul_(3)  # enough to change which token wins
+        if tensor.is_floating_point():
+            tensor.add_(0.15 * torch.randn_like(tensor))
+    model.editor.relevance.weight.mul_(0.1)  # the gate is often only ajar, but never shut
+    model.editor.relevance.bias.zero_()
     ids = some_ids(4, 12)
     for router, name in (
         ("entropy", "entropy_threshold"),

@@ -7,9 +7,9 @@ import shutil
 import pytest
 import torch
 import yaml
-from peft import PeftModel
+from peft import PeftModel, get_peft_model
 from safetensors.torch import load_file
-from support import ROOT, assert_close, flags_of, read_jsonl
+from support import ROOT, assert_close, flags_of, read_jsonl, tiny_lm
 from transformers import AutoModelForCausalLM
 
 import prisme_hf
@@ -17,10 +17,12 @@ from prisme_hf.config.loading import load_config
 from prisme_hf.config.study import StudyConfig
 from prisme_hf.data.corpus import open_part
 from prisme_hf.migrate import migrate
+from prisme_hf.model.versions import CACHE
 from prisme_hf.protocol.seal import Protocol
 from prisme_hf.scoring.loading import load_system
 
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
+FORMAT_2 = ROOT / "tests/fixtures/format-2"
 PUBLIC = json.loads((ROOT / "tests/fixtures/public.json").read_text())
 EXPECTED = json.loads((FORMAT_1 / "expected-more.json").read_text())
 
@@ -93,16 +95,15 @@ def test_format_1_controls_give_the_logits_that_they_gave(kind, tmp_path):
     assert_gives(folder, EXPECTED[kind])
 
 
-def test_a_format_1_run_goes_on_from_half_way_and_through_its_protocol(prisme, tmp_path):
+def test_an_unfinished_format_1_run_opens_and_says_how_to_go_on(prisme, tmp_path):
     run = shutil.copytree(FORMAT_1 / "stopped", tmp_path / "run")
     protocol = shutil.copytree(FORMAT_1 / "protocol", tmp_path / "protocol")
-    assert "resuming after step 6" in prisme("run", run).err
-    assert_gives(run / "seed-1/prisme", EXPECTED["finished"])
-    rows = json.loads((run / "results.json").read_text())["rows"]
-    for old, new in zip(EXPECTED["finished_rows"], rows, strict=True):
-        assert_keeps(old, new, tolerance=0.02)  # training at this rate magnifies rounding
+    checkpoint = run / "work/prisme.seed-1/B/checkpoint.safetensors"
+    before = checkpoint.read_bytes()
+    prisme("run", run, refused="commit aa48244")
+    assert checkpoint.read_bytes() == before
 
-    prisme("run", run, "--test", "--system", "prisme", "--protocol", protocol)
+    prisme("run", run, "--test", "--system", "frozen", "--protocol", protocol)
     results = json.loads((run / "results.json").read_text())
     assert not results["exploratory"] and len(results["deviations"]) == 1
     said = prisme("protocol", "deviate", run, "--reason", "None.", "--protocol", protocol).out
@@ -151,7 +152,9 @@ def test_migration_names_every_setting_that_format_1_did_not_store():
             yield from keys(value, f"{prefix}{key}.") if isinstance(value, dict) else [prefix + key]
 
     stored = yaml.safe_load((FORMAT_1 / "run/config.yaml").read_text())
-    assert set(keys(migrate(stored))) == set(keys(StudyConfig().model_dump()))
+    assert set(keys(migrate(stored))) == set(
+        keys(StudyConfig(editor={"prisme_format": 1}).model_dump())
+    )
     assert set(keys(stored)) < set(keys(migrate(stored)))
 
 
@@ -161,3 +164,69 @@ def test_presets_have_the_hashes_that_format_1_froze():
         preset = FORMAT_1 / "presets" / f"{name}.yaml"
         assert digest in load_config(preset, ["editor.prisme_format=1"]).digests()
         assert digest not in load_config(preset).digests()  # today it trains another editor
+
+
+@pytest.fixture
+def format_2(tmp_path):
+    folder = shutil.copytree(FORMAT_2, tmp_path / "format-2")
+    for path in (*folder.rglob("*.json"), *folder.rglob("*.yaml")):
+        path.write_text(path.read_text().replace("/srv/format-2", str(folder)))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "name", ["run/seed-1/prisme", "run/seed-1/dense", "run/seed-1/recurrent", "fit"]
+)
+def test_format_2_weights_give_the_logits_that_they_gave(format_2, name):
+    expected = json.loads((FORMAT_2 / "expected.json").read_text())
+    model = load_system(format_2 / name).model
+    ids = torch.tensor([expected["ids"]])
+    for router, logits in expected[name].items():
+        dial = {"router": router, "budget": 8}
+        assert_close(model(ids, **dial).logits[0, -1, : len(logits)], torch.tensor(logits))
+        cache = model(ids[:, :-1], use_cache=True, **dial)[CACHE]
+        step = model(ids[:, -1:], **{CACHE: cache}, **dial)
+        assert_close(step.logits[0, -1, : len(logits)], torch.tensor(logits))
+
+
+def test_a_format_2_run_opens_whole(prisme, format_2):
+    run = format_2 / "run"
+    before = json.loads((run / "results.json").read_text())["rows"]
+    (run / "predictions/dev_iid/prisme.seed-1.jsonl").unlink()
+    prisme("run", run)
+    for old, new in zip(
+        before, json.loads((run / "results.json").read_text())["rows"], strict=True
+    ):
+        assert_keeps(old, new)
+
+
+def test_a_format_2_fit_is_taken_up_trained_further_and_calibrated(prisme, format_2, tmp_path):
+    def weights(folder):
+        return load_file(folder / "adapter_model.safetensors")
+
+    rows, old = format_2 / "rows.jsonl", format_2 / "fit"
+    sizes = {"width": 8, "heads": 2, "head_size": 4, "controller_size": 8, "code_size": 8}
+    training = {"steps": 12, "batch_size": 8, "learning_rate": 0.05}
+    prisme_hf.fit(format_2 / "run/backbone", rows, old, **training, **sizes)
+    torch.testing.assert_close(weights(old), weights(FORMAT_2 / "fit"), atol=0, rtol=0)
+
+    further = prisme_hf.fit(None, rows, tmp_path / "further", steps=2, init_from=old).folder
+    assert weights(further).keys() == weights(old).keys()
+    assert any(not torch.equal(new, weights(old)[name]) for name, new in weights(further).items())
+    assert prisme_hf.trace(old, "Code: k b; print j. Answer:", max_new_tokens=1).tokens[0].actions
+
+    prisme("calibrate", old, "--data", rows, "--steps", 2)
+    assert not load_system(old).model.config.value_actions
+
+
+@pytest.mark.parametrize("setting", [{"key_window": 4}, {"value_actions": 2}, {"prisme_format": 2}])
+def test_what_only_an_earlier_editor_has_is_refused_by_name(setting):
+    with pytest.raises(ValueError, match=f"{next(iter(setting))}.*CHANGELOG"):
+        prisme_hf.PrismeForCausalLM.from_backbone(tiny_lm(), **setting)
+    with pytest.raises(ValueError, match=f"{next(iter(setting))}.*CHANGELOG"):
+        get_peft_model(tiny_lm(), prisme_hf.PrismeAdapterConfig(**setting))
+
+
+def test_the_replications_preset_has_the_hash_that_its_protocol_froze():
+    frozen = Protocol(ROOT / "protocol-replication").accepted()["config:replication"]
+    assert frozen in load_config("replication").digests()

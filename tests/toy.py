@@ -11,18 +11,17 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from support import EDITOR, copy_task, small_tokenizer, some_ids, tiny_lm
+from support import EDITOR, copy_task, small_tokenizer, tiny_lm
 
 from prisme_hf import PrismeForCausalLM
 from prisme_hf.data.prompting import Prompting
-from prisme_hf.data.rows import TokenRows
 from prisme_hf.ranks import on_first_rank, world
 from prisme_hf.scoring.generation import predict
 from prisme_hf.scoring.system import Dial, System
 from prisme_hf.tasks.sources import read_examples
 from prisme_hf.training import checkpoint
-from prisme_hf.training.editing import EditorObjective
 from prisme_hf.training.loop import TrainingJob, train
+from prisme_hf.training.marking import MarksObjective
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Stream, TrainingRows
@@ -39,7 +38,7 @@ RECIPE = Recipe(
 
 
 class Toy:
-    def __init__(self, folder, recipe=RECIPE, cap_gb=1, lm=None):
+    def __init__(self, folder, recipe=RECIPE, cap_gb=1, lm=None, kind=MarksObjective):
         self.folder, self.recipe, tokenizer = folder, recipe, small_tokenizer()
         lm = lm or tiny_lm(vocab_size=len(tokenizer))
         torch.manual_seed(0)
@@ -48,10 +47,8 @@ class Toy:
         self.examples = read_examples(copy_task(45))
         rows = self.system.prompting.encode(tokenizer, self.examples)
         states = [StateStore(lm, rows, folder / "states", cap_gb, model.editor.taps)]
-        text = TokenRows.windows(some_ids(60).numpy(), 10)
-        ordinary = StateStore(lm, text, folder / "states", cap_gb, model.editor.taps)
         stream = Stream(TrainingRows(rows), recipe, [1, 2], 1)
-        self.objective = EditorObjective(model, stream, states, ordinary=ordinary)
+        self.objective = kind(model, stream, states)
 
     def at_step(self, when, action):
         """Do something just before the loop draws a step."""

@@ -47,19 +47,11 @@ def by_seed(task: dict[str, Any], split: str, condition: Condition) -> list[dict
 
 
 def timed_costs(task: dict[str, Any]) -> tuple[float, float]:
-    """The core-seconds of PRISME, as the mean over its seeds, and of LoRA, at their timed paces."""
-    timed = task["timed"]
-    editor = timed["states"] + timed["ordinary_text"]
-    editor += fmean(
-        timed["editor_per_token"] * stages["B"]["tokens"]
-        + stages["C"]["core_seconds"]
-        + stages["D"]["core_seconds"]
-        for stages in (seed["stages"] for seed in task["systems"]["prisme"])
-    )
+    """The core-seconds of PRISME, as the mean over its seeds, and of LoRA at its timed pace."""
+    editor = fmean(seed["core_seconds"] for seed in task["systems"]["prisme"])
     stage = task["systems"][LORA[0]][0]["stages"]["B"]
-    return editor, timed["lora_per_token"] * stage["tokens"] * stage["best"]["step"] / stage[
-        "steps"
-    ]
+    tokens = stage["tokens"] * stage["best"]["step"] / stage["steps"]
+    return editor, task["lora_core_seconds_per_token"] * tokens
 
 
 def panel_tables(folder: Path) -> str:
@@ -96,7 +88,7 @@ def _scores(task: dict[str, Any], split: str, items: NDArray[np.bool_]) -> dict[
         for condition in CONDITIONS.values()
         if (rows := by_seed(task, split, condition))
     }
-    column = {"items": str(items.sum())}
+    column = {"items": str(items.sum()), "PRISME's seeds": str(len(correct[DEFAULT]))}
     column |= {k: f"{100 * correct[c].mean():.1f}" for k, c in CONDITIONS.items() if c in correct}
     for name, (ours, theirs) in DIFFERENCES.items():
         if theirs in correct:
@@ -111,38 +103,22 @@ def _scores(task: dict[str, Any], split: str, items: NDArray[np.bool_]) -> dict[
 
 
 def _costs(task: dict[str, Any]) -> dict[str, str]:
-    """Of the first seed."""
-    ours = task["systems"]["prisme"][0]
+    """In core-seconds, as means over seeds."""
+    seeds = task["systems"]["prisme"]
+
+    def spent(*names: str) -> str:
+        return f"{fmean(sum(s['stages'][n]['core_seconds'] for n in names) for s in seeds):,.0f}"
+
     column = {
-        "PRISME: core-seconds, as run": f"{ours['core_seconds']:,.0f}",
-        "PRISME: passes, up to the step kept": _passes(ours),
-        "PRISME: peak MB, as run": f"{ours['peak_memory_mb']:,.0f}",
+        "the backbone's states": spent("states"),
+        "the glance": spent("B"),
+        "the marks": spent("marks"),
+        "probe, trust, gate and controller": spent("settling", "C", "D"),
     }
-    if LORA[0] not in task["systems"]:
-        return column
-    lora = task["systems"][LORA[0]][0]
-    stage = lora["stages"]["B"]
-    column |= {
-        "LoRA: core-seconds, as run": f"{lora['core_seconds']:,.0f}",
-        "LoRA: passes, up to the step kept": _passes(lora),
-        "LoRA: peak MB, as run": f"{lora['peak_memory_mb']:,.0f}",
-        "LoRA: rate chosen": f"{stage['learning_rate']:g}",
-        "LoRA: step kept": f"{stage['best']['step']} of {stage['steps']}",
-    }
-    if "timed" in task:
+    if "lora_core_seconds_per_token" in task:
         editor, rival = timed_costs(task)
-        column |= {
-            "timed: PRISME's core-seconds": f"{editor:,.0f}",
-            "timed: LoRA's core-seconds": f"{rival:,.0f}",
-            "timed: PRISME over LoRA": f"{editor / rival:.2f}",
-        }
+        column |= {"LoRA": f"{rival:,.0f}", "PRISME over LoRA": f"{editor / rival:.2f}"}
     return column
-
-
-def _passes(seed: dict[str, Any]) -> str:
-    stage = seed["stages"]["B"]
-    examples = stage["examples"] * stage["best"]["step"] / stage["steps"]
-    return f"{examples / seed['training_rows']:.1f}"
 
 
 def flags_as_digits(flags: Iterable[bool]) -> str:

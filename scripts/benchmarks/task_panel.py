@@ -4,8 +4,7 @@ python scripts/benchmarks/task_panel.py TASKS --out runs/panel --results results
 
 A task is a folder with a `train` file, and a file for each split to score. `--results` gets a file
 for each task, with every item's score but none of its text. A rival that is already there, for the
-same data and backbone, is not trained again: only a few of its steps are timed beside PRISME's,
-which needs a quiet machine.
+same data and backbone, is not trained again: only a few of its steps are timed, after PRISME's.
 """
 
 import argparse
@@ -16,7 +15,7 @@ from typing import Any
 import pandas as pd
 from harness import begin
 from panel_harm import harms
-from panel_pace import paces
+from panel_pace import lora_pace
 from panel_table import flags_as_digits, panel_tables
 
 from prisme_hf import fit
@@ -26,6 +25,7 @@ from prisme_hf.study.predictions import read_predictions
 
 LORA = "lora-tuned"
 RIVALS = ("five-shot", LORA)
+_PASSED_ON = ("dtype", "max_examples", "max_new_tokens", "states_dir")
 
 
 def measure(task: Path, options: argparse.Namespace) -> None:
@@ -36,7 +36,7 @@ def measure(task: Path, options: argparse.Namespace) -> None:
     path = options.results / f"{task.name}.json"
 
     def fitted(**more: Any) -> Run:
-        more |= {key: getattr(options, key) for key in ("dtype", "max_examples", "max_new_tokens")}
+        more |= {key: getattr(options, key) for key in _PASSED_ON}
         fit(options.model, train, out, eval_data=splits, **more)
         return Run.open(out)
 
@@ -51,8 +51,8 @@ def measure(task: Path, options: argparse.Namespace) -> None:
         summary["systems"] |= {name: trained["systems"][name] for name in missing}
         summary["comparisons"] = trained["comparisons"]
     summary["other_text"] = harms(run, task)
-    if options.timing:
-        summary["timed"] = paces(run)
+    if options.timing and LORA in summary["systems"]:
+        summary["lora_core_seconds_per_token"] = lora_pace(run)
     write_json(path, summary)
 
 
@@ -77,6 +77,7 @@ def summarise(run: Run) -> dict[str, Any]:
         "comparisons": [c for c in results["comparisons"] if c["router"] == "value"],
         "dtype": run.config.backbone.dtype,
         "new_wording": new_wordings(run),
+        "hops": hops(run),
         "systems": systems,
     }
 
@@ -90,6 +91,21 @@ def item_scores(split: str, router: str, budget: int, group: pd.DataFrame) -> di
         "loss": group["loss"].mean(),
         "mean_actions": group["actions"].sum() / max(1, group["tokens"].sum()),
         "correct": flags_as_digits(group["correct"]),
+    } | ({"actions": _as_digits(group)} if router == "value" else {})
+
+
+def _as_digits(group: pd.DataFrame) -> str:
+    """Each item's actions for a token, rounded."""
+    return "".join(f"{n:.0f}" for n in group["actions"] / group["tokens"].clip(lower=1))
+
+
+def hops(run: Run) -> dict[str, str]:
+    """By split, a digit for each item, where the data has such a column. Nothing trains on it."""
+    splits = {name: run.task.split(name) for name in run.task.split_names()}
+    return {
+        name: "".join(str(example.row["hops"]) for example in examples)
+        for name, examples in splits.items()
+        if "hops" in examples[0].row
     }
 
 
@@ -119,6 +135,7 @@ def main() -> None:
     parser.add_argument("--timing", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--out", type=Path, default=Path("runs/panel"))
     parser.add_argument("--results", type=Path, default=Path("runs/panel"))
+    parser.add_argument("--states-dir", type=Path, help="Share stored states between runs.")
     options = parser.parse_args()
     begin()
     found = sorted(path.parent.name for path in options.tasks.glob("*/train.*"))

@@ -78,7 +78,13 @@ def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
             f"this config has format {stored['format']}, but prisme-hf reads {FORMAT}; upgrade"
         )
     task = {"task": FORMAT_1_TASK} if stored.get("task") else {}
-    return _filled(stored, {"format": 1, **FORMAT_1_STUDY, **task})
+    editor = {"editor": implied_editor(stored.get("editor", {}))}
+    return _filled(stored, {"format": 1, **FORMAT_1_STUDY, **task, **editor})
+
+
+def implied_editor(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The editor's settings that `stored` may have left out. Later formats store them all."""
+    return FORMAT_1_EDITOR | LATER_EDITOR if stored.get("prisme_format", 1) == 1 else {}
 
 
 def without_implied(settings: Mapping[str, Any], implied: Mapping[str, Any]) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def build(architecture, **settings):
 def test_budget_0_is_the_backbone_and_the_cache_is_exact(architecture):
     lm = build(architecture, **ARCHITECTURES.get(architecture, {}))
     model = PrismeForCausalLM.from_backbone(lm, **EDITOR)
-    model.editor.write.weight.normal_()
+    model.editor.glance.write.weight.normal_()
     for form, batch in ((model, 1), (to_adapter(model), 2)):
         ids = some_ids(batch, 9)
         assert torch.equal(form(input_ids=ids, budget=0).logits, lm(ids).logits)
@@ -74,7 +74,7 @@ def test_budget_0_is_the_backbone_and_the_cache_is_exact(architecture):
 @torch.no_grad()
 def test_a_multimodal_backbone_is_saved_whole(architecture, tmp_path):
     model = PrismeForCausalLM.from_backbone(build(architecture), **EDITOR)
-    model.editor.write.weight.normal_()
+    model.editor.glance.write.weight.normal_()
     model.save_pretrained(tmp_path)
     loaded = PrismeForCausalLM.from_pretrained(tmp_path)
     assert type(loaded.backbone) is type(model.backbone)

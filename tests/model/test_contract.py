@@ -132,7 +132,7 @@ def test_half_precision_bases(case, prompt, dtype):
     assert torch.equal(model(input_ids=prompt, budget=0).logits, plain)
     output = model(input_ids=prompt, labels=prompt, budget=4)
     output.loss.backward()
-    gradient = model.prisme_parts().editor.query.weight.grad
+    gradient = model.prisme_parts().editor.marks.key.weight.grad
     assert gradient.dtype == torch.float32 and gradient.isfinite().all() and gradient.any()
     assert generate(model, prompt).shape == (1, 8 + NEW)
 

@@ -1,15 +1,16 @@
-"""The first half of the editor: features, the ladder's reach, the echo and the gate."""
+"""The first half of the editor: features, the memory, the way out and the gate."""
+
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import EDITOR, assert_close, randomised, some_ids, tiny_lm
+from support import EDITOR, assert_close, randomised, small_tokenizer, some_ids, tiny_lm
 
 from prisme_hf import PrismeForCausalLM
-from prisme_hf.model import ladder, reader
 from prisme_hf.model.features import features_of, layers_for
-from prisme_hf.model.ladder import ECHO_HEADS, ECHO_SIZE, Echo, Span
+from prisme_hf.model.format_3 import GATE_WINDOW
 
 
 def test_taps_are_evenly_spaced_and_end_with_what_the_head_reads():
@@ -36,39 +37,42 @@ def test_hidden_states_are_returned_only_if_asked_for():
 )
 @torch.no_grad()
 def test_memory_depends_on_neither_chunks_nor_padding(pieces, padding, seed):
-    """With a reach of 6, so that these texts are several times as long."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ladder, "REACH", 6)
-        patch.setattr(ladder, "ECHO_WINDOW", 5)
-        patch.setattr(reader, "REACH", 6)
-        lm = tiny_lm(seed=seed)
-        editor = PrismeForCausalLM.from_backbone(lm, **EDITOR, ladder_layers=2).editor
-        tokens = lm.lm_head.weight[torch.randint(4, (2, sum(pieces)))]
-        features = torch.randn(2, sum(pieces), editor.taps, 32)
-        real = torch.rand(2, sum(pieces)) >= padding
-        features[~real] = torch.nan
-        memory = None
-        for piece in zip(
-            *(part.split(pieces, 1) for part in (tokens, features, real)), strict=True
-        ):
-            memory = editor.memorise(*piece, earlier=memory)
-        for row in filter(lambda row: real[row].any(), range(2)):
-            alone = editor.memorise(
-                *(part[row, real[row]][None] for part in (tokens, features, real))
-            )
-            assert_close(memory.contexts[row, real[row]], alone.contexts[0])
+    tokenizer = small_tokenizer()
+    lm = tiny_lm(seed=seed, vocab_size=len(tokenizer))
+    editor = PrismeForCausalLM.from_backbone(lm, tokenizer=tokenizer, **EDITOR).editor
+    memorise = partial(editor.memorise, lm.lm_head.weight)
+    ids = torch.randint(len(tokenizer), (2, sum(pieces)))
+    features = torch.randn(2, sum(pieces), editor.taps, 32)
+    real = torch.rand(2, sum(pieces)) >= padding
+    features[~real] = torch.nan
+    memory = None
+    for piece in zip(*(part.split(pieces, 1) for part in (ids, features, real)), strict=True):
+        memory = memorise(*piece, earlier=memory)
+    for row in filter(lambda row: real[row].any(), range(2)):
+        alone = memorise(*(part[row, real[row]][None] for part in (ids, features, real)))
+        for name, part in vars(memory).items():
+            assert_close(part[row, real[row]], getattr(alone, name)[0])
 
 
-def test_an_echo_is_what_lay_on_each_side_of_the_same_token():
-    codes = torch.eye(4)[[0, 1, 2, 3, 1]][None]  # the last token repeats the second
-    mentions = torch.zeros(1, 5, ECHO_HEADS, 2 + ECHO_SIZE)
-    mentions[..., 1] = 1  # the role; a forget gate of 0 halves what passes over a token
-    mentions[0, :, :, 2:7] = torch.eye(5)[:, None]  # a value says which column it is from
-    echoes = Echo(8)(mentions.flatten(2), codes, Span.of(torch.arange(5)[None], 5))
-    before, after = echoes[0, 4].view(ECHO_HEADS, -1)[:2, :5] * 2**0.5 / ladder.ECHO_WEIGHT
-    assert_close(before, torch.tensor([0.5, 0, 0, 0, 0]))
-    assert_close(after, torch.tensor([0, 0, 0.5, 0.25, 0.125]))
-    assert not echoes[0, :4].any()
+def test_an_answer_token_is_raised_alone_and_keeps_its_place():
+    lm = tiny_lm()
+    head = lm.lm_head.weight.data
+    head[2] = head[1] + 0.3 * head[2]  # all but parallel
+    reader = PrismeForCausalLM.from_backbone(lm, **EDITOR).editor.reader
+    reader.add_answers(head, torch.tensor([2, 1, 1]))
+    reader.add_answers(head, torch.tensor([5, 5, 5, 2]))
+    assert reader.answer_ids[:4].tolist() == [1, 2, 5, -1]
+    raised = reader.dual[:3] @ (head[[1, 2, 5]] - head.mean(0)).T
+    torch.testing.assert_close(raised, torch.eye(3), atol=0.15, rtol=0)
+
+
+@torch.no_grad()
+def test_the_gate_is_a_linear_layer_of_its_inputs():
+    model, ids = randomised(tiny_lm()), some_ids(1, GATE_WINDOW + 9)
+    editor = model.editor
+    text = (model.backbone.lm_head.weight, ids, torch.randn(*ids.shape, 4, 32), ids > 0)
+    relevance = editor.relevance_of(editor.memorise(*text), *ids.nonzero().unbind(1))
+    assert_close(relevance, editor.relevance(editor.gate_inputs(*text)).flatten())
 
 
 def shut_model():
@@ -78,14 +82,14 @@ def shut_model():
     return model
 
 
-@pytest.mark.parametrize("value_actions", [0, 3])
-def test_a_shut_gate_gives_the_backbone_and_the_controller_declines(value_actions):
+@pytest.mark.parametrize("router", ["uniform", "value"])
+def test_a_shut_gate_gives_the_backbone_and_takes_no_action(router):
     model, ids = shut_model(), some_ids(2, 9)
-    model.config.update({"value_lambda": -99.0, "value_actions": value_actions})
-    assert torch.equal(model(ids, budget=8, router="uniform").logits, model.backbone(ids).logits)
-    assert not model(ids, budget=8, router="value").actions_taken.any()
+    model.config.update({"value_lambda": -99.0})
+    output = model(ids, budget=8, router=router)
+    assert torch.equal(output.logits, model.backbone(ids).logits) and not output.actions_taken.any()
     model.editor.relevance.bias.data.fill_(0)
-    assert (model(ids, budget=8, router="value").actions_taken == (value_actions or 8)).all()
+    assert (model(ids, budget=8, router=router).actions_taken == 8).all()
 
 
 def test_any_trainer_opens_a_shut_gate_where_it_has_labels():

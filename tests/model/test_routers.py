@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from support import ROUTERS, assert_close, finish, randomised, some_ids, start, tiny_lm
 
 from prisme_hf import PrismeForCausalLM, Router, register_router
-from prisme_hf.model import editor as editor_module
 from prisme_hf.model.routers import ROUTERS as REGISTRY
 from prisme_hf.model.versions import CACHE
 
@@ -79,7 +78,7 @@ def test_later_tokens_never_change_earlier_ones(model, router):
 @every_router
 def test_a_stopped_token_runs_no_editor_code(model, router):
     seen = []
-    with model.editor.query.register_forward_hook(
+    with model.editor.marks.key.register_forward_hook(
         lambda _, inputs, __: seen.append(len(inputs[0]))
     ):
         taken = model(some_ids(4, 12), budget=8, router=router).actions_taken
@@ -114,11 +113,11 @@ def test_padding_anywhere_is_as_if_it_were_not_there(model, real):
 
 def test_chunked_attention_gives_the_same_logits_and_gradients(monkeypatch):
     model, ids, results = randomised(tiny_lm()), some_ids(3, 12), []
-    for pairs in (2**17, 60):
-        monkeypatch.setattr(editor_module, "CHUNK_PAIRS", pairs)
+    for size in (100, 5):
+        monkeypatch.setattr(model.editor, "tokens_at_once", lambda _, size=size: size)
         output = model(ids, labels=ids, budget=4, router="norm")
         results.append(
-            (output.logits, *torch.autograd.grad(output.loss, model.editor.query.weight))
+            (output.logits, *torch.autograd.grad(output.loss, model.editor.marks.key.weight))
         )
     assert_close(*results)
 
@@ -128,7 +127,7 @@ def test_only_the_wanted_positions_are_edited(form):
     model = randomised(tiny_lm(), form)
     for keep in (1, 0):
         seen = []
-        with model.prisme_parts().editor.query.register_forward_hook(
+        with model.prisme_parts().editor.marks.key.register_forward_hook(
             lambda _, i, __, seen=seen: seen.append(len(i[0]))
         ):
             model(input_ids=some_ids(1, 20), logits_to_keep=keep, budget=8)

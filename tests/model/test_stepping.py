@@ -8,22 +8,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROUTERS, assert_close, randomised, some_ids, tiny_lm
 
+from prisme_hf.model import stepping
 from prisme_hf.model.routers import router_class
-from prisme_hf.model.stepping import think_step, think_without_waiting
+from prisme_hf.model.stepping import Step, think_step, think_without_waiting
 from prisme_hf.model.versions import CACHE
 
 
 @pytest.mark.parametrize("editor", ["sparse", "dense", "recurrent"])
 @settings(max_examples=4)
-@given(key_window=st.integers(1, 7), context_window=st.integers(1, 7), length=st.integers(9, 300))
-def test_a_step_equals_the_whole_text(editor, key_window, context_window, length):
-    model = randomised(
-        tiny_lm(), editor=editor, key_window=key_window, context_window=context_window
-    )
+@given(window=st.integers(1, 40), length=st.integers(12, 60))
+def test_a_step_equals_the_whole_text(editor, window, length):
+    model = randomised(tiny_lm(), editor=editor, window=window)
     ids = some_ids(1, length + 2)
     with (
         torch.no_grad(),
-        mock.patch.object(model.editor, "begin_step", wraps=model.editor.begin_step) as steps,
+        mock.patch.object(stepping, "noted", wraps=stepping.noted) as steps,
     ):
         for router in ROUTERS:
             dial = {"budget": 8, "router": router}
@@ -36,20 +35,19 @@ def test_a_step_equals_the_whole_text(editor, key_window, context_window, length
     assert steps.call_count == 2 * len(ROUTERS)
 
 
-@pytest.mark.parametrize("odd", [{"attention_mask": [[1] * 9 + [0]]}, {"position_ids": [[0]]}])
+@pytest.mark.parametrize("odd", [{"attention_mask": [[1] * 13 + [0]]}, {"position_ids": [[0]]}])
 @torch.no_grad()
 def test_padding_and_a_new_text_are_left_to_the_editor(odd):
-    model, ids = randomised(tiny_lm()), some_ids(1, 10)
-    cache = model(ids[:, :9], use_cache=True)[CACHE]
-    model(ids[:, 9:], **{CACHE: cache}, **{key: torch.tensor(value) for key, value in odd.items()})
+    model, ids = randomised(tiny_lm()), some_ids(1, 14)
+    cache = model(ids[:, :13], use_cache=True)[CACHE]
+    model(ids[:, 13:], **{CACHE: cache}, **{key: torch.tensor(value) for key, value in odd.items()})
     position = cache.layers[-1].memory.positions[0, -1]
     assert position == (0 if "position_ids" in odd else -1)
 
 
-def stepping_inputs(model, seed):
-    """(the memory of nine tokens, a tenth one's LM-head row, its features)."""
-    cache = model(some_ids(1, 9, seed=seed), use_cache=True)[CACHE]
-    return cache.layers[-1].memory, torch.randn(1, 32), torch.randn(1, 4, 32)
+def a_step(model, seed):
+    memory = model(some_ids(1, 13, seed=seed), use_cache=True)[CACHE].layers[-1].memory
+    return Step(memory, model.backbone.lm_head.weight, some_ids(1, 1), torch.randn(1, 1, 4, 32))
 
 
 @pytest.mark.parametrize("name", ROUTERS)
@@ -59,9 +57,11 @@ def test_stopping_by_masks_equals_stopping(name):
     router = router_class(name)(model.editor, model.get_output_embeddings())
     counts = set()
     for seed in range(12):
-        inputs = stepping_inputs(model, seed)
-        expected = think_step(router, 8, *inputs)
-        edited, actions = think_without_waiting(router, 8, *model.editor.begin_step(*inputs))
+        step = a_step(model, seed)
+        expected = think_step(router, 8, step)
+        memory, *place = stepping.noted(model.editor, step)
+        start = model.editor.begin(memory, *place, step.features[0, :, -1])
+        edited, actions = think_without_waiting(router, 8, memory, start)
         assert torch.equal(actions, expected.actions)
         assert_close(edited, expected.edited)
         counts.add(int(actions))
@@ -74,14 +74,14 @@ def test_stopping_by_masks_equals_stopping(name):
 def test_at_a_fixed_budget_a_generated_token_reads_nothing_back(editor, router):
     """The meta device has no values to read, and refuses to mix its tensors with the CPU's."""
     model = randomised(tiny_lm(), editor=editor)
-    cache = model(some_ids(1, 9), use_cache=True)[CACHE]
+    cache = model(some_ids(1, 13), use_cache=True)[CACHE]
     *layers, ours = cache.layers
     assert ours.is_one_text()
     ours.memory = ours.memory.map(lambda part: part.to("meta"))
     for layer in layers:
         layer.keys, layer.values = layer.keys.to("meta"), layer.values.to("meta")
     inputs = model.to("meta").prepare_inputs_for_generation(
-        some_ids(1, 10).to("meta"),
+        some_ids(1, 14).to("meta"),
         **{CACHE: cache},
         next_sequence_length=1,
         budget=8,
@@ -89,4 +89,4 @@ def test_at_a_fixed_budget_a_generated_token_reads_nothing_back(editor, router):
     )
     with mock.patch("torch.is_autocast_enabled", return_value=False):  # it knows no meta device
         assert model(**inputs).logits.shape == (1, 1, 64)
-    assert ours.memory.length == 10
+    assert ours.memory.length == 14

@@ -12,7 +12,7 @@ from support import EDITOR, read_jsonl, save_base, small_tokenizer, tiny_lm, wri
 
 import prisme_hf
 from prisme_hf.data.prompting import Prompting
-from prisme_hf.systems.probe import fit_probe
+from prisme_hf.training.probe import fit_probe
 from prisme_hf.tasks.metrics import macro_f1
 
 CHAT = "{% for m in messages %}{{ m.content }}<end>{% endfor %}"

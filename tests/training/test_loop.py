@@ -85,7 +85,7 @@ def test_a_truncated_checkpoint_is_named_and_left_alone(tmp_path):
 
 def test_a_loss_that_is_not_finite_stops_before_it_is_saved(tmp_path, unbroken):
     toy = Toy(tmp_path)
-    toy.at_step(3, lambda: toy.system.model.editor.query.weight.data.fill_(torch.nan))
+    toy.at_step(3, lambda: toy.system.model.editor.marks.key.weight.data.fill_(torch.nan))
     with pytest.raises(PrismeError, match="not finite at step 4"):
         toy.train()
     assert_identical(Toy(tmp_path).train(), unbroken)

@@ -16,7 +16,7 @@ from prisme_hf.scoring.generation import predict
 from prisme_hf.scoring.prediction import summarise
 from prisme_hf.scoring.system import Dial
 from prisme_hf.training import forcing
-from prisme_hf.training.calibration import Outcome, calibrate, cheapest, is_better
+from prisme_hf.training.calibration import Outcome, calibrate, cheapest
 from prisme_hf.training.control import ControllerObjective
 from prisme_hf.training.language import LanguageObjective
 from prisme_hf.training.loop import TrainingJob, make_optimiser, train
@@ -26,6 +26,7 @@ from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.shortlist import Shortlister
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Stream, TrainingRows
+from prisme_hf.training.weighing import weigh
 
 ROWS = TokenRows.from_pairs([([1 + n] * (2 + n % 7), [n] * (1 + n % 3)) for n in range(24)])
 DEPTHS = np.arange(24) % 4 + 1
@@ -161,6 +162,7 @@ def test_lora_is_matched_to_two_percent(architecture, parameters):
 def trained(tmp_path_factory):
     toy = Toy(tmp_path_factory.mktemp("toy"), Recipe(steps=120, batch_size=16, learning_rate=0.01))
     toy.train()
+    weigh(toy.system.model, toy.objective.states[0])
     return toy, toy.objective.stream.data.examples
 
 
@@ -174,9 +176,9 @@ def test_the_editor_learns_and_the_controller_foresees_it(trained, tmp_path):
     recipe = Recipe(steps=120, batch_size=32, learning_rate=0.02)
     objective = ControllerObjective(toy.system.model, TrainingRows(rows), recipe, 0)
     objective.prepare()
-    untrained = objective((torch.arange(90), 1.0))
+    untrained = objective((torch.arange(90), 1.0, 0))
     train(objective, recipe, TrainingJob(tmp_path, "controller"))
-    assert objective((torch.arange(90), 1.0)) < 0.3 * untrained
+    assert objective((torch.arange(90), 1.0, 0)) < 0.3 * untrained
 
 
 def test_calibration_predicts_what_generation_then_does(trained):
@@ -202,16 +204,7 @@ def test_calibration_gives_up_neither_accuracy_for_loss_nor_actions_for_noise():
         "lucky": (0.65, 0.55, 7),
     }
     outcomes = [Outcome({name: 1}, *numbers) for name, numbers in figures.items()]
-    assert cheapest(outcomes, frozen_loss=2).settings == {"enough": 1}
-
-
-@pytest.mark.parametrize(
-    ("exact_match", "loss", "actions", "is_kept"),
-    [(0.8, 0.3, 1, True), (0.9, 0.3, 7, True), (0.8, 0.2, 1.5, False), (0.79, 0.2, 0.5, False)],
-)
-def test_the_controller_must_clearly_beat_a_fixed_budget(exact_match, loss, actions, is_kept):
-    fixed = Outcome({}, exact_match=0.8, loss=0.2, mean_actions=2)
-    assert is_better(Outcome({}, exact_match, loss, actions), fixed) == is_kept
+    assert cheapest(outcomes, first_loss=0.6).settings == {"enough": 1}
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "phi"])

@@ -31,7 +31,9 @@ def fit(
     model: Annotated[
         str | None, Option(help="A causal LM, or a LoRA on one; with --init-from, that adapter's.")
     ] = None,
-    steps: Annotated[int | None, Option(help="By default 600, or more for many rows.")] = None,
+    steps: Annotated[
+        int | None, Option(help="Of the glance; the marks get up to 4 times as many.")
+    ] = None,
     batch_size: int = 32,
     learning_rate: float = 1e-3,
     seed: Annotated[int, Option(min=0, max=2**31 - 1, help="The first seed.")] = 1,
@@ -66,10 +68,11 @@ def fit(
     states_dir: Annotated[Path | None, Option(help="Share stored states between fits.")] = None,
     states_cap_gb: Annotated[float, Option(min=0, help="States past it are recomputed.")] = 20,
     width: Size = None,
-    key_window: Size = None,
-    context_window: Size = None,
+    window: Annotated[
+        int | None, Option(min=1, help="Chains of facts are followed in the last so many tokens.")
+    ] = None,
     training_budget: Annotated[
-        list[int] | None, Option(help="Repeat it; by default 1 and 2 twice each, 4 and 8.")
+        list[int] | None, Option(help="Repeat it; by default 3, 4, 5 and 6.")
     ] = None,
 ) -> None:
     """Train an adapter on your model and data, and score it on held-out rows."""
@@ -86,8 +89,7 @@ def fit(
         )
     editor = {
         "width": width,
-        "key_window": key_window,
-        "context_window": context_window,
+        "window": window,
         "training_budgets": training_budget,
     }
     result = train(
@@ -139,9 +141,8 @@ def calibrate(
     columns = Columns(prompt_column, answer_column, prompt_template, encoding=encoding)
     chosen = run_stages(folder, data, columns, steps)
     value = chosen["value"]
-    who = "a fixed budget did best: it" if "controller" in chosen else "the controller"
     show(
-        f"Saved in {folder}. On the calibration rows, {who} takes "
+        f"Saved in {folder}. On the calibration rows, the controller takes "
         f"{value['mean_actions']:.1f} actions a token, for {value['exact_match']:.1%} exact match.",
         f"Next: prisme eval {shlex.quote(str(folder))} --eval-data HELD_OUT.jsonl",
     )

@@ -175,7 +175,9 @@ class StudyConfig(Section):
         Format 1 also hashed any editor setting that a config spelled out at its default.
         """
         hashed = dict(_decisive(without_implied(self.model_dump(mode="json"), FORMAT_1_STUDY)))
-        implied = [(f"editor.{k}", v) for k, v in FORMAT_1_EDITOR.items() if self.editor[k] == v]
+        implied = [
+            (f"editor.{k}", v) for k, v in FORMAT_1_EDITOR.items() if self.editor.get(k) == v
+        ]
         for count in range(len(implied) + 1):
             for spelled in combinations(implied, count):
                 yield sha256_json(hashed | dict(spelled))

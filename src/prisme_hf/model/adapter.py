@@ -153,6 +153,8 @@ class PrismeTuner(TunerHooks, BaseTuner):
                 f"this adapter belongs to another backbone: {mismatch}. Load the one it was "
                 "trained on, or set backbone_signature to None in its config to use it anyway"
             )
+        if not (expected or config.inference_mode):
+            config.require_current()
         config.backbone_signature = found
         config.resolve(text_config(lm).hidden_size)
         if not isinstance(layer, PrismeLayer):
@@ -174,7 +176,7 @@ class PrismeTuner(TunerHooks, BaseTuner):
             # transformers' own loader only logs missing weights. Marked, they fail at first use.
             layer.unverified.add(adapter_name)
             for tensor in editor.state_dict().values():
-                tensor.fill_(torch.nan)
+                tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
 
     @contextmanager
     def naming_rows(self, adapter_names: Sequence[str] | None) -> Iterator[None]:

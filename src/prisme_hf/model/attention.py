@@ -3,6 +3,7 @@
 Padding, packing and chunking end here: the editor sees one plain text for each token.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,12 @@ _WORTH_CUTTING = 0.75
 _WORTH_SPLITTING = 16
 
 
+@dataclass(frozen=True)
+class Notes(Memory):
+    keys: Tensor  # by which a look finds a token: [..., heads * head size]
+    notes: Tensor  # what it fetches from there
+
+
 class AttentionInputs(NamedTuple):
     """The text as some tokens see it. Tokens of one row share one copy of its memory."""
 
@@ -26,17 +33,21 @@ class AttentionInputs(NamedTuple):
     visible: Tensor | None = None  # [tokens, 1, columns]; None if every column is
     cell: Tensor | None = None  # each token's place in a [rows, per_row] grid, unless they fill it
     per_row: int = 1
+    present: Tensor | None = None  # the rows of the memory that are kept, unless all are
 
     @classmethod
-    def of(cls, memory: Memory, rows: Tensor, columns: Tensor) -> "AttentionInputs":
+    def of(cls, memory: Notes, rows: Tensor, columns: Tensor) -> "AttentionInputs":
         """For the tokens at (`rows`, `columns`); `rows` must be sorted."""
         keys = memory.keys
         notes = memory.notes
-        if (end := int(columns.max()) + 1) < _WORTH_CUTTING * keys.shape[1]:
+        is_alone = len(rows) == 1 == len(keys)  # which needs no value to be read from a device
+        if not is_alone and (end := int(columns.max()) + 1) < _WORTH_CUTTING * keys.shape[1]:
             keys = keys[:, :end]
             notes = notes[:, :end]
         distance = columns[:, None] - torch.arange(keys.shape[1], device=rows.device)
         visible = (distance >= 0) & (distance <= memory.positions[rows, columns, None])
+        if is_alone:
+            return cls(keys, notes.to(keys.dtype), distance, visible[:, None])
         present, row, counts = rows.unique_consecutive(return_inverse=True, return_counts=True)
         if len(present) < len(keys):
             keys = keys.index_select(0, present)
@@ -47,7 +58,12 @@ class AttentionInputs(NamedTuple):
             firsts = counts.cumsum(0) - counts
             cell = row * per_row + torch.arange(len(rows), device=rows.device) - firsts[row]
         notes = notes.to(keys.dtype).contiguous()
-        return cls(keys.contiguous(), notes, distance, visible[:, None], cell, per_row)
+        return cls(keys.contiguous(), notes, distance, visible[:, None], cell, per_row, present)
+
+    def rows_of(self, part: Tensor) -> Tensor:
+        """Another part of the memory, cut as the keys are."""
+        part = part[:, : self.keys.shape[1]]
+        return part if len(part) == len(self.keys) else part[self.present]
 
     def times(self, vectors: Tensor, matrices: Tensor) -> Tensor:
         """[tokens, a, b] times each token's row of [rows, b, c]."""

@@ -22,8 +22,7 @@ class Tokens(NamedTuple):
     starts: Tensor  # the first of a packed text
 
     def memorised(self, editor: Editor, head_rows: Tensor, earlier: Memory | None = None) -> Memory:
-        vectors = head_rows[self.ids.to(head_rows.device)].to(self.features.device)
-        return editor.memorise(vectors, self.features, self.real, self.starts, earlier)
+        return editor.memorise(head_rows, self.ids, self.features, self.real, self.starts, earlier)
 
 
 class Share(NamedTuple):

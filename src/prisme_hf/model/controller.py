@@ -9,6 +9,11 @@ from torch.nn import functional as F
 from .settings import MAX_BUDGET, SLOTS
 from .workspace import Workspace, rms
 
+SIGNALS = 2  # follow a thought: how far its action moved the marks, on average and at most
+# A few telling numbers must be heard among hundreds, by which rows could be learned by heart.
+_SIGNAL_GAIN = 8
+_THOUGHT_GAIN = 0.3
+
 
 class Forecast(NamedTuple):
     mean: Tensor  # [tokens, horizon]: the loss that 1, 2, ... more actions would save
@@ -33,10 +38,11 @@ class Forecast(NamedTuple):
 class Controller(nn.Module):
     """It sees neither the target nor the logits."""
 
-    def __init__(self, width: int, size: int) -> None:
+    def __init__(self, inputs: int, steps: int, width: int, size: int) -> None:
         super().__init__()
-        self.read = nn.Linear(3 * width + 3, size, bias=False)
-        self.step = nn.Parameter(torch.empty(MAX_BUDGET, size))
+        self.width = width  # of a thought, with which a slot starts
+        self.read = nn.Linear(inputs, size, bias=False)
+        self.step = nn.Parameter(torch.zeros(steps, size))
         self.mix = nn.Linear(size, size)
         self.predict = nn.Linear(size, 2 * MAX_BUDGET + 2 * SLOTS)
         self.slot_advantage = nn.Linear(width, 2, bias=False)
@@ -44,8 +50,14 @@ class Controller(nn.Module):
     @torch.no_grad()
     def start(self) -> None:
         """Untrained, it expects no gain from any action."""
-        for weight in (self.step, *self.predict.parameters(), self.slot_advantage.weight):
+        for weight in (*self.predict.parameters(), self.slot_advantage.weight):
             weight.zero_()
+
+    def sense(
+        self, step: int | Tensor, context: Tensor, total: Tensor, last_edit: Tensor
+    ) -> Tensor:
+        """Its first layer."""
+        raise NotImplementedError
 
     def forecast(self, workspace: Workspace) -> Forecast:
         state = (workspace.context, workspace.slots, workspace.total, workspace.last_edit)
@@ -54,12 +66,47 @@ class Controller(nn.Module):
     def forward(
         self, step: int | Tensor, context: Tensor, slots: Tensor, total: Tensor, last_edit: Tensor
     ) -> Forecast:
-        width = context.shape[1]  # it reads the thoughts, and not the codes that follow them
-        slots, total, last_edit = (part[..., :width] for part in (slots, total, last_edit))
-        parts = torch.stack([context, total, last_edit], 1)
-        features = torch.cat([rms(parts).flatten(1), parts.norm(dim=-1).log1p()], -1)
-        hidden = F.silu(self.read(features) + self.step[step])
+        hidden = F.silu(self.sense(step, context, total, last_edit))
         hidden = hidden + F.silu(self.mix(hidden))
         mean, spread, by_slot = self.predict(hidden).split([MAX_BUDGET, MAX_BUDGET, 2 * SLOTS], -1)
-        advantage = by_slot.view(-1, 2, SLOTS) + self.slot_advantage(rms(slots)).mT
+        advantage = (
+            by_slot.view(-1, 2, SLOTS) + self.slot_advantage(rms(slots[..., : self.width])).mT
+        )
         return Forecast(mean, F.softplus(spread), advantage - advantage.mean(-1, keepdim=True))
+
+
+class MarksController(Controller):
+    """It is told whether the marks still change, and not the step.
+
+    A count that was learned on shallow problems would cut deeper ones short.
+    """
+
+    def __init__(self, context_size: int, width: int, size: int) -> None:
+        super().__init__(context_size + width + 2 * (1 + SIGNALS), 1, width, size)
+
+    def sense(
+        self, step: int | Tensor, context: Tensor, total: Tensor, last_edit: Tensor
+    ) -> Tensor:
+        both = torch.stack([total, last_edit], 1)
+        lengths = both[..., : self.width].norm(dim=-1)
+        signals = _SIGNAL_GAIN * both[..., self.width : self.width + SIGNALS].flatten(1)
+        # The glance speaks only until the marks do.
+        thoughts = [rms(context) * (lengths[:, :1] == 0), rms(total[:, : self.width])]
+        features = torch.cat(
+            [_THOUGHT_GAIN * torch.cat(thoughts, -1), lengths.log1p(), signals], -1
+        )
+        return self.read(features) + self.step
+
+
+class CountingController(Controller):
+    """That of formats 1 and 2."""
+
+    def __init__(self, width: int, size: int) -> None:
+        super().__init__(3 * width + 3, MAX_BUDGET, width, size)
+
+    def sense(
+        self, step: int | Tensor, context: Tensor, total: Tensor, last_edit: Tensor
+    ) -> Tensor:
+        parts = torch.stack([context, total[:, : self.width], last_edit[:, : self.width]], 1)
+        features = torch.cat([rms(parts).flatten(1), parts.norm(dim=-1).log1p()], -1)
+        return self.read(features) + self.step[step]

@@ -5,7 +5,7 @@ from typing import Any
 from peft import PeftModel, get_peft_model
 
 from .adapter import PrismeAdapterConfig, without_adapter
-from .backbone import shallow_copy
+from .backbone import shallow_copy, signature
 from .editor import Editor
 from .modeling import PrismeForCausalLM
 
@@ -13,7 +13,8 @@ from .modeling import PrismeForCausalLM
 def to_adapter(model: PrismeForCausalLM) -> PeftModel:
     """The same editor as a PEFT adapter, which saves without the backbone."""
     lm = shallow_copy(model.backbone)
-    adapted = get_peft_model(lm, PrismeAdapterConfig(**model.config.editor_settings()))
+    settings = model.config.editor_settings()
+    adapted = get_peft_model(lm, PrismeAdapterConfig(**settings, backbone_signature=signature(lm)))
     lm.prisme_parts().editor.load_state_dict(model.editor.state_dict())
     adapted.generation_config = model.generation_config
     return adapted.eval()
@@ -24,7 +25,4 @@ def from_adapter(adapted: Any) -> PrismeForCausalLM:
     parts = adapted.prisme_parts() if hasattr(adapted, "prisme_parts") else None
     if parts is None or not isinstance(parts.editor, Editor):
         raise ValueError(f"this {type(adapted).__name__} has no active PRISME adapter")
-    settings = parts.editor.settings.editor_settings()
-    model = PrismeForCausalLM.from_backbone(without_adapter(parts.lm), **settings)
-    model.editor.load_state_dict(parts.editor.state_dict())
-    return model
+    return PrismeForCausalLM.from_editor(without_adapter(parts.lm), parts.editor)

@@ -1,23 +1,22 @@
 """What every editor does, whatever its equations: tokens act, one action after another."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .attention import AttentionInputs
 from .controller import Controller
 from .features import Features
-from .gate import gated
+from .gate import SHUT_BELOW, gated
 from .memory import Memory
 from .routers import Router
 from .settings import EditorSettings
 from .workspace import Workspace
 
-# Tokens think in chunks of at most this many (token, column) pairs, which bounds memory.
-CHUNK_PAIRS = 2**17
+_PAIRS_AT_ONCE = 2**17  # of a token and a column that it looks at
 
 
 class ActionResult(NamedTuple):
@@ -26,66 +25,91 @@ class ActionResult(NamedTuple):
     workspace: Workspace  # afterwards
     source: Tensor
     target: Tensor
-    attention: Tensor  # [tokens, heads, columns]: the weight with which each note was fetched
+    work: Tensor  # [tokens, columns]: how much it did at each; for one token, the last is its own
 
 
 class Editor(nn.Module):
     """A subclass gives the equations, as the methods up to `shift`."""
 
-    settings: EditorSettings
     taps: int  # how many of the backbone's layers it reads
-    step: Tensor
     is_centred: Tensor
     controller: Controller
+    can_step = False  # whether one token's work asks no device for a value, and so compiles
 
-    def centre(self, head_rows: Tensor, ids: Tensor, features: Features) -> None:
-        """Fix the inputs' statistics from a sample of training tokens and their features."""
-        raise NotImplementedError
+    def __init__(self, settings: EditorSettings) -> None:
+        super().__init__()
+        self.settings = settings
+
+    def centre(
+        self, head_rows: Tensor, ids: Tensor, features: Features, answers: Tensor | None = None
+    ) -> None:
+        """Fix the inputs' statistics, once, from a sample of training tokens and their features.
+
+        `answers` are the tokens that it will be trained to say, if those are known.
+        """
 
     def memorise(
         self,
-        tokens: Tensor,
+        head_rows: Tensor,
+        ids: Tensor,
         features: Features,
         real: Tensor,
         starts: Tensor | None = None,
         earlier: Any = None,
         kept: Tensor | None = None,
     ) -> Memory:
-        """The `earlier` memory and these tokens, which are LM-head rows: [batch, columns, d].
+        """The `earlier` memory and these tokens, [batch, columns]. `head_rows` is the LM head.
 
         `kept`, [batch, 1, taps, d], scales the features' channels for dropout.
         """
         raise NotImplementedError
 
+    def relevance_of(self, memory: Any, rows: Tensor, columns: Tensor) -> Tensor:
+        """The log-odds that the editor was trained for each of these tokens."""
+        return torch.zeros(len(rows), device=rows.device)
+
+    def gate_inputs(
+        self, head_rows: Tensor, ids: Tensor, features: Features, real: Tensor
+    ) -> Tensor | None:
+        """What `relevance` is a linear layer of, in right-padded rows; None if there is no gate."""
+
+    def tokens_at_once(self, columns: int) -> int:
+        """How many may think together in a text of this length, which bounds memory."""
+        return max(1, _PAIRS_AT_ONCE // columns)
+
     def begin(self, memory: Any, rows: Tensor, columns: Tensor, hidden: Tensor) -> Workspace:
         """The workspaces of the tokens at (`rows`, `columns`), whose final states are `hidden`."""
         raise NotImplementedError
 
-    def begin_step(self, past: Any, token: Tensor, features: Features) -> tuple[Memory, Workspace]:
-        """`memorise` and `begin` for one token, [1, d], at the end of one unpadded text."""
-        raise NotImplementedError
-
-    def fixed_terms(self, workspace: Workspace, text: AttentionInputs) -> Any:
+    def fixed_terms(self, memory: Any, workspace: Workspace) -> Any:
         """What all the actions of these tokens share."""
         raise NotImplementedError
 
     def act(self, workspace: Workspace, fixed: Any, source: Tensor, target: Tensor) -> ActionResult:
-        """One action: read a slot, look once into the text, write a slot."""
+        """One action: read a slot, consult the text, write a slot."""
         raise NotImplementedError
 
-    def shift(self, total: Tensor) -> Tensor:
-        """h' - h where the gate is open, from sum(Z)."""
+    def shift(self, workspace: Workspace, total: Tensor) -> Tensor:
+        """h' - h where the gate is open, if sum(Z) is `total`."""
         raise NotImplementedError
 
     def read_out(self, workspace: Workspace) -> Tensor:
         """h'."""
-        if workspace.step == 0:
-            return workspace.hidden
-        return self.edited(workspace.hidden, workspace.total, workspace.relevance)
+        return self.edited(workspace, workspace.total) if workspace.step else workspace.hidden
 
-    def edited(self, hidden: Tensor, total: Tensor, relevance: Tensor) -> Tensor:
+    def edited(self, workspace: Workspace, total: Tensor) -> Tensor:
         """h', for tokens that have acted."""
-        return (hidden + gated(self.shift(total), relevance)).to(hidden.dtype)
+        hidden = workspace.hidden
+        return (hidden + gated(self.shift(workspace, total), workspace.relevance)).to(hidden.dtype)
+
+    def in_chunks(
+        self, memory: Memory, rows: Tensor, columns: Tensor, hidden: Tensor, most: int | None = None
+    ) -> Iterator[Workspace]:
+        """`begin`, for as many tokens at a time as fit, and at `most` so many."""
+        size = min(self.tokens_at_once(memory.length), most or len(rows))
+        for index in torch.arange(len(rows), device=rows.device).split(size):
+            start = self.begin(memory, rows[index], columns[index], hidden[index])
+            yield replace(start, index=index)
 
     def actions(
         self, memory: Memory, workspace: Workspace, router: Router, budget: int
@@ -102,9 +126,7 @@ class Editor(nn.Module):
                 source = source[going]
                 target = target[going]
                 fixed = None
-            if fixed is None:
-                text = AttentionInputs.of(memory, workspace.row, workspace.column)
-                fixed = self.fixed_terms(workspace, text)
+            fixed = fixed or self.fixed_terms(memory, workspace)
             result = self.act(workspace, fixed, source, target)
             workspace = result.workspace
             yield result
@@ -118,28 +140,33 @@ class Editor(nn.Module):
         router: Router,
         budget: int,
     ) -> tuple[Tensor, Tensor]:
-        """h' and the number of actions, for the tokens at (`rows`, `columns`); `rows` is sorted."""
-        if not len(rows):  # a chunk of nothing but padding
-            return hidden, torch.zeros_like(rows)
-        memory, columns = memory.without_gaps(rows, columns)
-        whole = self.begin(memory, rows, columns, hidden)
+        """h' and the number of actions, for the tokens at (`rows`, `columns`); `rows` is sorted.
 
-        def spend(workspace: Workspace) -> tuple[Tensor, Tensor]:
-            total = workspace.total
-            actions = torch.zeros_like(workspace.index)
-            for result in self.actions(memory, workspace, router, budget):
+        A token whose gate is shut takes no action, except in training, which may open it.
+        """
+        memory, columns = memory.without_gaps(rows, columns)
+        thinking = torch.arange(len(rows), device=rows.device)
+        if not (self.training and torch.is_grad_enabled()):
+            thinking = thinking[self.relevance_of(memory, rows, columns) > SHUT_BELOW]
+        if not len(thinking):
+            return hidden, torch.zeros_like(rows)
+
+        def spend(index: Tensor) -> tuple[Tensor, Tensor]:
+            start = self.begin(memory, rows[index], columns[index], hidden[index])
+            total = start.total
+            actions = torch.zeros_like(index)
+            for result in self.actions(memory, replace(start, index=index), router, budget):
                 now = result.workspace
-                at = now.index - workspace.index[0]
+                at = torch.searchsorted(index, now.index)
                 total = total.index_copy(0, at, now.total)
                 actions = actions.index_fill(0, at, now.step)
-            return total, actions
+            return self.edited(start, total).where(actions[:, None] > 0, start.hidden), actions
 
-        chunks = whole.split(max(1, CHUNK_PAIRS // memory.length))
+        chunks = thinking.split(self.tokens_at_once(memory.length))
         if len(chunks) > 1 and torch.is_grad_enabled():
             spent = [checkpoint(spend, chunk, use_reentrant=False) for chunk in chunks]
         else:
             spent = [spend(chunk) for chunk in chunks]
-        total, actions = (torch.cat(parts) for parts in zip(*spent, strict=True))
-        acted = actions.nonzero()[:, 0]
-        edited = self.edited(hidden[acted], total[acted], whole.relevance[acted])
-        return hidden.index_copy(0, acted, edited), actions
+        edited, actions = (torch.cat(parts) for parts in zip(*spent, strict=True))
+        counts = torch.zeros_like(rows).index_copy(0, thinking, actions)
+        return hidden.index_copy(0, thinking, edited), counts

@@ -15,17 +15,16 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from .backbone import decoder_name, decoder_of
 from .compiling import Compiled, fused
-from .features import Features
+from .gate import SHUT_BELOW
 from .int8 import in_int8
-from .memory import Memory
 from .private import of_any_length, with_submodule
 from .routers import Router, ValueRouter
 from .settings import MAX_BUDGET
 from .static import for_step
-from .stepping import StepOutput, terms_at_the_end, think_step
+from .stepping import Step, StepOutput, noted, think_step
 from .versions import CACHE
 
-Written = tuple[Tensor, Tensor, Tensor]  # a workspace's slots, total and last edit
+Written = tuple[Tensor, Tensor, Tensor, Tensor]  # a workspace's slots, total, last edit and marks
 
 # A shorter cache takes the stock path, since it would need a graph of its own.
 _SHORTEST_CACHE = 2
@@ -44,28 +43,28 @@ def fast_backbone(lm: PreTrainedModel, int8: bool = False) -> PreTrainedModel:
     return fast
 
 
-def think_fast(
-    router: Router, budget: int, past: Memory, token: Tensor, features: Features
-) -> StepOutput:
+def think_fast(router: Router, budget: int, step: Step) -> StepOutput:
     """`think_step` as one compiled call, for the routers that never branch in Python."""
-    if type(router) not in _COMPILED_ROUTERS or not features.is_cpu:
-        return think_step(router, budget, past, token, features)
-    past = past.map(lambda part: of_any_length(part.contiguous(), 1))
-    return _think_step(router, _BUDGETS[budget], past, token, _plain(features))
+    if type(router) not in _COMPILED_ROUTERS or not step.features.is_cpu:
+        return think_step(router, budget, step)
+    past = step.past.map(lambda part: of_any_length(part.contiguous(), 1))
+    step = Step(past, step.head_rows, _plain(step.ids), _plain(step.features))
+    return _think_step(router, _BUDGETS[budget], step)
 
 
 @Compiled
-def _think_step(
-    router: Router, budget: Any, past: Memory, token: Tensor, features: Features
-) -> StepOutput:
+def _think_step(router: Router, budget: Any, step: Step) -> StepOutput:
     if not torch.compiler.is_compiling():
-        return think_step(router, int(budget), past, token, features)
+        return think_step(router, int(budget), step)
     editor = router.editor
-    memory, start = fused(editor.begin_step, past, token, features)
-    fixed = fused(terms_at_the_end, editor, memory, start)
+    memory, row, column = fused(noted, editor, step)
+    start = fused(editor.begin, memory, row, column, step.features[0, :, -1])
+    # Cloned, like some of what the loop carries, since no two of its inputs may share memory.
+    fixed = fused(editor.fixed_terms, memory, start)
+    fixed = type(fixed)(*[part.clone() for part in fixed])
+    budget = budget * (start.relevance > SHUT_BELOW)
 
-    # The loop carries (actions taken, what they wrote, the next route). Some of these are cloned,
-    # since no two of them may share memory.
+    # The loop carries (actions taken, what they wrote, the next route).
     def decide(taken: Tensor, written: Written) -> tuple[Tensor, ...]:
         workspace = start.at(taken.clamp(max=MAX_BUDGET - 1), *written)  # 8 is never acted on
         source, target, acts = fused(router.route, workspace, budget)
@@ -74,14 +73,15 @@ def _think_step(
 
     def act(taken: Tensor, written: Written, _: Tensor, source: Tensor, target: Tensor) -> Any:
         after = fused(editor.act, start.at(taken, *written), fixed, source, target).workspace
-        written = (after.slots.clone(), after.total, after.last_edit)
+        written = (after.slots.clone(), after.total, after.last_edit, after.marks)
         return taken + 1, written, *decide(taken + 1, written)
 
-    first = torch.zeros_like(budget), (start.slots, start.total, start.last_edit)
-    taken, (_, total, _), *_ = torch.while_loop(
+    written = (start.slots, start.total, start.last_edit, fixed.first.clone())
+    first = torch.zeros_like(budget), written
+    taken, (_, total, *_), *_ = torch.while_loop(
         lambda _taken, _written, acts, *_: acts.clone(), act, (*first, *decide(*first))
     )
-    edited = fused(editor.edited, start.hidden, total, start.relevance)
+    edited = fused(editor.edited, start, total)
     return StepOutput(memory, edited.where(taken > 0, start.hidden), taken[None])
 
 

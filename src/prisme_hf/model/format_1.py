@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .attention import AttentionInputs, shifted
-from .controller import Controller
+from .attention import AttentionInputs, Notes, shifted
+from .controller import CountingController
 from .editor import ActionResult, Editor
 from .features import Features
-from .memory import Memory, text_positions, window
+from .memory import text_positions, window
 from .settings import MAX_BUDGET, SLOTS, EditorSettings
 from .workspace import Workspace, rms, unit
 
@@ -30,8 +30,6 @@ HIDDEN_WEIGHT = 0.3  # of h, beside the token's own vector
 QUERY_GAIN = 2
 MATCH_GAIN = 4
 DISTANCE_GAIN = 8
-# Of the mean variance. It keeps directions that the sample happens to lack from being blown up.
-_WHITENING_FLOOR = 0.1
 
 
 class FixedTerms(NamedTuple):
@@ -51,8 +49,7 @@ class Format1Editor(Editor):
     hidden_mean: Tensor
 
     def __init__(self, settings: EditorSettings, head_weight: Tensor) -> None:
-        super().__init__()
-        self.settings = settings
+        super().__init__(settings)
         d = head_weight.shape[1]
         w = settings.width
         heads = settings.heads
@@ -91,24 +88,8 @@ class Format1Editor(Editor):
         self.contract = linear(size, w)
         self.write = linear(w, d)  # U
         self.copy_gain = nn.Parameter(zeros())  # gamma
-        self.controller = Controller(w, settings.controller_size)
+        self.controller = CountingController(w, settings.controller_size)
         self.controller.to(self.step.device, torch.float32)
-        if not self.step.is_meta:  # or saved weights are on their way
-            _start(self, head_weight)
-
-    @torch.no_grad()
-    def centre(self, head_rows: Tensor, ids: Tensor, features: Features) -> None:
-        distinct, counts = ids.unique(return_counts=True)
-        tokens = head_rows[distinct].float()
-        self.token_mean.copy_((tokens * counts[:, None]).sum(0) / len(ids))
-        self.hidden_mean.copy_(features[:, -1].float().mean(0))
-        self.is_centred.fill_(1)
-        with torch.autocast(tokens.device.type, enabled=False):
-            _whiten_notes(self, rms(tokens - self.token_mean))
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            # Copy rank 0's results, because each rank computed them from different rows.
-            for tensor in (self.token_mean, self.hidden_mean, self.note_token.weight):
-                torch.distributed.broadcast(tensor, 0)
 
     def note(self, tokens: Tensor, hidden: Tensor) -> Tensor:
         """m, from LM-head rows and final states, each [tokens, d]."""
@@ -123,15 +104,17 @@ class Format1Editor(Editor):
 
     def memorise(
         self,
-        tokens: Tensor,
+        head_rows: Tensor,
+        ids: Tensor,
         features: Features,
         real: Tensor,
         starts: Tensor | None = None,
-        earlier: Memory | None = None,
+        earlier: Notes | None = None,
         kept: Tensor | None = None,
-    ) -> Memory:
+    ) -> Notes:
         rows, columns = real.nonzero().unbind(1)
-        new = self.note(tokens[rows, columns], features[rows, columns, -1])
+        tokens = head_rows[ids[rows, columns].to(head_rows.device)].to(features.device)
+        new = self.note(tokens, features[rows, columns, -1])
 
         def on_grid(vectors: Tensor) -> Tensor:
             grid = vectors.new_zeros(*real.shape, vectors.shape[-1])
@@ -142,61 +125,42 @@ class Format1Editor(Editor):
         if earlier:
             notes = torch.cat([earlier.notes, notes], 1)
             positions = torch.cat([earlier.positions, positions], 1)
-        keyless = Memory(positions, notes[..., :0], notes)
+        keyless = Notes(positions, notes[..., :0], notes)
         text, at = keyless.without_gaps(rows, columns + notes.shape[1] - real.shape[1])
         last = window(text.notes, rows, at, text.positions[rows, at], self.settings.key_window)
         keys = on_grid(self.key_of(last))
-        return Memory(positions, torch.cat([earlier.keys, keys], 1) if earlier else keys, notes)
+        return Notes(positions, torch.cat([earlier.keys, keys], 1) if earlier else keys, notes)
 
-    def begin(self, memory: Memory, rows: Tensor, columns: Tensor, hidden: Tensor) -> Workspace:
+    def begin(self, memory: Notes, rows: Tensor, columns: Tensor, hidden: Tensor) -> Workspace:
         positions = memory.positions[rows, columns]
         recent = window(memory.notes, rows, columns, positions, self.settings.context_window)
-        return self.empty_workspace(recent, hidden, rows, columns, positions)
-
-    def begin_step(
-        self, past: Memory, token: Tensor, features: Features
-    ) -> tuple[Memory, Workspace]:
-        settings = self.settings
-        hidden = features[:, -1]
-        notes = torch.cat([past.notes, self.note(token, hidden)[None]], 1)
-        last = notes[:, -max(settings.key_window, settings.context_window) :].flip(1)
-        keys = torch.cat([past.keys, self.key_of(last[:, : settings.key_window])[None]], 1)
-        positions = torch.arange(notes.shape[1], device=notes.device)
-        column = positions[-1:]
-        recent = last[:, : settings.context_window]
-        workspace = self.empty_workspace(recent, hidden, positions[:1], column, position=column)
-        return Memory(positions[None], keys, notes), workspace
-
-    def empty_workspace(
-        self, recent: Tensor, hidden: Tensor, row: Tensor, column: Tensor, position: Tensor
-    ) -> Workspace:
-        """c and Z = 0, from each token's last notes, [tokens, context window, w]."""
         states = self._centred(hidden, self.hidden_mean)
         recent = recent.to(states.dtype)
         context = self.context_notes(recent.flatten(1))
         context = context.add(self.context_hidden(states), alpha=HIDDEN_WEIGHT)
         return Workspace(
             step=0,
-            index=torch.arange(len(row), device=row.device),
-            row=row,
-            column=column,
-            position=position,
+            index=torch.arange(len(rows), device=rows.device),
+            row=rows,
+            column=columns,
+            position=positions,
             hidden=hidden,
-            recent=unit(recent),
+            prepared=unit(recent),
             context=context,
-            relevance=states.new_zeros(len(row)),  # it has no gate
-            slots=states.new_zeros(len(row), SLOTS, context.shape[1]),
+            relevance=self.relevance_of(memory, rows, columns),
+            slots=states.new_zeros(len(rows), SLOTS, context.shape[1]),
             total=states.new_zeros(context.shape),
             last_edit=states.new_zeros(context.shape),
         )
 
-    def fixed_terms(self, workspace: Workspace, text: AttentionInputs) -> FixedTerms:
+    def fixed_terms(self, memory: Notes, workspace: Workspace) -> FixedTerms:
+        text = AttentionInputs.of(memory, workspace.row, workspace.column)
         settings = self.settings
         device = text.keys.device
         unit_notes = unit(text.notes).mT
         # Where else does the text mention each recent token? It is never compared with itself.
         back = torch.arange(settings.context_window, device=device)[:, None]
-        likeness = text.times(workspace.recent, unit_notes) * (text.distance[:, None] != back)
+        likeness = text.times(workspace.prepared, unit_notes) * (text.distance[:, None] != back)
         likeness = shifted(text.masked(likeness), settings.key_window, later=True).flatten(1, 2)
         bias = F.embedding(text.distance.clamp(0, DISTANCES - 1), self.distance_bias).mT
         bias = text.masked(DISTANCE_GAIN * bias, -torch.inf)
@@ -231,7 +195,7 @@ class Format1Editor(Editor):
             if kind == "sparse":
                 slots = slots.index_put((tokens, target), edit.to(slots.dtype), accumulate=True)
         after = workspace.at(workspace.step + 1, slots, workspace.total + edit, edit)
-        return ActionResult(after, source, target, attention)
+        return ActionResult(after, source, target, attention.abs().sum(1))
 
     def _look(self, u: Tensor, last_edit: Tensor, fixed: FixedTerms) -> tuple[Tensor, Tensor]:
         """The edit before its feed-forward layer, and the weight that each note has in it."""
@@ -257,63 +221,9 @@ class Format1Editor(Editor):
         gate, signal = self.expand(rms(state)).chunk(2, -1)
         return self.contract(F.silu(gate) * signal)
 
-    def shift(self, total: Tensor) -> Tensor:
+    def shift(self, workspace: Workspace, total: Tensor) -> Tensor:
         state = rms(total)
         return self.write(state) + self.copy_gain * F.linear(state, self.note_token.weight.T)
 
     def _centred(self, vectors: Tensor, mean: Tensor) -> Tensor:
         return rms(vectors.to(mean.dtype) - mean)
-
-
-@torch.no_grad()
-def _start(editor: Format1Editor, head_weight: Tensor) -> None:
-    settings = editor.settings
-    width = settings.width
-    window = settings.key_window
-    # Until `centre` has seen data, the whole vocabulary stands in for it.
-    editor.token_mean.copy_(head_weight.mean(0, dtype=torch.float32))
-    nn.init.orthogonal_(editor.note_token.weight, gain=max(1, width / head_weight.shape[1]) ** 0.5)
-    for name, vectors in editor.named_parameters(recurse=False):
-        if name in ("step", "source", "target"):
-            vectors.normal_(std=0.2)  # these break the symmetry between steps and slots
-
-    # What was written, and what was just said, become the query; ...
-    identity = torch.eye(width, device=head_weight.device)
-    editor.read_total.weight.mul_(0.3).add_(identity, alpha=0.5)
-    editor.context_notes.weight.mul_(0.5).add_(
-        identity.repeat(1, settings.context_window), alpha=0.4
-    )
-    # ... each head finds the same thing a few tokens before the one that it attends to; ...
-    queries = editor.query.weight.mul_(0.3).view(settings.heads, settings.head_size, width)
-    keys = editor.key.weight.mul_(0.3).view(*queries.shape[:2], window, width)
-    for head in range(settings.heads):
-        shared = nn.init.orthogonal_(torch.empty_like(queries[head]))
-        queries[head] += shared
-        keys[head, :, 1 + head % (window - 1) if window > 1 else 0] += shared
-    # ... and the note that it fetches is copied to the output.
-    editor.offset[:, 0] = 1
-    editor.gate.weight.mul_(0.1)
-    editor.gate.bias.fill_(0.5)
-    editor.copy_gain.fill_(0.3)
-
-    editor.mix_notes.weight.mul_(0.3)
-    editor.contract.weight.mul_(0.3)
-    for weight in (editor.match.weight, editor.match.bias, editor.write.weight):
-        weight.zero_()
-    editor.controller.start()
-
-
-@torch.no_grad()
-def _whiten_notes(editor: Format1Editor, tokens: Tensor) -> None:
-    """Turn A so that the data's distinct `tokens`, [count, d], get notes that differ the most.
-
-    A pretrained model's digits are nearly parallel, and a random projection would blur them.
-    """
-    if len(tokens) < 2:
-        return
-    variances, directions = torch.linalg.eigh(tokens.T @ tokens / len(tokens))
-    kept = min(len(tokens), len(variances))
-    floor = _WHITENING_FLOOR * variances[-kept:].mean()
-    weight = editor.note_token.weight
-    weight.copy_(weight @ (directions * (variances + floor).rsqrt()) @ directions.T)
-    weight.div_((tokens @ weight.T).square().mean().sqrt())

@@ -1,25 +1,275 @@
-"""The editor: a reader, and the actions on its memory. docs/method.md gives these equations."""
+"""The equations of format 2, for the editors that were stored with it. Do not change them.
 
+A *ladder* reads every token, and an action looks once into what it left. With e a token's row of the
+LM head and f its features:
+
+    code     a = unit(A norm(e - mean e))
+    ladder   x = T norm(e - mean e) + 0.5 P standardised(f), then each with a SwiGLU after it:
+             N [the last 4 inputs];  E [the last 12 echoes];  causal attention
+    action   u = c + S t + step + R [Z_i, Z_j] + source_i + target_j,  where [t, held] = sum(Z)
+             p = softmax(Q u . k + M(u) . likeness of codes + bias),  found = O p v
+             Z_j += [found + SwiGLU(u + found),  take p a - drop held]
+    shift    U norm(t) + gamma A^T held
+"""
+
+import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .attention import AttentionInputs
-from .controller import Controller
+from .attention import AttentionInputs, Notes
+from .controller import CountingController
 from .editor import ActionResult, Editor
 from .features import Features
-from .ladder import DISTANCE_GAIN, REACH, FeedForward
-from .memory import Memory, text_positions, window
-from .reader import LadderMemory, Reader
+from .glance import FeedForward
+from .memory import PADDING, has_gaps, in_order, text_positions, window
 from .settings import MAX_BUDGET, SLOTS, EditorSettings
-from .start import start_editor
-from .workspace import Workspace, norm
+from .workspace import Workspace, norm, unit
 
+REACH = 256
+NEIGHBOURS = 4  # tokens that are mixed first, so that a word's pieces become one thing
+ECHO_HEADS = 4  # half gather what came before a mention, and half what came after
+ECHO_SIZE = 16  # of each head
+ECHO_WINDOW = 12  # tokens; should span a question that names two things
+ECHO_WEIGHT = 0.5  # more learns relations sooner, and memorises other tasks sooner too
+# Two tokens count as the same thing from the first cosine, and fully so from the second.
+SAME_FROM, SAME_FULLY = 0.3, 0.6
+DISTANCE_GAIN = 8  # a parameter that is multiplied by a gain learns that much faster
+FEATURE_WEIGHT = 0.5  # beside the token's own vector
+_LARGEST_DEVIATION = 8  # a text's first token has channels that are hundreds of deviations out
 DISTANCES = 128
 QUERY_GAIN = 2
 MATCH_GAIN = 4
+
+
+@dataclass(frozen=True)
+class Rungs:
+    """What later tokens need of earlier ones, at each height. All are [batch, columns, ...]."""
+
+    inputs: Tensor
+    mentions: Tensor  # for each of the echo's heads: a forget gate, a role and a value
+    echoes: Tensor
+    attended: Tensor  # each attention layer's keys and values
+
+
+class Span(NamedTuple):
+    """Some new tokens, at the end of the columns that they can look at."""
+
+    positions: Tensor  # [batch, new]
+    distance: Tensor  # [new, columns]: how far back each column lies
+    visible: Tensor  # [batch, 1, new, columns]
+
+    @classmethod
+    def of(cls, positions: Tensor, columns: int) -> "Span":
+        every = torch.arange(columns, device=positions.device)
+        distance = every[columns - positions.shape[1] :, None] - every
+        furthest = positions.clamp(0, REACH)[:, None, :, None]  # padding sees itself
+        return cls(positions, distance, (distance >= 0) & (distance <= furthest))
+
+    def last(self, part: Tensor, size: int) -> Tensor:
+        """[batch, columns, x] to [batch, new, size * x]: each new token and those before it."""
+        rows = torch.arange(len(part), device=part.device)[:, None]
+        return window(part, rows, self.distance[:, 0], self.positions, size).flatten(2)
+
+
+class Echo(nn.Module):
+    """Tells a token what was said round the earlier mentions of the same thing.
+
+    Which tokens are the same is fixed and not learned, so that it holds for any name. Only how far
+    a statement extends is learned, as a forget gate that each token applies to what passes over it.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mention = nn.Linear(width, ECHO_HEADS * (2 + ECHO_SIZE))
+        self.read = nn.Linear(ECHO_WINDOW * ECHO_HEADS * ECHO_SIZE, width, bias=False)
+
+    def forward(self, mentions: Tensor, codes: Tensor, span: Span) -> Tensor:
+        """The new tokens' echoes, from every column's `mentions` and `codes`."""
+        by_head = torch.unflatten(mentions, -1, (ECHO_HEADS, -1)).transpose(1, 2)
+        forget, role, values = by_head.split([1, 1, ECHO_SIZE], -1)
+        cosine = codes[:, codes.shape[1] - len(span.distance) :] @ codes.mT
+        same = ((cosine - SAME_FROM) / (SAME_FULLY - SAME_FROM)).clamp(0, 1)
+        same = same[:, None] * (span.visible & (span.distance > 0))  # [batch, 1, new, mention]
+        same = same * (1 + same.sum(-1, keepdim=True)).rsqrt()
+
+        decay = F.logsigmoid(forget.float()).cumsum(2)
+        column = torch.arange(codes.shape[1], device=codes.device)
+        side = torch.arange(ECHO_HEADS, device=codes.device)[:, None, None] % 2 * 2 - 1
+        is_on_side = side * (column - column[:, None]) > 0
+        nearness = (decay - decay.mT).abs().neg().exp() * is_on_side  # [.., mention, column]
+        weights = ((same * role.mT) @ nearness.to(same.dtype)) * span.visible
+        return ECHO_WEIGHT * (weights @ values).transpose(1, 2).flatten(2)
+
+
+class Attention(nn.Module):
+    """Causal attention with a learned bias for each distance, and a feed-forward layer."""
+
+    def __init__(self, width: int, heads: int, head_size: int) -> None:
+        super().__init__()
+        self.head_size = head_size
+        inner = heads * head_size
+        self.query = nn.Linear(width, inner, bias=False)
+        self.key_and_value = nn.Linear(width, 2 * inner, bias=False)
+        self.distance_bias = nn.Parameter(torch.zeros(REACH + 1, heads))
+        self.mix = nn.Linear(inner, width, bias=False)
+        self.feed_forward = FeedForward(width, 2 * width)
+
+    def forward(self, state: Tensor, earlier: Tensor, span: Span) -> tuple[Tensor, Tensor]:
+        """The new tokens' states, and their keys and values."""
+        normed = norm(state)
+        own = self.key_and_value(normed)
+        keys, values = self._by_head(torch.cat([earlier, own], 1)).chunk(2, 1)
+        bias = F.embedding(span.distance.clamp(0, REACH), self.distance_bias).permute(2, 0, 1)
+        queries = self._by_head(self.query(normed)) / self.head_size**0.5
+        scores = queries @ keys.mT + DISTANCE_GAIN * bias
+        fetched = scores.where(span.visible, -torch.inf).softmax(-1) @ values
+        state = state + self.mix(fetched.transpose(1, 2).flatten(2))
+        return state + self.feed_forward(state), own
+
+    def _by_head(self, vectors: Tensor) -> Tensor:
+        return torch.unflatten(vectors, -1, (-1, self.head_size)).transpose(1, 2)
+
+
+class Ladder(nn.Module):
+    def __init__(self, settings: EditorSettings) -> None:
+        super().__init__()
+        width = settings.width
+        self.neighbours = nn.Linear(NEIGHBOURS * width, width, bias=False)
+        self.before_echo = FeedForward(width, 2 * width)
+        self.echo = Echo(width)
+        self.after_echo = FeedForward(width, 2 * width)
+        heads = (max(1, settings.heads // 2), 2 * settings.head_size)  # fewer pairs to weigh
+        self.layers = nn.ModuleList(Attention(width, *heads) for _ in range(settings.ladder_layers))
+        self.attended_size = settings.ladder_layers * 2 * math.prod(heads)
+
+    def no_rungs(self, inputs: Tensor) -> Rungs:
+        """Those of the text before the first of these `inputs`."""
+        sizes = (
+            inputs.shape[-1],
+            self.echo.mention.out_features,
+            ECHO_HEADS * ECHO_SIZE,
+            self.attended_size,
+        )
+        return Rungs(*(inputs.new_zeros(len(inputs), 0, size) for size in sizes))
+
+    def forward(
+        self, inputs: Tensor, codes: Tensor, positions: Tensor, earlier: Rungs
+    ) -> tuple[Tensor, Rungs]:
+        """The new tokens' contexts and rungs. `codes` covers the earlier columns too."""
+        span = Span.of(positions, codes.shape[1])
+        nearby = span.last(torch.cat([earlier.inputs, inputs], 1), NEIGHBOURS)
+        state = inputs + self.neighbours(nearby)
+        state = state + self.before_echo(state)
+
+        mentions = self.echo.mention(norm(state))
+        echoes = self.echo(torch.cat([earlier.mentions, mentions], 1), codes, span)
+        heard = span.last(torch.cat([earlier.echoes, echoes], 1), ECHO_WINDOW)
+        state = state + self.echo.read(heard)
+        state = state + self.after_echo(state)
+
+        attended = []
+        by_layer = earlier.attended.chunk(len(self.layers), -1)
+        for layer, before in zip(self.layers, by_layer, strict=True):
+            state, own = layer(state, before, span)
+            attended.append(own)
+        return state, Rungs(inputs, mentions, echoes, torch.cat(attended, -1))
+
+
+@dataclass(frozen=True)
+class LadderMemory(Rungs, Notes):
+    """A note is a value for each head, and then the token's code."""
+
+    contexts: Tensor  # c: [..., w]
+
+
+class Reader(nn.Module):
+    token_mean: Tensor
+    feature_mean: Tensor
+    feature_scale: Tensor
+    coder: Tensor  # A
+
+    def __init__(self, settings: EditorSettings, hidden_size: int) -> None:
+        super().__init__()
+        self.settings = settings
+        width = settings.width
+        self.register_buffer("token_mean", torch.zeros(hidden_size))
+        self.register_buffer("feature_mean", torch.zeros(settings.taps, hidden_size))
+        self.register_buffer("feature_scale", torch.ones(settings.taps, hidden_size))
+        self.register_buffer("coder", torch.zeros(settings.code_size, hidden_size))
+        self.read_token = nn.Linear(hidden_size, width, bias=False)  # T
+        self.read_features = nn.Linear(settings.taps * hidden_size, width, bias=False)  # P
+        self.ladder = Ladder(settings)
+        self.key_and_value = nn.Linear(width, 2 * settings.heads * settings.head_size, bias=False)
+
+    def codes_of(self, memory: Notes) -> Tensor:
+        return memory.notes[..., -self.settings.code_size :].detach()
+
+    def forward(
+        self,
+        tokens: Tensor,
+        features: Features,
+        positions: Tensor,
+        earlier: LadderMemory | None,
+        kept: Tensor | None,
+    ) -> LadderMemory:
+        """The memory of these tokens alone, whatever padding lies among and before them."""
+        inputs, codes = self.embed(tokens, features, kept)
+        # What a backbone leaves at padding need not even be finite.
+        inputs = inputs.where(positions[..., None] != PADDING, 0)
+        if not has_gaps(torch.cat([earlier.positions, positions], 1) if earlier else positions):
+            return self._in_chunks(inputs, codes, positions, earlier)
+        # Close the gaps: the earlier padding goes to the front, and the new padding to the end.
+        if earlier:
+            to_front = (earlier.positions != PADDING).argsort(dim=1, stable=True)
+            earlier = earlier.map(lambda part: in_order(part, to_front[:, -REACH:]))
+        order = (positions == PADDING).argsort(dim=1, stable=True)
+        inputs, codes, positions = (in_order(part, order) for part in (inputs, codes, positions))
+        new = self._in_chunks(inputs, codes, positions, earlier)
+        return new.map(lambda part: in_order(part, order.argsort(1)))
+
+    def embed(
+        self, tokens: Tensor, features: Features, kept: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's input to the ladder, and its code."""
+        # Under autocast, the widest tensors of all stay in 16 bits throughout.
+        device = features.device.type
+        is_mixed = torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if is_mixed else self.coder.dtype
+        tokens = norm(tokens.to(dtype) - self.token_mean.to(dtype))
+        scale = self.feature_scale if kept is None else self.feature_scale * kept
+        shift = -self.feature_mean * scale
+        features = torch.addcmul(shift.to(dtype), norm(features.to(dtype)), scale.to(dtype))
+        features = features.clamp_(-_LARGEST_DEVIATION, _LARGEST_DEVIATION).flatten(2)
+        inputs = self.read_token(tokens) + FEATURE_WEIGHT * self.read_features(features)
+        return inputs, unit(nn.functional.linear(tokens, self.coder))
+
+    def climb(
+        self, inputs: Tensor, codes: Tensor, positions: Tensor, earlier: LadderMemory | None
+    ) -> LadderMemory:
+        """The memory of tokens that follow the `earlier` ones without a gap."""
+        every_code = torch.cat([self.codes_of(earlier), codes], 1) if earlier else codes
+        before = earlier or self.ladder.no_rungs(inputs)
+        contexts, rungs = self.ladder(inputs, every_code, positions, before)
+        keys, values = self.key_and_value(norm(contexts)).chunk(2, -1)
+        keys = norm(torch.unflatten(keys, -1, (self.settings.heads, -1))).flatten(2)
+        notes = torch.cat([values, codes], -1)
+        return LadderMemory(positions, keys, notes, **vars(rungs), contexts=contexts)
+
+    def _in_chunks(
+        self, inputs: Tensor, codes: Tensor, positions: Tensor, earlier: LadderMemory | None
+    ) -> LadderMemory:
+        """The ladder compares every pair of the columns that it is given."""
+        earlier = earlier and earlier.map(lambda part: part[:, -REACH:])
+        chunks = []
+        for start in range(0, positions.shape[1], REACH):
+            at = slice(start, start + REACH)
+            earlier = self.climb(inputs[:, at], codes[:, at], positions[:, at], earlier)
+            chunks.append(earlier)
+        return chunks[0].followed_by(*chunks[1:]) if len(chunks) > 1 else chunks[0]
 
 
 class FixedTerms(NamedTuple):
@@ -33,8 +283,7 @@ class FixedTerms(NamedTuple):
 
 class Format2Editor(Editor):
     def __init__(self, settings: EditorSettings, head_weight: Tensor) -> None:
-        super().__init__()
-        self.settings = settings
+        super().__init__(settings)
         self.taps = settings.taps
         d = head_weight.shape[1]
         w = settings.width
@@ -62,24 +311,13 @@ class Format2Editor(Editor):
             self.gate = nn.Linear(w, heads + 1)  # on each head's code, and on the one that is held
             self.write = nn.Linear(w, d, bias=False)  # U
             self.copy_gain = nn.Parameter(torch.zeros(()))  # gamma
-            self.controller = Controller(w, settings.controller_size)
+            self.controller = CountingController(w, settings.controller_size)
         self.float()
-        if not self.step.is_meta:  # or saved weights are on their way
-            start_editor(self, head_weight)
-
-    @torch.no_grad()
-    def centre(self, head_rows: Tensor, ids: Tensor, features: Features) -> None:
-        with torch.autocast(features.device.type, enabled=False):
-            self.reader.centre(head_rows, ids, features)
-        self.is_centred.fill_(1)
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            # Copy rank 0's results, because each rank computed them from different rows.
-            for tensor in self.reader.buffers():
-                torch.distributed.broadcast(tensor, 0)
 
     def memorise(
         self,
-        tokens: Tensor,
+        head_rows: Tensor,
+        ids: Tensor,
         features: Features,
         real: Tensor,
         starts: Tensor | None = None,
@@ -87,6 +325,7 @@ class Format2Editor(Editor):
         kept: Tensor | None = None,
     ) -> LadderMemory:
         positions = text_positions(real, starts, earlier.positions if earlier else None)
+        tokens = head_rows[ids.to(head_rows.device)].to(features.device)
         new = self.reader(tokens, features, positions, earlier, kept)
         return earlier.followed_by(new) if earlier else new
 
@@ -105,30 +344,24 @@ class Format2Editor(Editor):
             column=columns,
             position=positions,
             hidden=hidden,
-            recent=window(codes, rows, columns, positions, settings.context_window),
+            prepared=window(codes, rows, columns, positions, settings.context_window),
             context=context,
-            relevance=self.relevance(norm(context))[:, 0],
+            relevance=self.relevance_of(memory, rows, columns),
             slots=self.step.new_zeros(len(rows), SLOTS, size),
             total=self.step.new_zeros(len(rows), size),
             last_edit=self.step.new_zeros(len(rows), size),
         )
 
-    def begin_step(
-        self, past: LadderMemory, token: Tensor, features: Features
-    ) -> tuple[Memory, Workspace]:
-        column = past.positions[0, -1:] + 1
-        # Not a slice, for which the compiler would make one graph for short texts and one for long.
-        near = torch.arange(torch.sym_max(0, past.length - REACH), past.length, device=token.device)
-        earlier = past.map(lambda part: part.index_select(1, near))
-        inputs, codes = self.reader.embed(token[None], features[None])
-        memory = past.followed_by(self.reader.climb(inputs, codes, column[None], earlier))
-        return memory, self.begin(memory, torch.zeros_like(column), column, features[:, -1])
+    def relevance_of(self, memory: LadderMemory, rows: Tensor, columns: Tensor) -> Tensor:
+        return self.relevance(norm(memory.contexts[rows, columns]))[:, 0]
 
-    def relevance_of(self, memory: LadderMemory) -> Tensor:
-        """Of every token: [batch, columns]."""
-        return self.relevance(norm(memory.contexts))[..., 0]
+    def gate_inputs(
+        self, head_rows: Tensor, ids: Tensor, features: Features, real: Tensor
+    ) -> Tensor:
+        return norm(self.memorise(head_rows, ids, features, real).contexts)
 
-    def fixed_terms(self, workspace: Workspace, text: AttentionInputs) -> FixedTerms:
+    def fixed_terms(self, memory: Notes, workspace: Workspace) -> FixedTerms:
+        text = AttentionInputs.of(memory, workspace.row, workspace.column)
         settings = self.settings
         device = text.keys.device
         values, codes = text.notes.split([text.keys.shape[-1], settings.code_size], -1)
@@ -136,7 +369,7 @@ class Format2Editor(Editor):
         codes = codes.detach().contiguous()
         # Where else does the text mention each recent token? It is never compared with itself.
         back = torch.arange(settings.context_window, device=device)[:, None]
-        likeness = text.times(workspace.recent, codes.mT) * (text.distance[:, None] != back)
+        likeness = text.times(workspace.prepared, codes.mT) * (text.distance[:, None] != back)
         likeness = self._around(text.masked(likeness)).flatten(1, 2)
         bias = F.embedding(
             text.distance.clamp(0, DISTANCES - 1), DISTANCE_GAIN * self.distance_bias
@@ -175,7 +408,7 @@ class Format2Editor(Editor):
             if kind == "sparse":
                 slots = slots.index_put((tokens, target), edit.to(slots.dtype), accumulate=True)
         after = workspace.at(workspace.step + 1, slots, workspace.total + edit, edit)
-        return ActionResult(after, source, target, attention)
+        return ActionResult(after, source, target, attention.sum(1))
 
     def _look(self, u: Tensor, held: Tensor, fixed: FixedTerms) -> tuple[Tensor, Tensor, Tensor]:
         """What the heads found, the change to the `held` code, and where each head looked."""
@@ -199,7 +432,7 @@ class Format2Editor(Editor):
         taken = text.times(torch.bmm(take[:, None], p), fixed.codes)[:, 0]
         return found, taken - drop.sigmoid() * held, p
 
-    def shift(self, total: Tensor) -> Tensor:
+    def shift(self, workspace: Workspace, total: Tensor) -> Tensor:
         thought, code = self._halves(total)
         copied = F.linear(code, self.reader.coder.T) * self.settings.code_size**0.5
         return self.write(norm(thought)) + self.copy_gain * copied

@@ -16,8 +16,6 @@ class Memory:
     """Every tensor starts [batch, columns]. An editor adds what else it needs in a subclass."""
 
     positions: Tensor  # each token's place in its own text
-    keys: Tensor  # by which an action finds a token: [..., heads * head size]
-    notes: Tensor  # what it fetches from there
 
     @property
     def length(self) -> int:
@@ -36,6 +34,11 @@ class Memory:
             return self, columns
         order = (self.positions == PADDING).argsort(dim=1, stable=True)
         return self.map(lambda part: in_order(part, order)), order.argsort(1)[rows, columns]
+
+
+def round_length(columns: int) -> int:
+    """A CPU compiles each 16-bit product anew for each shape, so batches get few lengths."""
+    return columns + -columns % 4
 
 
 def has_gaps(positions: Tensor) -> bool:
@@ -57,7 +60,9 @@ def window(part: Tensor, rows: Tensor, columns: Tensor, positions: Tensor, size:
     return F.embedding(at, part.flatten(0, 1)) * (back <= positions[..., None])[..., None]
 
 
-def text_positions(real: Tensor, starts: Tensor | None, earlier: Tensor | None) -> Tensor:
+def text_positions(
+    real: Tensor, starts: Tensor | None = None, earlier: Tensor | None = None
+) -> Tensor:
     """Each token's position in its own text, counting on from the `earlier` positions."""
     count = real.cumsum(1) - 1
     if earlier is not None:

@@ -14,10 +14,11 @@ from transformers import (
 
 from .backbone import decoder_of, require_supported, text_config
 from .configuration import PrismeConfig
+from .editor import Editor
 from .fast import fast_backbone, think_fast
 from .formats import make_editor
 from .private import ModelHooks, keep_picklable
-from .settings import SETTING_NAMES
+from .settings import SETTING_NAMES, EditorSettings
 from .thinking import (
     Parts,
     decode,
@@ -47,7 +48,7 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
             backbone = auto.from_config(config.text_config)
         self.backbone = backbone.requires_grad_(False)
         keep_picklable(backbone)
-        self.editor = make_editor(config, backbone.get_output_embeddings().weight)
+        self.editor: Any = make_editor(config, backbone.get_output_embeddings().weight)
         self.fast_parts: Parts | None = None
         self.post_init()
 
@@ -58,16 +59,39 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
 
     @classmethod
     def from_backbone(
-        cls, backbone: str | os.PathLike[str] | PreTrainedModel, **settings: Any
+        cls,
+        backbone: str | os.PathLike[str] | PreTrainedModel,
+        *,
+        tokenizer: Any = None,
+        **settings: Any,
     ) -> "PrismeForCausalLM":
-        """A new editor on a model, which is frozen and shared, or on one loaded by name."""
+        """A new editor on a model, which is frozen and shared, or on one loaded by name.
+
+        Given the `tokenizer`, the editor knows a word in any case and in any number of pieces.
+        """
         if unknown := settings.keys() - SETTING_NAMES:
-            raise ValueError(
-                f"unknown setting {min(unknown)!r}; choose from: {', '.join(SETTING_NAMES)}"
-            )
+            choices = ", ".join(EditorSettings().editor_settings())
+            raise ValueError(f"unknown setting {min(unknown)!r}; choose from: {choices}")
+        EditorSettings(**settings).require_current()
         lm: Any = backbone
         if isinstance(backbone, str | os.PathLike):
-            lm = AutoModelForCausalLM.from_pretrained(backbone)
+            lm = AutoModelForCausalLM.from_pretrained(backbone, use_safetensors=True)
+        model = cls._around(lm, settings)
+        if tokenizer is not None:
+            model.editor.learn_spellings(tokenizer)
+        return model
+
+    @classmethod
+    def from_editor(
+        cls, lm: PreTrainedModel, editor: Editor, /, **settings: Any
+    ) -> "PrismeForCausalLM":
+        """A copy of `editor`, of any format, on a model that is frozen and shared."""
+        model = cls._around(lm, editor.settings.editor_settings() | settings)
+        model.editor.load_state_dict(editor.state_dict())
+        return model
+
+    @classmethod
+    def _around(cls, lm: PreTrainedModel, settings: dict[str, Any]) -> "PrismeForCausalLM":
         require_supported(lm)
         if lm.get_output_embeddings().weight is not lm.get_input_embeddings().weight:
             lm.config.tie_word_embeddings = False  # a head that was trained apart must load apart

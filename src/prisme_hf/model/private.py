@@ -161,5 +161,5 @@ class LayerHooks:
         """The editor follows the LM head; the decoder has no one weight to follow."""
         editor = self.prisme_editors[adapter_name]
         device = self.owner[0].get_output_embeddings().weight.device
-        if not editor.step.is_meta and device.type != "meta":
+        if not editor.is_centred.is_meta and device.type != "meta":
             editor.to(device)

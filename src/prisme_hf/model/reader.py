@@ -1,27 +1,57 @@
-"""The first half of the editor: from the backbone's features to a memory of the text."""
+"""The editor's fixed view of the backbone: what it reads of a token, and how it writes logits.
+
+Nothing here is trained. It is set once, from a sample of the data.
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from .features import Features
-from .ladder import REACH, Ladder, Rungs
-from .memory import PADDING, Memory, has_gaps, in_order
+from .memory import PADDING, Memory
 from .settings import EditorSettings
+from .spelling import PIECES, TABLE_ROWS, words_of
 from .workspace import norm, unit
 
-FEATURE_WEIGHT = 0.5  # beside the token's own vector
+NEIGHBOURS = PIECES  # tokens that are mixed first, so that a word's pieces become one thing
+_MOST_ANSWER_TOKENS = 256
 _LARGEST_DEVIATION = 8  # a text's first token has channels that are hundreds of deviations out
 # Of the mean variance. It keeps directions that a sample happens to lack from being blown up.
-_VARIANCE_FLOOR = 0.4
+_VARIANCE_FLOOR = 0.3
+_SAMPLED_HEAD_ROWS = 16_384
 
 
 @dataclass(frozen=True)
-class LadderMemory(Rungs, Memory):
-    """A note is a value for each head, and then the token's code."""
+class TextMemory(Memory):
+    ids: Tensor
+    words: Tensor  # equal for mentions of one word, and never 0
+    codes: Tensor  # [..., 2 * code size]: the token's own, and that of all its spellings
 
-    contexts: Tensor  # c: [..., w]
+
+class NewTokens(NamedTuple):
+    """What the trained parts are handed of the tokens that join a text."""
+
+    memory: TextMemory
+    vectors: Tensor  # their rows of the LM head, centred and normed: [batch, new, d]
+    places: Tensor  # of each one and those before it, among the tail and these: [batch, new, 4]
+    is_there: Tensor  # the same; False before the start of a text
+
+    def real(self, vectors: Tensor) -> Tensor:
+        """Zeros at padding, where what a backbone leaves need not even be finite."""
+        return vectors.where(self.is_there[..., :1], 0)
+
+    def neighbourhoods(self, tail: Tensor | None, new: Tensor) -> Tensor:
+        """[batch, new, x] to [batch, new, 4 x]: each token's vector and the three before it."""
+        every = new if tail is None else torch.cat([tail.to(new.dtype), new], 1)
+        return (F.embedding(self.places, every.flatten(0, 1)) * self.is_there[..., None]).flatten(2)
+
+
+def tail_of(memory: Memory) -> Tensor:
+    """The columns that new tokens have as neighbours, whatever padding lies among them."""
+    return (memory.positions != PADDING).argsort(dim=1, stable=True)[:, 1 - NEIGHBOURS :]
 
 
 class Reader(nn.Module):
@@ -29,102 +59,150 @@ class Reader(nn.Module):
     feature_mean: Tensor
     feature_scale: Tensor
     coder: Tensor  # A
+    digester: Tensor  # the features' principal axes, whitened
+    head_scale: Tensor  # one over the size of an entry of the LM head
+    answer_ids: Tensor  # the commonest answer tokens; -1 in places that are free
+    dual: Tensor  # D: adding a row to h raises one answer token's logit by 1, and few others
+    spellings: Tensor
 
-    def __init__(self, settings: EditorSettings, hidden_size: int) -> None:
+    def __init__(self, settings: EditorSettings, head_weight: Tensor) -> None:
         super().__init__()
-        self.settings = settings
-        width = settings.width
-        self.register_buffer("token_mean", torch.zeros(hidden_size))
-        self.register_buffer("feature_mean", torch.zeros(settings.taps, hidden_size))
-        self.register_buffer("feature_scale", torch.ones(settings.taps, hidden_size))
-        self.register_buffer("coder", torch.zeros(settings.code_size, hidden_size))
-        self.read_token = nn.Linear(hidden_size, width, bias=False)  # T
-        self.read_features = nn.Linear(settings.taps * hidden_size, width, bias=False)  # P
-        self.ladder = Ladder(settings)
-        self.key_and_value = nn.Linear(width, 2 * settings.heads * settings.head_size, bias=False)
+        d = head_weight.shape[1]
+        size = settings.code_size
+        answers = min(_MOST_ANSWER_TOKENS, d // 2)
+        self.register_buffer("token_mean", torch.zeros(d))
+        self.register_buffer("feature_mean", torch.zeros(settings.taps, d))
+        self.register_buffer("feature_scale", torch.ones(settings.taps, d))
+        self.register_buffer("coder", torch.zeros(size, d))
+        self.register_buffer("digester", torch.zeros(size, settings.taps * d))
+        self.register_buffer("head_scale", torch.ones(()))
+        self.register_buffer("answer_ids", torch.full((answers,), -1, dtype=torch.int32))
+        self.register_buffer("dual", torch.zeros(answers, d))
+        table = torch.zeros(TABLE_ROWS, settings.spelt_tokens, dtype=torch.int32)
+        self.register_buffer("spellings", table)
+
+    def forward(
+        self,
+        head_rows: Tensor,
+        ids: Tensor,
+        positions: Tensor,
+        tail: TextMemory | None = None,
+    ) -> NewTokens:
+        """`tail` is the end of the text so far."""
+        every_id = ids if tail is None else torch.cat([tail.ids, ids], 1)
+        every_position = positions if tail is None else torch.cat([tail.positions, positions], 1)
+        real = every_position != PADDING
+        back = torch.arange(NEIGHBOURS, device=ids.device)
+        ranks = (real.cumsum(1)[:, -ids.shape[1] :, None] - 1 - back).clamp(min=0)
+        columns = (~real).argsort(dim=1, stable=True).gather(1, ranks.flatten(1)).view_as(ranks)
+        is_there = back <= positions[..., None]
+        places = columns + real.shape[1] * torch.arange(len(ids), device=ids.device)[:, None, None]
+
+        words, spellings = words_of(self.spellings, every_id.flatten()[places], is_there)
+        spellings = spellings.clamp(max=len(head_rows) - 1).to(head_rows.device)
+        own = F.embedding(spellings[..., 0], head_rows)
+        every = F.embedding_bag(spellings.flatten(0, 1), head_rows).view_as(own)
+        rows = torch.stack([own, every], 2).to(ids.device, self._dtype(ids))
+        vectors = norm(rows - self.token_mean.to(rows.dtype))
+        codes = unit(F.linear(vectors, self.coder).to(self.coder.dtype)).flatten(2)
+        return NewTokens(
+            TextMemory(positions, ids, words, codes), vectors[:, :, 0], places, is_there
+        )
+
+    def standardised(self, features: Features) -> Tensor:
+        """[..., taps, d] to [..., taps * d]."""
+        dtype = self._dtype(features)
+        scale = self.feature_scale.to(dtype)
+        shift = (-self.feature_mean * self.feature_scale).to(dtype)
+        features = torch.addcmul(shift, norm(features.to(dtype)), scale)
+        return features.clamp_(-_LARGEST_DEVIATION, _LARGEST_DEVIATION).flatten(-2)
+
+    def digest(self, standardised: Tensor) -> Tensor:
+        """All that the marks get of the features: [..., code size]."""
+        return F.linear(standardised, self.digester)
+
+    def written(self, logits: Tensor, code: Tensor) -> Tensor:
+        """The change to h that adds `logits` to the answer tokens', and raises a code's token."""
+        copied = F.linear(code, self.coder.T) * (self.head_scale / code.shape[-1] ** 0.5)
+        return F.linear(logits, self.dual.T) + copied
+
+    def _dtype(self, like: Tensor) -> torch.dtype:
+        """Under autocast, the widest tensors of all stay in 16 bits throughout."""
+        device = like.device.type
+        is_mixed = torch.is_autocast_enabled(device)
+        return torch.get_autocast_dtype(device) if is_mixed else self.coder.dtype
+
+    # Setting it. The algebra is done on the CPU, since not every device has it.
+
+    @torch.no_grad()
+    def start(self, head_weight: Tensor) -> None:
+        """Until `centre` has seen data, the whole vocabulary stands in for it."""
+        rows = _sample(head_weight)
+        self.token_mean.copy_(rows.mean(0))
+        self.head_scale.copy_((rows - rows.mean(0)).square().mean().clamp(min=1e-12).rsqrt())
+        for matrix in (self.coder, self.digester):
+            nn.init.orthogonal_(matrix, gain=max(1, len(matrix) / matrix.shape[1]) ** 0.5)
 
     @torch.no_grad()
     def centre(self, head_rows: Tensor, ids: Tensor, features: Features) -> None:
-        """Standardise each channel, and turn A so that the data's tokens get the most unlike codes.
-
-        A pretrained model's digits are nearly parallel, and a random projection would blur them.
-        """
         variance, mean = torch.var_mean(norm(features.float()), 0, correction=0)
         floor = 0.01 * variance.mean(-1, keepdim=True) + 1e-4
         self.feature_mean.copy_(mean)
         self.feature_scale.copy_((variance + floor).rsqrt())
-        tokens = head_rows[ids.unique()].float()
-        if len(tokens) < 2:
+        self._find_axes(self.standardised(features).float().cpu())
+        tokens = head_rows[ids.unique()].float().cpu()
+        if len(tokens) > 1:
+            self._spread_codes(tokens)
+
+    @torch.no_grad()
+    def add_answers(self, head_rows: Tensor, ids: Tensor) -> None:
+        """Give the commonest of `ids` the free rows of D. Tokens that have a row keep it.
+
+        Tokens such as `upper` and `lower` have nearly parallel rows in the head, through which
+        their difference is learned slowly. Of all the changes to h that raise one of them alone, D
+        holds the one that moves the rest of the vocabulary least.
+        """
+        known = [token for token in self.answer_ids.tolist() if token >= 0]
+        distinct, counts = ids.cpu().unique(return_counts=True)
+        commonest = distinct[counts.argsort(descending=True, stable=True)].tolist()
+        chosen = list(dict.fromkeys(known + commonest))[: len(self.answer_ids)]
+        if chosen == known:
             return
+        others = _sample(head_rows)
+        answers = head_rows[chosen].float().cpu() - others.mean(0)
+        spread = _ridged(others.T.cov(), 1e-3)
+        across = torch.linalg.solve(spread, answers.T).T
+        self.dual[: len(chosen)] = torch.linalg.solve(_ridged(across @ answers.T, 0.01), across).to(
+            self.dual
+        )
+        self.answer_ids[: len(chosen)] = torch.tensor(chosen).to(self.answer_ids)
+
+    def _find_axes(self, features: Tensor) -> None:
+        """By subspace iteration, which leaves random axes where the sample is too small."""
+        axes = self.digester.float().cpu().T[:, : features.shape[1]]
+        for _ in range(4):
+            axes = torch.linalg.qr(features.T @ (features @ axes) / len(features) + 0.01 * axes).Q
+        projected = features @ axes
+        variances, turn = torch.linalg.eigh(projected.T @ projected / len(features))
+        scale = (variances + _VARIANCE_FLOOR * variances.mean() + 0.1).rsqrt()
+        self.digester[: len(scale)] = (axes @ turn * scale).T.to(self.digester)
+
+    def _spread_codes(self, tokens: Tensor) -> None:
+        """Turn A so that the data's tokens get the most unlike codes.
+
+        A pretrained model's digits are nearly parallel, and a random projection would blur them.
+        """
         self.token_mean.copy_(tokens.mean(0))
-        tokens = norm(tokens - tokens.mean(0)).cpu()  # not every device has eigh
+        tokens = norm(tokens - tokens.mean(0))
         variances, directions = torch.linalg.eigh(tokens.T @ tokens / len(tokens))
         floor = _VARIANCE_FLOOR * variances[-len(tokens) :].mean()
         coder = self.coder.float().cpu() @ (directions * (variances + floor).rsqrt()) @ directions.T
         self.coder.copy_(coder / (tokens @ coder.T).square().mean().sqrt())
 
-    def codes_of(self, memory: Memory) -> Tensor:
-        return memory.notes[..., -self.settings.code_size :].detach()
 
-    def forward(
-        self,
-        tokens: Tensor,
-        features: Features,
-        positions: Tensor,
-        earlier: LadderMemory | None,
-        kept: Tensor | None,
-    ) -> LadderMemory:
-        """The memory of these tokens alone, whatever padding lies among and before them."""
-        inputs, codes = self.embed(tokens, features, kept)
-        # What a backbone leaves at padding need not even be finite.
-        inputs = inputs.where(positions[..., None] != PADDING, 0)
-        if not has_gaps(torch.cat([earlier.positions, positions], 1) if earlier else positions):
-            return self._in_chunks(inputs, codes, positions, earlier)
-        # Close the gaps: the earlier padding goes to the front, and the new padding to the end.
-        if earlier:
-            to_front = (earlier.positions != PADDING).argsort(dim=1, stable=True)
-            earlier = earlier.map(lambda part: in_order(part, to_front[:, -REACH:]))
-        order = (positions == PADDING).argsort(dim=1, stable=True)
-        inputs, codes, positions = (in_order(part, order) for part in (inputs, codes, positions))
-        new = self._in_chunks(inputs, codes, positions, earlier)
-        return new.map(lambda part: in_order(part, order.argsort(1)))
+def _sample(head_rows: Tensor) -> Tensor:
+    return head_rows[:: 1 + len(head_rows) // _SAMPLED_HEAD_ROWS].float().cpu()
 
-    def embed(
-        self, tokens: Tensor, features: Features, kept: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Each token's input to the ladder, and its code."""
-        # Under autocast, the widest tensors of all stay in 16 bits throughout.
-        device = features.device.type
-        is_mixed = torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if is_mixed else self.coder.dtype
-        tokens = norm(tokens.to(dtype) - self.token_mean.to(dtype))
-        scale = self.feature_scale if kept is None else self.feature_scale * kept
-        shift = -self.feature_mean * scale
-        features = torch.addcmul(shift.to(dtype), norm(features.to(dtype)), scale.to(dtype))
-        features = features.clamp_(-_LARGEST_DEVIATION, _LARGEST_DEVIATION).flatten(2)
-        inputs = self.read_token(tokens) + FEATURE_WEIGHT * self.read_features(features)
-        return inputs, unit(nn.functional.linear(tokens, self.coder))
 
-    def climb(
-        self, inputs: Tensor, codes: Tensor, positions: Tensor, earlier: LadderMemory | None
-    ) -> LadderMemory:
-        """The memory of tokens that follow the `earlier` ones without a gap."""
-        every_code = torch.cat([self.codes_of(earlier), codes], 1) if earlier else codes
-        before = earlier or self.ladder.no_rungs(inputs)
-        contexts, rungs = self.ladder(inputs, every_code, positions, before)
-        keys, values = self.key_and_value(norm(contexts)).chunk(2, -1)
-        keys = norm(torch.unflatten(keys, -1, (self.settings.heads, -1))).flatten(2)
-        notes = torch.cat([values, codes], -1)
-        return LadderMemory(positions, keys, notes, **vars(rungs), contexts=contexts)
-
-    def _in_chunks(
-        self, inputs: Tensor, codes: Tensor, positions: Tensor, earlier: LadderMemory | None
-    ) -> LadderMemory:
-        """The ladder compares every pair of the columns that it is given."""
-        earlier = earlier and earlier.map(lambda part: part[:, -REACH:])
-        chunks = []
-        for start in range(0, positions.shape[1], REACH):
-            at = slice(start, start + REACH)
-            earlier = self.climb(inputs[:, at], codes[:, at], positions[:, at], earlier)
-            chunks.append(earlier)
-        return chunks[0].followed_by(*chunks[1:]) if len(chunks) > 1 else chunks[0]
+def _ridged(matrix: Tensor, share: float) -> Tensor:
+    return matrix + (share * matrix.diag().mean() + 1e-12) * torch.eye(len(matrix))

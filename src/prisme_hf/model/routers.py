@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from .gate import SHUT_BELOW
 from .settings import SLOTS
 from .workspace import Workspace
 
@@ -45,10 +44,6 @@ class Router:
 
     def route(self, workspace: Workspace, budget: int) -> Route:
         return Route(*self.pair(workspace), self.acts(workspace))
-
-    def most_actions(self, budget: int) -> int:
-        """A bound that is known without looking at any token."""
-        return budget
 
 
 class FixedRouter(Router):
@@ -98,9 +93,9 @@ class NormRouter(Router):
     def signal(self, workspace: Workspace) -> Tensor:
         if workspace.step == 0:
             return torch.full_like(workspace.index, torch.inf, dtype=torch.float32)
-        change = self.editor.shift(workspace.total)
+        change = self.editor.shift(workspace, workspace.total)
         if workspace.step > 1:
-            change = change - self.editor.shift(workspace.total - workspace.last_edit)
+            change = change - self.editor.shift(workspace, workspace.total - workspace.last_edit)
         return change.float().norm(dim=-1) / workspace.hidden.float().norm(dim=-1)
 
     def acts(self, workspace: Workspace) -> Tensor:
@@ -108,10 +103,7 @@ class NormRouter(Router):
 
 
 class ValueRouter(Router):
-    """The controller's best action, for as long as some horizon is worth its cost.
-
-    It declines wherever the gate is shut.
-    """
+    """The controller's best action, for as long as some horizon is worth its cost."""
 
     def pair(self, workspace: Workspace) -> tuple[Tensor, Tensor]:
         return self.editor.controller.forecast(workspace).best_action()[:2]
@@ -119,16 +111,12 @@ class ValueRouter(Router):
     def route(self, workspace: Workspace, budget: int) -> Route:
         forecast = self.editor.controller.forecast(workspace)
         source, target, advantage = forecast.best_action()
-        is_relevant = workspace.relevance > SHUT_BELOW
         if count := self.settings.value_actions:
-            return Route(source, target, is_relevant & (workspace.step < count))
+            return Route(source, target, torch.full_like(source, workspace.step) < count)
         cost = self.settings.value_lambda
         caution = self.settings.value_kappa
         worth = forecast.worth(advantage, budget - workspace.step, cost, caution)
-        return Route(source, target, is_relevant & (worth > 0))
-
-    def most_actions(self, budget: int) -> int:
-        return min(budget, self.settings.value_actions or budget)
+        return Route(source, target, worth > 0)
 
 
 class ValueStopRouter(ValueRouter):

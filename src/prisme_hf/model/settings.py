@@ -9,21 +9,25 @@ SLOTS = 16
 MAX_BUDGET = 8
 STUDY_BUDGETS = (1, 2, 4, 8)  # the pre-registered ones
 EDITOR_KINDS = ("sparse", "dense", "recurrent")
-FORMAT = 2
+FORMAT = 3
 
 # The largest value of each size; the smallest is 1.
 _LIMITS = {
     "width": 8192,
     "heads": 64,
     "head_size": 256,
-    "key_window": 32,
-    "context_window": 32,
     "controller_size": 4096,
     "taps": 16,
-    "ladder_layers": 8,
     "code_size": 1024,
+    "mark_size": 384,
+    "window": 2048,
 }
-SHAPE_NAMES = ("prisme_format", "editor", *_LIMITS)  # these decide the shapes of the weights
+# Stored editors of formats 1 and 2 have these, by default at these values, and not the next.
+RETIRED = {"key_window": 4, "context_window": 6, "ladder_layers": 1, "value_actions": 0}
+_SINCE_FORMAT_3 = ("mark_size", "window", "spelt_tokens", "label_count")
+# These decide the shapes of the weights.
+SHAPE_NAMES = {"prisme_format", "editor", "spelt_tokens", "label_count", *_LIMITS, *RETIRED}
+SHAPE_NAMES -= {"window", "value_actions"}
 _THRESHOLDS = ("entropy_threshold", "norm_threshold", "value_lambda", "value_kappa")
 
 
@@ -37,11 +41,15 @@ def check_budget(budget: Any) -> int:
 @dataclass(kw_only=True, repr=False, eq=False)
 class EditorSettings:
     editor: str = "sparse"
-    width: int = 0  # 0: about a quarter of the backbone's, from 64 to 256
+    width: int = 0  # of the glance; 0: a third of the backbone's, from 64 to 256
     heads: int = 8
     head_size: int = 16
-    key_window: int = 4  # tokens; should just span one statement
-    context_window: int = 6  # tokens; should reach back to the thing asked about
+    mark_size: int = 48
+    window: int = 256  # the last so many tokens get marks
+    taps: int = 4  # evenly spaced layers of the backbone, the last among them
+    code_size: int = 128
+    spelt_tokens: int = 0  # in the table of spellings, which sets this
+    label_count: int = 0  # set by training, where the answers are labels
     controller_size: int = 96
     training_budgets: list[int] = field(default_factory=lambda: [4, 8])
     route_seed: int = 0
@@ -53,11 +61,10 @@ class EditorSettings:
     value_lambda: float = 0.02
     value_kappa: float = 0.0
     prisme_format: int = FORMAT
-    # Format 1 ignores the three sizes.
-    taps: int = 4  # evenly spaced layers of the backbone, the last among them
-    ladder_layers: int = 1
-    code_size: int = 128
-    value_actions: int = 0  # if not 0, `value` takes this many wherever the gate is open
+    key_window: Any = None  # these four are `RETIRED`
+    context_window: Any = None
+    ladder_layers: Any = None
+    value_actions: Any = None
 
     def check(self) -> None:
         if self.prisme_format not in range(1, FORMAT + 1):
@@ -65,6 +72,11 @@ class EditorSettings:
                 f"this editor has format {self.prisme_format}, but this prisme-hf reads up to "
                 f"{FORMAT}; upgrade"
             )
+        for name, usual in RETIRED.items():
+            if getattr(self, name) is None:
+                setattr(self, name, None if self.prisme_format == FORMAT else usual)
+            elif self.prisme_format == FORMAT:
+                raise ValueError(f"today's editor has no {name}; leave it out (see CHANGELOG.md)")
         if self.editor not in EDITOR_KINDS:
             choices = ", ".join(EDITOR_KINDS)
             raise ValueError(f"unknown editor {self.editor!r}; choose from: {choices}")
@@ -72,13 +84,14 @@ class EditorSettings:
             value = getattr(self, name)
             if type(value) is not int or not (name != "width") <= value <= limit:
                 raise ValueError(f"{name} must be a whole number from 1 to {limit}, not {value!r}")
+        if self.mark_size % 4:
+            raise ValueError(f"mark_size must be a multiple of 4, not {self.mark_size}")
         if type(self.route_seed) is not int or abs(self.route_seed) >= 2**40:
             raise ValueError(f"route_seed must be a whole number, not {self.route_seed!r}")
         for name in _THRESHOLDS:
             if not isinstance(value := getattr(self, name), Real) or not math.isfinite(value):
                 raise ValueError(f"{name} must be a finite number, not {value!r}")
         self.budget = check_budget(self.budget)
-        self.value_actions = check_budget(self.value_actions)
         budgets = self.training_budgets if isinstance(self.training_budgets, list | tuple) else []
         self.training_budgets = [check_budget(budget) for budget in budgets]
         if min(self.training_budgets, default=0) == 0:
@@ -87,13 +100,20 @@ class EditorSettings:
     def resolve(self, hidden_size: int) -> None:
         """Check the settings, and size the editor for a backbone."""
         self.check()
-        usual = (
-            hidden_size // 24 * 8 if self.prisme_format == 1 else min(256, hidden_size // 30 * 8)
-        )
-        self.width = self.width or min(hidden_size, max(64, usual))
+        self.width = self.width or min(hidden_size, max(64, min(256, hidden_size // 24 * 8)))
+
+    def require_current(self) -> None:
+        """Of an editor that has no stored weights to load."""
+        if self.prisme_format != FORMAT:
+            raise ValueError(
+                f"editors of format {self.prisme_format} still load and train further, but a new "
+                "one cannot be made; leave prisme_format out (see CHANGELOG.md)"
+            )
 
     def editor_settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in SETTING_NAMES}
+        """Those that its format has."""
+        absent = RETIRED if self.prisme_format == FORMAT else _SINCE_FORMAT_3
+        return {name: getattr(self, name) for name in SETTING_NAMES if name not in absent}
 
 
 SETTING_NAMES = tuple(setting.name for setting in fields(EditorSettings))

@@ -1,21 +1,30 @@
 """Decoding at batch 1: one token at the end of one unpadded text.
 
-Here time goes on calls rather than on arithmetic, so the editor is handed its inputs directly,
-without the masks and the indexing that a batch needs.
+Here time goes on calls rather than on arithmetic, so the token skips the masks, the chunks and the
+indexing that a batch needs.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .attention import AttentionInputs
 from .cache import EditorCache
 from .editor import Editor
 from .features import Features
+from .gate import SHUT_BELOW
 from .memory import Memory
 from .routers import Router
 from .workspace import Workspace
+
+_SHORTEST_TEXT = 12  # a shorter one would need a compiled graph of its own
+
+
+class Step(NamedTuple):
+    past: Memory
+    head_rows: Tensor
+    ids: Tensor  # [1, 1]
+    features: Features  # [1, 1, taps, d]
 
 
 class StepOutput(NamedTuple):
@@ -25,41 +34,38 @@ class StepOutput(NamedTuple):
 
 
 def can_step(editor: Editor, cache: EditorCache) -> bool:
-    """Plain inference, after a full window of noted tokens with no padding among them."""
+    """Plain inference, after some noted tokens with no padding among them."""
     memory = cache.memory
-    if memory is None or cache.waiting is not None:
+    if memory is None or cache.waiting is not None or not editor.can_step:
         return False
     return (
-        not (torch.is_grad_enabled() or torch.is_autocast_enabled(memory.notes.device.type))
-        and editor.step.dtype == memory.notes.dtype
-        and memory.length > max(editor.settings.key_window, editor.settings.context_window)
+        not (torch.is_grad_enabled() or torch.is_autocast_enabled(memory.positions.device.type))
+        and memory.length >= _SHORTEST_TEXT
         and cache.is_one_text()
     )
 
 
-def terms_at_the_end(editor: Editor, memory: Memory, workspace: Workspace) -> Any:
-    """The fixed terms of a token that sees every column."""
-    distance = workspace.column - memory.positions
-    return editor.fixed_terms(workspace, AttentionInputs(memory.keys, memory.notes, distance))
+def noted(editor: Editor, step: Step) -> tuple[Memory, Tensor, Tensor]:
+    """The memory with the new token, and that token's row and column."""
+    real = torch.ones_like(step.ids, dtype=torch.bool)
+    memory = editor.memorise(step.head_rows, step.ids, step.features, real, earlier=step.past)
+    column = memory.positions[0, -1:]
+    return memory, torch.zeros_like(column), column
 
 
-def think_step(
-    router: Router, budget: int, past: Memory, token: Tensor, features: Features
-) -> StepOutput:
-    """`token` is the new token's LM-head row, [1, d]."""
+def think_step(router: Router, budget: int, step: Step) -> StepOutput:
     editor = router.editor
-    memory, workspace = editor.begin_step(past, token, features)
-    if not features.is_cpu:
-        return StepOutput(memory, *think_without_waiting(router, budget, memory, workspace))
-    fixed = None
-    for _ in range(router.most_actions(budget)):
-        source, target, acts = router.route(workspace, budget)
-        if acts is not None and not acts:
-            break
-        fixed = fixed or terms_at_the_end(editor, memory, workspace)
-        workspace = editor.act(workspace, fixed, source, target).workspace
-    actions = workspace.index.new_full((1, 1), workspace.step)
-    return StepOutput(memory, editor.read_out(workspace), actions)
+    memory, row, column = noted(editor, step)
+    hidden = step.features[0, :, -1]
+    if not hidden.is_cpu:
+        start = editor.begin(memory, row, column, hidden)
+        return StepOutput(memory, *think_without_waiting(router, budget, memory, start))
+    if editor.relevance_of(memory, row, column) <= SHUT_BELOW:
+        return StepOutput(memory, hidden, row[None])
+    workspace = editor.begin(memory, row, column, hidden)
+    for result in editor.actions(memory, workspace, router, budget):
+        workspace = result.workspace
+    return StepOutput(memory, editor.read_out(workspace), row[None] + workspace.step)
 
 
 def think_without_waiting(
@@ -68,21 +74,21 @@ def think_without_waiting(
     """h' and the actions taken. A token that stops goes on acting, and its edits are discarded.
 
     An accelerator works ahead of Python, and every decision read back would make it wait. The only
-    one read is the first, so that a token which declines costs no action.
+    one read is an adaptive router's first, so that a token which declines costs no action.
     """
     editor = router.editor
     workspace = start
     total = start.total
     actions = torch.zeros_like(start.index)
-    is_going = torch.ones_like(actions, dtype=torch.bool)
+    is_going = start.relevance > SHUT_BELOW
     fixed = None
-    for step in range(router.most_actions(budget)):
+    for step in range(budget):
         source, target, acts = router.route(workspace, budget)
-        if step == 0 and acts is not None and not acts:
-            return start.hidden, actions[None]
-        fixed = fixed or terms_at_the_end(editor, memory, start)
-        workspace = editor.act(workspace, fixed, source, target).workspace
         is_going = is_going if acts is None else is_going & acts
+        if step == 0 and acts is not None and not is_going:
+            return start.hidden, actions[None]
+        fixed = fixed or editor.fixed_terms(memory, start)
+        workspace = editor.act(workspace, fixed, source, target).workspace
         total = workspace.total.where(is_going, total)
         actions = actions + is_going
-    return editor.edited(start.hidden, total, start.relevance), actions[None]
+    return editor.edited(start, total), actions[None]

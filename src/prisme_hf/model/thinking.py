@@ -18,7 +18,7 @@ from .editor import Editor
 from .features import features_of, layers_for
 from .routers import Head, RandomRouter, Router, router_class
 from .settings import check_budget
-from .stepping import StepOutput, can_step, think_step
+from .stepping import Step, StepOutput, can_step, think_step
 from .versions import CACHE
 
 
@@ -229,9 +229,8 @@ def _edit(
     router, budget = _read_dial(editor, partial(logits_of, parts.lm), budget, router_name, hidden)
     layer = None if cache is None else EditorCache.within(cache, past_length, call.share)
     if budget and layer and call.is_decoding_step() and can_step(editor, layer):
-        token = head_rows[call.ids.flatten().to(head_rows.device)].to(hidden.device)
-        step = parts.think_step(router, budget, layer.memory, token, call.features(editor.taps)[0])
-        layer.memory, edited, actions = step
+        step = Step(layer.memory, head_rows, call.ids.to(hidden.device), call.features(editor.taps))
+        layer.memory, edited, actions = parts.think_step(router, budget, step)
         return edited.view_as(hidden), actions
 
     tokens = call.tokens(editor.taps)

@@ -34,23 +34,31 @@ class Workspace:
     column: Tensor
     position: Tensor  # each token's place in its own text
     hidden: Tensor  # h: [tokens, d]
-    recent: Tensor  # the codes of the last few tokens: [tokens, context window, code size]
-    context: Tensor  # c: [tokens, w]
+    prepared: Tensor  # what the editor worked out before any action; today, the glance's h' - h
+    context: Tensor  # [tokens, w]
     relevance: Tensor  # the log-odds that the editor was trained for such a token
-    slots: Tensor  # Z, each a thought and then a code: [tokens, 16, w + code size]
-    total: Tensor  # sum(Z): [tokens, w + code size]
+    slots: Tensor  # Z, each a thought and then a code: [tokens, 16, size]
+    total: Tensor  # sum(Z): [tokens, size]
     last_edit: Tensor  # the same
+    marks: Tensor | None = None  # [tokens, columns, mark size], from the first action on
 
     def __len__(self) -> int:
         return len(self.index)
 
-    def at(self, step: Any, slots: Tensor, total: Tensor, last_edit: Tensor) -> "Workspace":
+    def at(
+        self,
+        step: Any,
+        slots: Tensor,
+        total: Tensor,
+        last_edit: Tensor,
+        marks: Tensor | None = None,
+    ) -> "Workspace":
         """The same tokens at a later step, which the fast path counts in a tensor."""
-        return replace(self, step=step, slots=slots, total=total, last_edit=last_edit)
+        return replace(self, step=step, slots=slots, total=total, last_edit=last_edit, marks=marks)
 
     def select(self, tokens: Tensor | slice) -> "Workspace":
-        tensors = {name: value[tokens] for name, value in vars(self).items() if name != "step"}
-        return replace(self, **tensors)
+        parts = ((name, value) for name, value in vars(self).items() if name != "step")
+        return replace(self, **{name: value[tokens] for name, value in parts if value is not None})
 
     def split(self, size: int) -> list["Workspace"]:
         if len(self) <= size:

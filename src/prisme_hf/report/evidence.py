@@ -17,8 +17,8 @@ from ..scoring.statistics import (
     paired_bootstrap,
     seed_interval,
 )
-from ..systems.probe import PROBE
 from ..systems.registry import BACKBONE, SUBJECT, Job, jobs_of, spec_of
+from ..training.probe import PROBE
 
 # Columns of the user's own metrics start with these: a whole split's value, and an item's.
 OVERALL = "overall:"

@@ -89,8 +89,7 @@ class Batch:
         """A request that is not the adapter's task gets an open answer, and not a label."""
         for gate, group in _grouped(self.rows, lambda generation: generation.gate).items():
             if gate:
-                rows = self._rows_of(group)
-                is_open = self.texts.is_gate_open(gate, rows, self.hidden[rows]).tolist()
+                is_open = self.texts.is_gate_open(gate, self._rows_of(group)).tolist()
                 for generation, is_on_task in zip(group, is_open, strict=True):
                     generation.labels = generation.labels if is_on_task else None
 

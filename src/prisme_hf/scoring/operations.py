@@ -1,16 +1,18 @@
-"""Analytic operations per decoded token: two for each multiply-add of a matrix product."""
+"""Operations per decoded token: two for each multiply-add of a matrix product."""
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..model import PrismeForCausalLM
-from ..model.format_2 import Format2Editor
-from ..model.ladder import ECHO_HEADS, ECHO_SIZE, REACH
-from ..model.settings import SLOTS
+from ..model.editor import Editor
 
 
 def _products(*modules: nn.Module) -> int:
@@ -41,7 +43,7 @@ class Operations:
     backbone: int
     note: int = 0
     context: int = 0
-    likeness: int = 0  # to the recent tokens, once for all of a token's actions
+    likeness: int = 0  # the links between columns, made once for all of a token's actions
     action: int = 0
     read_out: int = 0
     forecast: int = 0
@@ -51,13 +53,11 @@ class Operations:
     def of(cls, model: PreTrainedModel, context: int) -> "Operations":
         if not isinstance(model, PrismeForCausalLM):
             return cls(backbone_operations(model, context))
-        editor = model.editor
-        controller = editor.controller
+        head = model.get_output_embeddings()
         return cls(
             backbone=backbone_operations(model.backbone, context),
-            forecast=_products(controller) + (SLOTS - 1) * _products(controller.slot_advantage),
-            head=_products(model.get_output_embeddings()),
-            **(_format_2 if isinstance(editor, Format2Editor) else _format_1)(editor, context),
+            head=_products(head),
+            **_counted(copy.deepcopy(model.editor).cpu(), head.weight.shape[1], context),
         )
 
     def extra(self, router: str, budget: int, actions: float) -> float:
@@ -81,43 +81,28 @@ class Operations:
         )
 
 
-def _writing(editor: Any, *feed_forward: nn.Module) -> int:
-    kind = editor.settings.editor
-    once = _products(*feed_forward) + (0 if kind == "recurrent" else _products(editor.read_slots))
-    return once * (SLOTS if kind == "dense" else 1)
+@torch.no_grad()
+def _counted(editor: Editor, hidden_size: int, context: int) -> dict[str, int]:
+    """Each part of one token's thinking, run once on a blank text."""
+    counts = {}
 
+    def count(name: str, work: Callable[..., Any], *inputs: Any) -> Any:
+        with FlopCounterMode(display=False) as counter:
+            result = work(*inputs)
+        counts[name] = counter.get_total_flops()
+        return result
 
-def _format_2(editor: Any, context: int) -> dict[str, int]:
-    settings = editor.settings
-    code = settings.code_size
-    inner = settings.heads * settings.head_size
-    near = min(context, REACH)
-    echo = near * (code + ECHO_HEADS * (near + ECHO_SIZE))
-    attention = settings.ladder_layers * near * 2 * inner
-    coding = 2 * editor.reader.coder.numel()
-    per_column = 2 * settings.heads * inner + 2 * code + editor.match.out_features
-    look = _products(editor.read_total, editor.query, editor.match, editor.gate, editor.mix_values)
-    return {
-        "note": _products(editor.reader) + coding + 2 * (echo + attention),
-        "context": _products(editor.relevance),
-        "likeness": 2 * settings.context_window * code * context,
-        "action": look + 2 * per_column * context + _writing(editor, editor.feed_forward),
-        "read_out": _products(editor.write) + coding,
-    }
-
-
-def _format_1(editor: Any, context: int) -> dict[str, int]:
-    settings = editor.settings
-    heads = settings.heads
-    per_column = heads * heads * settings.head_size + (1 + heads) * settings.width
-    per_column += editor.match.out_features
-    look = _products(editor.read_total, editor.query, editor.match, editor.gate, editor.mix_notes)
-    return {
-        "note": _products(editor.note_token, editor.note_hidden, editor.key),
-        "context": _products(editor.context_hidden, editor.context_notes),
-        "likeness": 2 * settings.context_window * settings.width * context,
-        "action": look
-        + 2 * per_column * context
-        + _writing(editor, editor.expand, editor.contract),
-        "read_out": _products(editor.write, editor.note_token),
-    }
+    head_rows = torch.zeros(1, hidden_size)
+    ids = torch.zeros(1, context, dtype=torch.long)
+    text = (ids, torch.zeros(1, context, editor.taps, hidden_size), ids == 0)
+    earlier = editor.memorise(head_rows, *(part[:, 1:] for part in text)) if context > 1 else None
+    memory = count(
+        "note", editor.memorise, head_rows, *(part[:, :1] for part in text), None, earlier
+    )
+    zero = ids[0, :1]
+    start = count("context", editor.begin, memory, zero, zero + context - 1, head_rows)
+    fixed = count("likeness", editor.fixed_terms, memory, start)
+    acted = count("action", editor.act, start, fixed, zero, zero + 1).workspace
+    count("read_out", editor.read_out, acted)
+    count("forecast", editor.controller.forecast, start)
+    return counts

@@ -13,7 +13,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..data.examples import Example
-from ..model.attention import AttentionInputs
 from ..model.backbone import logits_of
 from ..model.editor import Editor
 from ..model.memory import Memory
@@ -27,7 +26,6 @@ from .system import Dial, System
 
 PAIRS = (~torch.eye(SLOTS, dtype=torch.bool)).nonzero()  # [240, 2]
 TOLERANCE = 1e-4  # nats; without it, nothing is ruled out where every try is all but sure
-_BRANCHES_AT_ONCE = 4
 _TRIES_AT_ONCE = 32
 _RIVAL_TOKENS = 256
 
@@ -57,7 +55,7 @@ def consult_oracle(
             perturbed = centre + noise.to(totals) * (totals - centre).square().mean().sqrt()
             target = batch.targets[token.row, token.column]
             for found, tries in zip(best, (totals, perturbed), strict=True):
-                edited = editor.edited(token.hidden, tries, token.relevance)
+                edited = editor.edited(token, tries)
                 found.append(best_try(lm, edited, target))
         return [_as_prediction(system, examples[number], found, steps) for found in best]
 
@@ -94,18 +92,16 @@ def _loss_bounds(lm: PreTrainedModel, tries: Tensor, target: Tensor) -> Tensor:
 
 
 def all_routes(editor: Editor, memory: Memory, workspace: Workspace, steps: int) -> Tensor:
-    """sum(Z) after every route of `steps` actions: [tokens * 240 ** steps, w + code size]."""
+    """sum(Z) after every route of `steps` actions: [tokens * 240 ** steps, size]."""
     if steps == 0:
         return workspace.total
     totals = []
-    for branches in workspace.split(_BRANCHES_AT_ONCE):
-        device = branches.index.device
-        copies = branches.select(
-            torch.arange(len(branches), device=device).repeat_interleave(len(PAIRS))
-        )
-        source, target = PAIRS.to(device).repeat(len(branches), 1).unbind(1)
-        text = AttentionInputs.of(memory, copies.row, copies.column)
-        after = editor.act(copies, editor.fixed_terms(copies, text), source, target)
+    routes = torch.arange(len(workspace) * len(PAIRS))
+    for some in routes.split(editor.tokens_at_once(memory.length)):
+        device = workspace.index.device
+        copies = workspace.select((some // len(PAIRS)).to(device))
+        source, target = PAIRS[some % len(PAIRS)].to(device).unbind(1)
+        after = editor.act(copies, editor.fixed_terms(memory, copies), source, target)
         totals.append(all_routes(editor, memory, after.workspace, steps - 1))
     return torch.cat(totals)
 

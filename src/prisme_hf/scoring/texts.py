@@ -159,10 +159,11 @@ class Texts:
         router = router_class(router_name)(editor, partial(logits_of, self.lm))
         return editor.think(*self._in_memory(editor, rows, columns), hidden, router, budget)
 
-    def is_gate_open(self, editor: Editor, rows: Tensor, hidden: Tensor) -> Tensor:
-        """At the last token of these texts, whose final states are `hidden`."""
-        place = self._in_memory(editor, rows, torch.full_like(rows, -1))
-        return editor.begin(*place, hidden).relevance > SHUT_BELOW
+    def is_gate_open(self, editor: Editor, rows: Tensor) -> Tensor:
+        """At the last token of these texts."""
+        memory, rows, columns = self._in_memory(editor, rows, torch.full_like(rows, -1))
+        memory, columns = memory.without_gaps(rows, columns)
+        return editor.relevance_of(memory, rows, columns) > SHUT_BELOW
 
     def _in_memory(
         self, editor: Editor, rows: Tensor, columns: Tensor

@@ -1,13 +1,12 @@
 """The data stage."""
 
-from transformers import AutoModelForCausalLM
-
 from ..data.corpus import build_corpus
 from ..data.tokenizer import train_tokenizer
 from ..data.written import write_ordinary_text
-from ..scoring.loading import load_lm, load_tokenizer, resolve_name
+from ..ranks import WAIT_SECONDS
+from ..scoring.loading import load_lm, load_tokenizer, read_lm, resolve_name
 from ..storage import exclusive, replacing
-from .folder import WAIT_SECONDS, Run
+from .folder import Run
 
 
 def build_data(run: Run) -> None:
@@ -19,13 +18,14 @@ def build_data(run: Run) -> None:
         if run.has_data():
             return
         if pretrained:  # into the Hub's cache, where offline nodes find it
-            AutoModelForCausalLM.from_pretrained(resolve_name(pretrained))
+            read_lm(resolve_name(pretrained))
         if not run.task.is_built():
             run.task.build()
         texts = [] if pretrained else run.task.tokenizer_texts()
         if config.data.writes_text:
             lm = load_lm(run.backbone, config.backbone.dtype)
-            write_ordinary_text(run.written, lm, load_tokenizer(run.backbone))
+            words = load_tokenizer(run.backbone)
+            write_ordinary_text(run.written, lm, words, run.task.prompting(words))
         if config.corpus:
             build_corpus(run.corpus, config.corpus, pretrained or vocab_size, texts)
             return

@@ -1,5 +1,6 @@
 """`prisme fit`: a study of a user's model and data, with the adapter at the top of its folder."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -45,7 +46,7 @@ from . import fit_folder
 from .fit_base import BASE, Base, find_base
 from .fit_defaults import FEWEST_STEPS, steps_for, training_sections
 from .folder import FIT_STATES, Run, require_ours
-from .probing import score_probe, scored_jobs
+from .probing import scored_jobs
 from .report import grouping, write_report
 from .run import run_stages
 
@@ -126,7 +127,7 @@ def fit(
     separator = on_first_rank(lambda: fit_folder.separator(out, earlier.separator or None))
     if answer_pattern is None and earlier.answer_pattern != ONE_LINE:  # which the data decides
         answer_pattern = earlier.answer_pattern
-    editor = on_first_rank(lambda: fit_folder.editor_defaults(out, editor)) | editor
+    editor = on_first_rank(lambda: fit_folder.editor_defaults(out)) | editor
     chosen = {
         "name": "fit",
         "seeds": list(range(seed, seed + seeds)),
@@ -181,7 +182,6 @@ def fit(
     with claimed(out):
         on_first_rank(lambda: fit_folder.prepare(run, request))
         run_stages(run)
-        score_probe(run)
         return on_first_rank(lambda: _conclude(run, group_by))
 
 
@@ -190,10 +190,11 @@ def _inherited(adapter: str, settings: dict[str, Any]) -> dict[str, Any]:
     config = PeftConfig.from_pretrained(adapter) if is_adapter(adapter) else None
     if not isinstance(config, PrismeAdapterConfig):
         raise PrismeError(f"{adapter} is not a PRISME adapter")
-    sizes = {name: getattr(config, name) for name in SHAPE_NAMES}
+    sizes = {name: value for name, value in config.editor_settings().items() if name in SHAPE_NAMES}
     if changed := [name for name in sizes if settings.get(name, sizes[name]) != sizes[name]]:
         raise PrismeError(f"{adapter} has {changed[0]} {sizes[changed[0]]}, which cannot change")
-    return {"training_budgets": config.training_budgets} | settings | sizes
+    kept = {"training_budgets": config.training_budgets, "window": config.window}
+    return kept | settings | sizes
 
 
 def _named_splits(eval_data: Any) -> Mapping[str, Source]:
@@ -226,6 +227,12 @@ def _checked_rows(task: UserTask, config: StudyConfig) -> dict[str, TokenRows]:
     training = rows["training"]
     if (reach := config.data.adapter_items) < len(training):
         say(f"these steps reach {reach:,} of {len(training):,} training examples")
+    window = config.editor.get("window", math.inf)
+    if longer := int((training.prompt_lengths > window).sum()):
+        say(
+            f"{longer:,} prompts are longer than {window} tokens. All of their text can be copied, "
+            f"but chains of facts are followed only in the last {window}; --window takes in more"
+        )
     prompt, answer = map(tokenizer.decode, training.halves(0))
     counts = {part: len(group) for part, group in rows.items()}
     if task.shares_validation:

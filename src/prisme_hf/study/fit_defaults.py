@@ -5,7 +5,10 @@ from typing import Any
 
 from ..config.study import CONTROLLER_RECIPE
 
+TRAINING_BUDGETS = [3, 4, 5, 6]  # every action on the way has a loss too
 FEWEST_STEPS = 600
+_MOST_PASSES = 50  # over very few rows, but for `_STEPS_FOR_ANY`
+_STEPS_FOR_ANY = 150
 _PASSES = 3  # over the data, for as long as that takes no more than `_AMPLE_STEPS`
 _AMPLE_STEPS = 3000
 _CHECKS = 12  # on the validation rows, in a whole run of stage B
@@ -16,11 +19,12 @@ _FEWEST_FOR_A_PART = 200
 def steps_for(rows: int, batch_size: int) -> int:
     """Enough to learn from few rows, and to reach every one of many."""
     one_pass = math.ceil(rows / batch_size)
-    return max(FEWEST_STEPS, min(_PASSES * one_pass, _AMPLE_STEPS), one_pass)
+    fewest = min(FEWEST_STEPS, max(_STEPS_FOR_ANY, _MOST_PASSES * one_pass))
+    return max(fewest, min(_PASSES * one_pass, _AMPLE_STEPS), one_pass)
 
 
 def training_sections(
-    steps: int, batch_size: int, learning_rate: float, has_ladder: bool
+    steps: int, batch_size: int, learning_rate: float, has_gate: bool
 ) -> dict[str, dict[str, Any]]:
     """Of a study's config."""
     draws = max(1, min(steps * batch_size, 10**9))
@@ -30,13 +34,14 @@ def training_sections(
             "adapter_items": draws,
             "controller_items": max(_FEWEST_FOR_A_PART, draws // 4),
             "calibration_items": max(_FEWEST_FOR_A_PART, draws // 4),
-            "shares_validation": has_ladder,
-            "writes_text": has_ladder,
+            "shares_validation": has_gate,
+            "writes_text": has_gate,
         },
         "adapter_training": {
             "steps": steps,
             "batch_size": batch_size,
             "learning_rate": learning_rate,
+            "length_pool": 4,
             "check_every": max(25, steps // _CHECKS),
             "patience": _PATIENCE,
             "micro_tokens": 2048,

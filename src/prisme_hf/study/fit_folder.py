@@ -15,20 +15,21 @@ from ..config.loading import CONFIG, load_config
 from ..config.study import StudyConfig
 from ..data import prompting
 from ..errors import PrismeError
-from ..migrate import FORMAT_1_EDITOR, FORMAT_1_RECIPE, LATER_EDITOR
-from ..model.settings import FORMAT
+from ..migrate import FORMAT_1_RECIPE, implied_editor
+from ..model.settings import FORMAT, SETTING_NAMES
 from ..scoring.loading import identify
 from ..storage import move_into, read_json, write_json, write_text
+from ..systems.prisme import STORED_ADAPTER
 from ..systems.registry import BACKBONE, SUBJECT, SYSTEMS, Job
 from ..tasks.user import UserTask
 from ..terminal import say
 from .data import build_data
 from .fit_base import BASE
+from .fit_defaults import TRAINING_BUDGETS
 from .folder import Run, require_ours
 from .probing import scored_jobs
 
 REQUEST = "fit.json"
-_TRAINING_BUDGETS = [1, 1, 2, 2, 4, 8]  # the small ones are the cheapest, and the most used
 _FORMAT_1_LORA_EPOCHS = 3
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -58,12 +59,11 @@ def separator(out: Path, if_new: str | None) -> str | None:
     return read_json(out / REQUEST).get("separator", "") if (out / REQUEST).is_file() else if_new
 
 
-def editor_defaults(out: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """A fit that was begun with format 1 goes on with it."""
-    before = begun(out)
-    if settings.get("prisme_format") == 1 or (before and before.get("prisme_format", 1) == 1):
-        return FORMAT_1_EDITOR
-    return {"prisme_format": FORMAT, "training_budgets": _TRAINING_BUDGETS}
+def editor_defaults(out: Path) -> dict[str, Any]:
+    """A fit that was begun with an earlier editor keeps it."""
+    if (before := begun(out)) and before.get("prisme_format") != FORMAT:
+        return implied_editor(before) | {k: before[k] for k in SETTING_NAMES if k in before}
+    return {"prisme_format": FORMAT, "training_budgets": TRAINING_BUDGETS}
 
 
 def adopt(out: Path, config: StudyConfig, asked: dict[str, Any], rows: int) -> StudyConfig:
@@ -73,7 +73,7 @@ def adopt(out: Path, config: StudyConfig, asked: dict[str, Any], rows: int) -> S
         return config
     stored = read_json(out / REQUEST)
     stored.setdefault("separator", "")
-    stored["training"] = FORMAT_1_RECIPE | FORMAT_1_EDITOR | LATER_EDITOR | stored["training"]
+    stored["training"] = FORMAT_1_RECIPE | implied_editor(stored["training"]) | stored["training"]
     # The caller does not choose these, so a fit keeps those that it began with.
     kept = {key: stored["training"][key] for key in FORMAT_1_RECIPE}
     asked = asked | {"training": asked["training"] | kept}
@@ -158,7 +158,7 @@ def _discard_lora(run: Run) -> None:
 
 
 def _move_format_1_work(run: Run) -> None:
-    """Format 1 had one seed, and kept its checkpoints directly under work/."""
+    """Format 1 had one seed, and kept its checkpoints under work/ and its adapter on top."""
     seed = run.config.seeds[0]
     moves = {stage: run.work(Job(SUBJECT, seed)) / stage for stage in "BCD"}
     moves[f"lora-{run.config.lora.learning_rate:g}"] = run.work(Job("lora", seed)) / "B"
@@ -166,3 +166,8 @@ def _move_format_1_work(run: Run) -> None:
         if (source := run.folder / "work" / name).exists():
             target.parent.mkdir(exist_ok=True)
             source.rename(target)
+    for name in (
+        (_ADAPTER_WEIGHTS, _ADAPTER_CONFIG) if (run.folder / _ADAPTER_CONFIG).exists() else ()
+    ):
+        (folder := run.work(Job(SUBJECT, seed)) / STORED_ADAPTER).mkdir(parents=True, exist_ok=True)
+        shutil.copy(run.folder / name, folder)

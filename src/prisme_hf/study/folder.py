@@ -9,8 +9,7 @@ from ..config.loading import CONFIG, load_config
 from ..config.study import StudyConfig
 from ..data.prompting import Prompting
 from ..errors import PrismeError
-from ..migrate import LATER_EDITOR
-from ..ranks import WAIT_SECONDS as WAIT_SECONDS
+from ..model.settings import FORMAT
 from ..scoring.loading import holds_weights, load_tokenizer
 from ..storage import exclusive, read_json, write_text
 from ..systems.inputs import Inputs
@@ -52,10 +51,10 @@ class Run:
 
     @classmethod
     def going_on(cls, folder: Path, config: StudyConfig, scorer: Scorer | None = None) -> "Run":
-        """A config that began a run when editors had format 1 still means that run."""
-        older = config.editor | LATER_EDITOR | {"prisme_format": 1}
-        then = config.model_copy(update={"editor": older})
-        is_that = (folder / CONFIG).is_file() and load_config(folder).decisive() == then.decisive()
+        """A config that began a run with an earlier editor still means that run."""
+        stored = load_config(folder) if (folder / CONFIG).is_file() else config
+        then = config.model_copy(update={"editor": stored.editor})
+        is_that = stored.editor["prisme_format"] != FORMAT and stored.decisive() == then.decisive()
         return cls.of(folder, then if is_that else config, scorer)
 
     def claim(self) -> None:

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
+from ..ranks import WAIT_SECONDS
 from ..scoring.latency import Contender, time_decoding
 from ..storage import exclusive, write_json
 from ..systems.registry import Job
 from ..terminal import say
 from .environment import environment
-from .folder import WAIT_SECONDS, Run
+from .folder import Run
 from .score import open_system
 
 

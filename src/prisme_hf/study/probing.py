@@ -11,13 +11,12 @@ from ..ranks import on_first_rank
 from ..scoring.loading import load_lm
 from ..scoring.prediction import Prediction
 from ..scoring.system import NO_DIAL
-from ..systems.probe import PROBE, fit_probe, mean_states
 from ..systems.registry import Job
+from ..training.probe import MAX_ROWS, PROBE, fit_probe, mean_states
 from ..training.states import StateStore
 from .folder import Run
 from .predictions import store_metrics, store_predictions
 
-MAX_ROWS = 20_000  # of training, whose mean states are all held in memory
 _JOB = Job(PROBE, 0)  # nothing in it is random
 
 

@@ -5,15 +5,16 @@ from pathlib import Path
 
 from ..config.study import StudyConfig
 from ..protocol.seal import Protocol
-from ..ranks import on_first_rank, require_world_size, world
+from ..ranks import WAIT_SECONDS, on_first_rank, require_world_size, world
 from ..report.build import Report
 from ..schema import require_choices
 from ..systems.registry import BACKBONE, check_systems
 from ..tasks.metrics import Scorer
 from ..terminal import say
 from .data import build_data
-from .folder import WAIT_SECONDS, Run
+from .folder import Run
 from .latency import measure_latency
+from .probing import score_probe
 from .report import write_report
 from .score import score_systems
 from .train import require_same_backbone, train_system
@@ -75,5 +76,7 @@ def run_stages(
             score_systems(run, [job], test_protocol)
     if "eval" in stages:
         score_systems(run, [job for job in jobs if job.spec.reads_frozen_states], test_protocol)
+        if not (test_protocol or seeds or systems):
+            score_probe(run)
     if "bench" in stages and run.config.evaluation.latency_items:
         on_first_rank(lambda: measure_latency(run, is_quiet=list(stages) == ["bench"]))

@@ -13,7 +13,7 @@ from ..data.corpus import open_part
 from ..data.examples import Example
 from ..data.prompting import Prompting, require_fit
 from ..data.rows import TokenRows
-from ..data.written import read_ordinary_text
+from ..data.written import read_ordinary_text, read_requests
 from ..errors import PrismeError
 from ..protocol.seal import Protocol
 from ..tasks.task import Part, Task
@@ -67,9 +67,13 @@ class Inputs:
         withheld = text and text[-self.config.data.controller_windows :]
         return TrainingRows(self.rows("controller"), None, withheld)
 
-    def ordinary_text(self) -> TokenRows | None:
-        """What an editor is taught to leave alone."""
-        return read_ordinary_text(self.written, False) if self.config.data.writes_text else None
+    def other_text(self) -> dict[str, TokenRows | None]:
+        """What an editor's gate is taught to leave alone, beside any corpus."""
+        if not self.config.data.writes_text:
+            return {}
+        # The study's new wordings are requests too, and its editor must not be shut out of those.
+        requests = read_requests(self.written) if self.config.task else None
+        return {"ordinary": read_ordinary_text(self.written, False), "requests": requests}
 
     def seen_by_controller(self) -> NDArray[np.bool_]:
         """Which of the calibration rows it learns from."""

@@ -4,29 +4,37 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..config.study import StudyConfig
 from ..data.written import cost_of_writing
+from ..errors import PrismeError
 from ..model import PrismeForCausalLM
+from ..model.controller import Forecast
 from ..model.conversion import to_adapter
+from ..model.format_3 import Format3Editor
+from ..model.settings import FORMAT, SHAPE_NAMES
 from ..ranks import in_lockstep, on_first_rank
-from ..scoring.loading import load_model
+from ..scoring.loading import load_model, read_lm
 from ..scoring.operations import Operations
 from ..scoring.system import Dial
 from ..training.calibration import calibrate
 from ..training.clock import Clock
 from ..training.control import ControllerObjective
-from ..training.editing import EditorObjective
-from ..training.gating import finish_gate
+from ..training.editing import EditorObjective, GlanceObjective
+from ..training.gating import fit_gate
 from ..training.loop import train
+from ..training.marking import MarksObjective, marks_recipe
+from ..training.probe import labels_in, teach_labels
 from ..training.sharding import load_sharded
 from ..training.states import StateStore
 from ..training.stream import Stream
+from ..training.weighing import weigh
 from .registry import register_system
 from .sizing import editor_parameters, planned_tokens
 from .spec import Cost, Setup, Stages, SystemSpec
 
+STORED_ADAPTER = "adapter"  # in a work folder: the editor that its checkpoints belong to
 TYPICAL_CONTEXT = 40  # tokens of a suite prompt, for operation counts
 ANSWER_TOKENS = 2  # of a suite item, for estimates
 SCRIPTED_ACTIONS = 2  # of an untrained controller, when it is timed
@@ -43,12 +51,31 @@ class Prisme(SystemSpec):
     kind: str | None = None  # of editor; by default the config's
 
     def build(self, setup: Setup) -> PrismeForCausalLM:
-        backbone = load_sharded(setup.backbone) if in_lockstep() else setup.load_backbone()
-        model = self._attach(setup.config, backbone, setup.seed)
-        if setup.config.init_from and self.kind is None:  # the controls start from nothing
-            start = load_model(setup.config.init_from, backbone=backbone)
-            model.editor.load_state_dict(start.editor.state_dict())
+        model = self._starting_model(setup)
+        if isinstance(model.editor, Format3Editor):
+            inputs = setup.inputs
+            count = len(labels_in(inputs.rows("training"))) if inputs.prompting.labels else 0
+            model.editor.expect_labels(count)
         return model
+
+    def _starting_model(self, setup: Setup) -> PrismeForCausalLM:
+        dtype = setup.config.backbone.dtype
+        backbone = load_sharded(setup.backbone, dtype) if in_lockstep() else setup.load_backbone()
+        stored = setup.job.folder / STORED_ADAPTER
+        start_from = stored if stored.exists() else setup.config.init_from
+        if start_from and self.kind is None:  # the controls start from nothing
+            start = load_model(start_from, backbone=backbone).editor
+            settings = self._settings(setup.config, setup.seed)
+            settings |= {name: getattr(start.settings, name) for name in SHAPE_NAMES}
+            torch.manual_seed(setup.seed)
+            return PrismeForCausalLM.from_editor(backbone, start, **settings)
+        if setup.config.editor["prisme_format"] != FORMAT:
+            raise PrismeError(
+                f"{setup.job.label} was to have an editor of format "
+                f"{setup.config.editor['prisme_format']}, which can no longer be made. Finish it "
+                "with commit aa48244 of prisme-hf, or start again in a new folder"
+            )
+        return self._attach(setup.config, backbone, setup.seed, setup.inputs.tokenizer)
 
     def train(self, model: PrismeForCausalLM, setup: Setup) -> Stages:
         """A stage that has already finished only loads its checkpoint."""
@@ -62,7 +89,7 @@ class Prisme(SystemSpec):
             stages["C"] = train(objective, recipe, setup.job.part("C"))
         if setup.until == "D":
             clock = Clock(setup.job.part("D").folder)
-            chosen = self._calibrate(model, setup, stores["calibration"])
+            chosen = calibrate(model, stores["calibration"], inputs.seen_by_controller())
             on_first_rank(clock.record)
             stages["D"] = clock.read() | {"complete": True, "chosen": chosen}
         model.editor.requires_grad_()
@@ -70,10 +97,8 @@ class Prisme(SystemSpec):
 
     def export(self, model: PrismeForCausalLM, setup: Setup) -> Any:
         if in_lockstep():  # saving reads the backbone's weights, to sign the adapter
-            backbone = AutoModelForCausalLM.from_pretrained(setup.backbone)
-            whole = PrismeForCausalLM.from_backbone(backbone, **model.config.editor_settings())
-            whole.editor.load_state_dict(model.editor.state_dict())
-            model = whole
+            backbone = read_lm(setup.backbone)
+            model = PrismeForCausalLM.from_editor(backbone, model.editor)
         return to_adapter(model) if setup.config.backbone.pretrained else model
 
     def record(self, model: PrismeForCausalLM, stages: Stages) -> dict[str, Any]:
@@ -103,21 +128,25 @@ class Prisme(SystemSpec):
         the controller does all its work, and is wired to stop after two actions."""
         model = self._attach(config, backbone, seed=0)
         model.config.update({"entropy_threshold": 0.0, "norm_threshold": 0.0})
-        controller = model.editor.controller
-        controller.step[:, 0] = -100
-        controller.step[:SCRIPTED_ACTIONS, 0] = 100
-        controller.mix.weight[0] = 0
-        controller.mix.bias[0] = 0
-        controller.predict.weight[0, 0] = 1
+
+        def script(_: Any, inputs: tuple[Any, ...], forecast: Forecast) -> Forecast:
+            return forecast._replace(mean=forecast.mean + (inputs[0] < SCRIPTED_ACTIONS))
+
+        model.editor.controller.register_forward_hook(script)
         return model
 
-    def _attach(self, config: StudyConfig, backbone: Any, seed: int) -> PrismeForCausalLM:
-        settings = config.editor | {
+    def _settings(self, config: StudyConfig, seed: int) -> dict[str, Any]:
+        return config.editor | {
             "editor": self.kind or config.editor["editor"],
             "route_seed": config.editor["route_seed"] or seed,
         }
+
+    def _attach(
+        self, config: StudyConfig, backbone: Any, seed: int, tokenizer: Any = None
+    ) -> PrismeForCausalLM:
         torch.manual_seed(seed)  # again, since loading a backbone may draw numbers
-        return PrismeForCausalLM.from_backbone(backbone, **settings)
+        settings = self._settings(config, seed)
+        return PrismeForCausalLM.from_backbone(backbone, tokenizer=tokenizer, **settings)
 
     def _stores(self, model: PrismeForCausalLM, setup: Setup) -> dict[str, StateStore]:
         """Computed once for all editors and seeds. Those that are read most come first."""
@@ -126,8 +155,7 @@ class Prisme(SystemSpec):
         wanted = {"examples": data.examples, "text": data.text}
         if setup.config.adapter_training.check_every:
             wanted["validation"] = inputs.rows("validation")
-        if model.config.prisme_format > 1:  # format 1 has no gate
-            wanted["ordinary"] = inputs.ordinary_text()
+        wanted |= inputs.other_text()
         wanted |= {part: inputs.rows(part) for part in ("controller", "calibration")}
         clock = Clock(setup.job.part("states").folder)  # for the caps
         room = setup.config.states_cap_gb
@@ -152,21 +180,25 @@ class Prisme(SystemSpec):
         costs = [store.cost for store in dict.fromkeys(stores.values())]
         costs += [cost_of_writing(setup.inputs.written)] if "ordinary" in stores else []
         cost = {key: sum(each[key] for each in costs) for key in costs[0]}
-        stream = Stream(
-            setup.inputs.adapter_rows(), recipe, model.config.training_budgets, setup.seed
-        )
+        stages = {"states": cost | {"complete": True}}
+        data = setup.inputs.adapter_rows()
+        budgets = model.config.training_budgets
         sources = [stores[name] for name in ("examples", "text") if name in stores]
-        objective = EditorObjective(
-            model, stream, sources, stores.get("validation"), stores.get("ordinary")
-        )
-        stage = train(objective, recipe, setup.job.part("B"))
-        if "ordinary" in stores:
-            finish_gate(model, stores["examples"], stores["ordinary"])
-        return {"states": cost | {"complete": True}, "B": stage}
+        has_marks = isinstance(model.editor, Format3Editor)
+        lessons = {"B": (GlanceObjective if has_marks else EditorObjective, recipe)}
+        if has_marks:
+            lessons["marks"] = (MarksObjective, marks_recipe(recipe, len(data.examples)))
+        for name, (kind, own) in lessons.items():
+            stream = Stream(data, own, budgets, setup.seed)
+            objective = kind(model, stream, sources, stores.get("validation"))
+            stages[name] = train(objective, own, setup.job.part(name))
 
-    def _calibrate(
-        self, model: PrismeForCausalLM, setup: Setup, states: StateStore
-    ) -> dict[str, Any]:
-        # The pre-registered study is a test of the controller, so there nothing stands in for it.
-        may_fall_back = bool(setup.config.task) and model.config.prisme_format > 1
-        return calibrate(model, states, setup.inputs.seen_by_controller(), may_fall_back)
+        clock = Clock(setup.job.part("settling").folder)
+        unseen = stores.get("validation", stores["controller"])
+        if has_marks and model.editor.probe:
+            teach_labels(model.editor, stores["examples"], unseen)
+        trust = {"trust": weigh(model, unseen)} if has_marks else {}
+        if others := [stores[name] for name in ("text", "ordinary", "requests") if name in stores]:
+            fit_gate(model, stores["examples"], unseen, others)
+        on_first_rank(clock.record)
+        return stages | {"settling": clock.read() | {"complete": True} | trust}

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ..config.study import StudyConfig
 from ..data.examples import Example
-from ..scoring.loading import load_lm
+from ..scoring.loading import load_lm, merged
 from ..scoring.operations import training_operations
 from ..scoring.system import NO_DIAL, Dial
 from ..training.language import LanguageObjective
@@ -88,7 +88,7 @@ class SystemSpec:
     def export(self, model: Any, setup: Setup) -> Any:
         """What is saved. An adapter on the run's own backbone is merged, so that it loads alone."""
         is_merged = isinstance(model, PeftModel) and not setup.config.backbone.pretrained
-        return model.merge_and_unload() if is_merged else model
+        return merged(model) if is_merged else model
 
     def record(self, model: Any, stages: Stages) -> dict[str, Any]:
         """What training cost, and anything else to keep in `training.json`."""

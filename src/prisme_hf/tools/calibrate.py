@@ -1,4 +1,4 @@
-"""`prisme calibrate`: stages C and D alone, for an editor that another trainer has trained."""
+"""`prisme calibrate`: the gate, and stages C and D, for an editor that another trainer has trained."""
 
 import json
 import tempfile
@@ -14,6 +14,7 @@ from ..config.study import CONTROLLER_RECIPE
 from ..data.columns import Columns
 from ..data.examples import Example
 from ..data.prompting import Prompting, require_fit
+from ..data.written import read_ordinary_text, read_requests, write_ordinary_text
 from ..errors import PrismeError
 from ..model.backbone import context_length
 from ..ranks import claimed, on_first_rank
@@ -27,13 +28,15 @@ from ..tasks.sources import Source, read_examples
 from ..tasks.user import require_open_to_training
 from ..training.calibration import calibrate as choose_thresholds
 from ..training.control import ControllerObjective
+from ..training.gating import fit_gate
 from ..training.loop import TrainingJob, train
 from ..training.recipe import Recipe
+from ..training.states import StateStore
 from ..training.stream import TrainingRows
 
 
 def calibrate(folder: Path, data: Source, columns: Columns, steps: int) -> dict[str, Any]:
-    """Train the controller on half of `data`, set the thresholds on the rest, and save in place."""
+    """Fit the gate and the controller on half of `data`, set the thresholds on the rest, and save in place."""
     recipe = validated(Recipe, CONTROLLER_RECIPE.model_dump() | {"steps": steps})
     if not folder.is_dir():
         raise PrismeError(f"{folder} is not a model's folder")
@@ -71,10 +74,19 @@ def _train(system: System, examples: Sequence[Example], recipe: Recipe) -> dict[
     rows = [system.prompting.encode(system.tokenizer, part) for part in parts]
     for part, encoded in zip(parts, rows, strict=True):
         require_fit(part, encoded.lengths.tolist(), context_length(system.backbone))
-    objective = ControllerObjective(system.model, TrainingRows(rows[0]), recipe, seed=1)
-    with tempfile.TemporaryDirectory() as scratch:
-        train(objective, recipe, TrainingJob(Path(scratch), "controller"))
-    return choose_thresholds(system.model, rows[1], may_fall_back=True)
+    model = system.model
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        written = scratch / "written.safetensors"
+        write_ordinary_text(written, model.backbone, system.tokenizer, system.prompting)
+        rows += filter(None, [read_ordinary_text(written, False), read_requests(written)])
+        learned, unseen, *others = (
+            StateStore(model.backbone, part, scratch, 0, model.editor.taps) for part in rows
+        )
+        fit_gate(model, learned, unseen, others)
+        objective = ControllerObjective(model, TrainingRows(learned.rows), recipe, 1, learned)
+        train(objective, recipe, TrainingJob(scratch, "controller"))
+        return choose_thresholds(model, unseen)
 
 
 def _save(system: System, folder: Path, before: dict[str, Any]) -> None:

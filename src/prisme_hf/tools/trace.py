@@ -15,6 +15,7 @@ from ..model import PrismeForCausalLM
 from ..model.backbone import decoder_of, final_state, logits_of
 from ..model.conversion import from_adapter
 from ..model.features import features_of, layers_for
+from ..model.gate import SHUT_BELOW
 from ..model.routers import router_class
 from ..model.settings import MAX_BUDGET
 from ..model.workspace import Workspace
@@ -36,7 +37,7 @@ class Action:
     source: int
     target: int
     gain: float  # the most loss that the controller expected the remaining budget to save
-    look: list[float]  # each earlier token's share of what was fetched
+    look: list[float]  # each token's share of what the action changed in the marks
     top: Top
 
 
@@ -80,7 +81,7 @@ class Trace:
                 move = f"{number}: {action.source}>{action.target}"
                 rows.append(["", move, f"{action.gain:.2f}", look, _shares(action.top)])
             words.append(token.text)
-        columns = ["token", "action", "gain", "looked at", "then predicts"]
+        columns = ["token", "action", "gain", "marked most", "then predicts"]
         note = "Gain is the loss that the controller expected further actions to save."
         return Table(
             f"Router {self.router}, budget {self.budget}", columns, rows, note, 5
@@ -127,9 +128,8 @@ def _replay(system: System, generated: Answer, dial: Dial) -> list[Token]:
     ids = torch.tensor([generated.prompt_ids + generated.ids[:-1]], device=lm.device)
     decoded = decoder_of(lm)(input_ids=ids, output_hidden_states=layers_for(lm, [editor.taps]))
     hidden = final_state(lm, decoded)
-    head_rows = lm.get_output_embeddings().weight[ids]
     features = features_of(lm, decoded, editor.taps)
-    memory = editor.memorise(head_rows, features, torch.ones_like(ids).bool())
+    whole = editor.memorise(lm.get_output_embeddings().weight, ids, features, ids >= 0)
     router = router_class(dial.router)(editor, head)
 
     def top(workspace: Workspace) -> Top:
@@ -142,13 +142,15 @@ def _replay(system: System, generated: Answer, dial: Dial) -> list[Token]:
     tokens = []
     for column, token in enumerate(generated.ids, len(generated.prompt_ids) - 1):
         row, at = ids.new_tensor([[0], [column]])
+        memory = whole.map(lambda part, end=column + 1: part[:, :end])
         start = before = editor.begin(memory, row, at, hidden[row, at])
         actions = []
-        for result in editor.actions(memory, start, router, dial.budget):
+        budget = dial.budget if start.relevance > SHUT_BELOW else 0
+        for result in editor.actions(memory, start, router, budget):
             gain = float(
                 editor.controller.forecast(before).mean[0, : dial.budget - before.step].max()
             )
-            look = _look(result.attention[0, :, : column + 1])
+            look = _shares_of(result.work[0], column + 1)
             before = result.workspace
             actions.append(
                 Action(int(result.source), int(result.target), round(gain, 4), look, top(before))
@@ -157,9 +159,10 @@ def _replay(system: System, generated: Answer, dial: Dial) -> list[Token]:
     return tokens
 
 
-def _look(attention: Tensor) -> list[float]:
-    weights = attention.float().abs().sum(0)
-    return [round(share, 3) for share in (weights / weights.sum().clamp(min=1e-9)).tolist()]
+def _shares_of(work: Tensor, length: int) -> list[float]:
+    """Of a whole text, whose first tokens may lie outside the window."""
+    shares = (work.float() / work.sum().clamp(min=1e-9)).tolist()
+    return [0.0] * (length - len(shares)) + [round(share, 3) for share in shares]
 
 
 def _shares(top: Top) -> str:

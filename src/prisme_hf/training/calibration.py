@@ -16,7 +16,6 @@ from ..model import PrismeForCausalLM
 from ..model.backbone import logits_of
 from ..model.controller import Forecast
 from ..model.editor import ActionResult
-from ..model.gate import SHUT_BELOW
 from ..model.routers import EntropyRouter, NormRouter, Router, ValueRouter
 from ..model.settings import MAX_BUDGET
 from ..model.workspace import Workspace
@@ -24,8 +23,7 @@ from .rollouts import Rollout, roll_out
 from .states import StateStore
 
 EXACT_MATCH_MARGIN = 0.01
-CLEAR_GAIN = 0.03  # in exact match
-SHARE_OF_LOSS_SAVED = 0.99
+LOSS_MARGIN = 0.02  # as a share of the loss after one action
 LAMBDAS = (-1.0, 0.0, *(round(1e-3 * 1.4**n, 5) for n in range(21)))  # -1: hardly ever stop
 KAPPAS = (-0.25, -0.1, 0.0, 0.1, 0.25, 0.5, 1.0)  # below zero, doubt is a reason to go on
 _QUANTILES = 41
@@ -45,7 +43,6 @@ def calibrate(
     model: PrismeForCausalLM,
     rows: TokenRows | StateStore,
     seen: NDArray[np.bool_] | None = None,
-    may_fall_back: bool = False,
 ) -> dict[str, Any]:
     """Set the thresholds and the dial's defaults in the model's config, and return the evidence.
 
@@ -65,7 +62,6 @@ def calibrate(
             "mean": forecast.mean,
             "spread": forecast.spread,
             "best": forecast.best_action()[2],
-            "relevant": workspace.relevance > SHUT_BELOW,
         }
 
     # No router's pairs depend on when it stops, so one full rollout serves every threshold.
@@ -78,32 +74,26 @@ def calibrate(
         ],
         "calibration",
     )
-    frozen_loss = float(uniform["loss"][:, 0].mean())
+    first_loss = float(uniform["loss"][:, 1].mean())
     unseen = valued
     if seen is not None and not seen.all():
         is_kept = ~torch.from_numpy(seen)[valued["row"]]
         unseen = {key: tokens[is_kept] for key, tokens in valued.items()}
     chosen = {
-        "entropy": cheapest(list(_sweep_threshold(uniform, "entropy")), frozen_loss),
-        "norm": cheapest(list(_sweep_threshold(uniform, "norm")), frozen_loss),
-        "value": cheapest(list(_sweep_penalties(unseen)), frozen_loss),
+        "entropy": cheapest(list(_sweep_threshold(uniform, "entropy")), first_loss),
+        "norm": cheapest(list(_sweep_threshold(uniform, "norm")), first_loss),
+        "value": cheapest(list(_sweep_penalties(unseen)), first_loss),
     }
-    model.config.update({"value_actions": 0})
+    model.config.update({"value_actions": None})
     for outcome in chosen.values():
         model.config.update(outcome.settings)
-    if may_fall_back:
-        counts = range(1, MAX_BUDGET + 1)
-        fixed = cheapest([_fixed(valued, count) for count in counts], frozen_loss)
-        if not is_better(chosen["value"], _fixed(unseen, int(fixed.settings["value_actions"]))):
-            chosen |= {"controller": chosen["value"], "value": fixed}
-            model.config.update(fixed.settings)
     model.config.update({"router": "value", "budget": MAX_BUDGET})
     return {name: asdict(outcome) for name, outcome in chosen.items()}
 
 
 def _outcome(rollout: Rollout, acts: Tensor, settings: dict[str, float]) -> Outcome:
     """The result if each token stops at the first step where `acts`, [tokens, steps], is False."""
-    actions = acts.cumprod(1).sum(1, keepdim=True)
+    actions = (acts & rollout["is_open"][:, None]).cumprod(1).sum(1, keepdim=True)
     right, loss = (rollout[key].gather(1, actions)[:, 0] for key in ("right", "loss"))
     wrong_rows = rollout["row"][~right].unique()
     before_stop = actions[~rollout["is_last"]].float()
@@ -113,11 +103,6 @@ def _outcome(rollout: Rollout, acts: Tensor, settings: dict[str, float]) -> Outc
         loss=float(loss.mean()),
         mean_actions=float(before_stop.sum()) / max(1, len(before_stop)),
     )
-
-
-def _fixed(rollout: Rollout, count: int) -> Outcome:
-    acts = rollout["relevant"] & (torch.arange(MAX_BUDGET) < count)
-    return _outcome(rollout, acts, {"value_actions": count})
 
 
 def _sweep_threshold(rollout: Rollout, name: str) -> Iterator[Outcome]:
@@ -133,18 +118,10 @@ def _sweep_penalties(rollout: Rollout) -> Iterator[Outcome]:
     for cost, caution in product(LAMBDAS, KAPPAS):
         worth = [f.worth(best[n], MAX_BUDGET - n, cost, caution) for n, f in enumerate(forecasts)]
         settings = {"value_lambda": cost, "value_kappa": caution}
-        yield _outcome(rollout, rollout["relevant"] & (torch.stack(worth, 1) > 0), settings)
+        yield _outcome(rollout, torch.stack(worth, 1) > 0, settings)
 
 
-def is_better(controller: Outcome, fixed: Outcome) -> bool:
-    """Clearly so: being the best of many settings, the controller's is flattered by chance."""
-    gain = controller.exact_match - fixed.exact_match
-    saves_an_action = controller.mean_actions <= fixed.mean_actions - 1
-    is_no_worse = gain >= 0 and (fixed.exact_match > 0 or controller.loss <= fixed.loss)
-    return gain > CLEAR_GAIN or (saves_an_action and is_no_worse)
-
-
-def cheapest(outcomes: list[Outcome], frozen_loss: float) -> Outcome:
+def cheapest(outcomes: list[Outcome], first_loss: float) -> Outcome:
     """Of the settings near the best exact match, the cheapest whose loss is near their best.
 
     Exact match comes first, since an overconfident editor has its lowest loss by hardly acting.
@@ -153,6 +130,6 @@ def cheapest(outcomes: list[Outcome], frozen_loss: float) -> Outcome:
     floor = max(outcome.exact_match for outcome in outcomes) - EXACT_MATCH_MARGIN
     accurate = [outcome for outcome in outcomes if outcome.exact_match >= floor]
     lowest = min(outcome.loss for outcome in accurate)
-    allowed = lowest + (1 - SHARE_OF_LOSS_SAVED) * abs(frozen_loss - lowest)
+    allowed = lowest + LOSS_MARGIN * first_loss
     good = (outcome for outcome in accurate if outcome.loss <= allowed)
     return min(good, key=lambda outcome: (outcome.mean_actions, outcome.loss))

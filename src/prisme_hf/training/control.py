@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..model import PrismeForCausalLM
+from ..model.controller import SIGNALS
 from ..model.editor import ActionResult
 from ..model.routers import Head, RandomRouter
 from ..model.settings import MAX_BUDGET, SLOTS
 from ..model.workspace import Workspace
 from ..ranks import world
+from .editing import dropout
 from .loop import Objective
 from .recipe import Recipe
 from .rollouts import join, roll_out
@@ -21,6 +23,8 @@ from .stream import Shuffled, Step, TrainingRows
 
 # The best of 240 advantages is mostly noise unless they are pulled towards zero.
 ADVANTAGE_RIDGE = 30
+_LARGEST_GAIN = 1  # nats; any such gain is worth acting for, and its size would only add noise
+_DROPOUT = 0.3
 
 
 class ControllerObjective(Objective):
@@ -55,28 +59,36 @@ class ControllerObjective(Objective):
 
         def observe(_: Workspace, result: ActionResult) -> dict[str, Tensor]:
             pair = torch.stack([result.source, result.target], -1)
-            return {"edit": result.workspace.last_edit.float(), "pair": pair}
+            read = self.controller.width + SIGNALS  # and not the code
+            return {"edit": result.workspace.last_edit[:, :read].float(), "pair": pair}
 
         routes = [(router, observe)]
         self.rollouts = join([roll_out(model, s, routes, "rollouts")[0] for s in self.sources])
 
-    def draw(self, step: int) -> Step[tuple[Tensor, float]]:
+    def draw(self, step: int) -> Step[tuple[Tensor, float, int]]:
         tokens = self.order.take(step * self.batch_size, self.batch_size)
         state = world()
         mine = tokens[state.process_index :: state.num_processes]
-        part = torch.from_numpy(mine if len(mine) else tokens[:1]), len(mine) / len(tokens)
+        part = torch.from_numpy(mine if len(mine) else tokens[:1]), len(mine) / len(tokens), step
         return Step([part], len(tokens), len(tokens), hashlib.sha256(tokens.tobytes()).digest())
 
     def is_hidden_matrix(self, name: str, weight: Tensor) -> bool:
         return name.endswith(("read.weight", "mix.weight"))
 
-    def forward(self, part: tuple[Tensor, float]) -> Tensor:
-        tokens, share = part
+    def forward(self, part: tuple[Tensor, float, int]) -> Tensor:
+        tokens, share, number = part
         device = self.controller.step.device
         context, edits, pairs, losses = (
             self.rollouts[key][tokens.cpu()].to(device)
             for key in ("context", "edit", "pair", "loss")
         )
+
+        # Rescaled so that lengths stay as they are. The signals are never dropped.
+        width = self.controller.width
+        seeds = tokens.to(device) + (number << 20)
+        kept = dropout(seeds, context.shape[1] + width, _DROPOUT) * (1 - _DROPOUT) ** 0.5
+        context = context * kept[:, 0, width:]
+        edits[..., :width] *= kept[..., :width]
 
         def earlier(by_action: Tensor) -> Tensor:
             """What each of the 8 decisions inherits from the action before it, flattened."""
@@ -95,6 +107,7 @@ class ControllerObjective(Objective):
         )
         ends = steps[:, None] + steps + 1  # [step, horizon]
         gains = (losses[:, :-1, None] - losses[:, ends.clamp(max=MAX_BUDGET)]).flatten(0, 1)
+        gains = gains.clamp(-_LARGEST_GAIN, _LARGEST_GAIN)
         advantage = forecast.advantage.gather(2, pairs.view(-1, 2, 1)).sum(1) * self.has_pairs
         error = forecast.mean + advantage - gains
         squares = error.square() + (forecast.spread - error.detach().abs()).square()

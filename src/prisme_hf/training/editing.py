@@ -1,48 +1,56 @@
-"""Stage B: the editor learns at forced budgets, along random routes, and its gate where to shut."""
+"""Stage B: an editor learns from stored states. Today's learns its glance here, and then its marks."""
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..data.rows import Batch, Indices
+from ..data.rows import Batch
 from ..model import PrismeForCausalLM
+from ..model.attention import AttentionInputs
 from ..model.backbone import logits_of
 from ..model.features import Features
-from ..model.format_2 import Format2Editor
-from ..model.memory import Memory
+from ..model.memory import Memory, round_length, text_positions
+from ..model.reader import NewTokens
 from ..model.routers import RandomRouter, Router, mix_bits
-from ..ranks import world
 from .forcing import memorise, weighted_loss
 from .loop import Objective
-from .shortlist import Shortlist, Shortlister
+from .shortlist import Shortlist, Shortlister, answer_tokens
 from .states import StateStore
 from .stream import MicroBatch, Step, Stream
-from .validation import validation_scores
+from .validation import Check, latest_good_check, validation_scores
 
 _CENTRING_TOKENS = 32_768
 # These set scales or read the vocabulary, which an orthogonal update does badly.
-_ADAMW_LAYERS = ("note_token", "write", "gate", "match", "mention", "relevance")
-_GATE_WEIGHT = 0.2  # of its loss, beside the answers'
-_ORDINARY_ROWS = 4
-_ORDINARY_EVERY = 2  # steps
+_ADAMW_LAYERS = (
+    "note_token",
+    "write",
+    "gate",
+    "match",
+    "mention",
+    "take",
+    "forget",
+    "key",
+    "ahead",
+)
+
+M = TypeVar("M", bound=Memory)
 
 
 class Part(NamedTuple):
     micro: MicroBatch
     shortlist: Shortlist | None
-    prompt_weight: float  # of one prompt token, in the gate's loss
-    ordinary: Indices | None  # rows of ordinary text, which the step's first part brings along
 
 
 class EditorObjective(Objective):
-    """`states` has a store for each of the stream's sources.
+    """The whole editor, at forced budgets and along random routes.
 
-    Given `ordinary` text, the gate learns to be open on answers, and shut on that and on prompts.
+    `states` has a store for each of the stream's sources.
     """
 
     def __init__(
@@ -51,34 +59,27 @@ class EditorObjective(Objective):
         stream: Stream,
         states: list[StateStore],
         validation: StateStore | None = None,
-        ordinary: StateStore | None = None,
     ) -> None:
         super().__init__()
-        self.editor = model.editor.requires_grad_()
-        self.editor.controller.requires_grad_(False)
+        self.editor = model.editor.requires_grad_(False)
         self.stream = stream
         self.states = states
         self.validation = validation
-        self.ordinary = ordinary
         self.frozen = (model.backbone,)  # in a tuple, so that it is no submodule to synchronise
-        # The ladder computes as the backbone does, which is also what a LoRA gets.
-        has_ladder = isinstance(self.editor, Format2Editor)
-        self.is_16_bit = has_ladder and model.backbone.dtype == torch.bfloat16
+        self.is_16_bit = model.backbone.dtype == torch.bfloat16
         others = stream.recipe.sampled_tokens
         self.shortlister = Shortlister(model.backbone, stream.data.examples, others)
-        if not self.editor.is_centred:
-            self._centre(states[0])
+        for name, weight in self.editor.named_parameters():
+            weight.requires_grad_(self.trains(name.partition(".")[0]))
+        self._centre(states[0])
+
+    def trains(self, part: str) -> bool:
+        return part not in ("controller", "relevance", "probe")
 
     def draw(self, step: int) -> Step[Part]:
         drawn = self.stream[step]
-        rows = self.stream.rows_of(step)
-        shortlist = self.shortlister(step, rows)
-        prompt_weight = 1 / max(1, int((rows[0].prompt_lengths - 1).sum()))
-        parts = [Part(micro, shortlist, prompt_weight, None) for micro in drawn.parts]
-        if self.ordinary and step % _ORDINARY_EVERY == 0:
-            ordinary = step // _ORDINARY_EVERY * _ORDINARY_ROWS + np.arange(_ORDINARY_ROWS)
-            parts[0] = parts[0]._replace(ordinary=ordinary % len(self.ordinary.rows))
-        return Step(parts, drawn.examples, drawn.tokens, drawn.digest)
+        shortlist = self.shortlister(step, self.stream.rows_of(step))
+        return replace(drawn, parts=[Part(micro, shortlist) for micro in drawn.parts])  # type: ignore[arg-type,return-value]
 
     def is_hidden_matrix(self, name: str, weight: Tensor) -> bool:
         *_, layer, kind = name.split(".")
@@ -88,88 +89,52 @@ class EditorObjective(Objective):
         (lm,) = self.frozen
         micro = part.micro
         batch = micro.batch.to(lm.device)
-        weights = micro.weights.to(lm.device)
-        seeds = micro.route_seeds.to(lm.device)
         features = self.states[micro.source][batch]
-        memory = self._memorise(batch, features, self._dropout(seeds, features))
-        router = RandomRouter(
-            self.editor, partial(logits_of, lm), seeds[batch.scored.nonzero()[:, 0]]
-        )
-        edited = self._edited(batch, features, memory, router, micro.budget)
-        targets = batch.targets[batch.scored]
-        loss = weighted_loss(lm, edited, targets, weights[batch.scored], part.shortlist)
-        if self.ordinary:
-            loss = loss + _GATE_WEIGHT * self._gate_loss(part, batch, weights, memory)
-        return loss
+        edited = self.edited(batch, features, micro.budget, micro.route_seeds.to(lm.device))
+        weights = micro.weights.to(lm.device)[batch.scored]
+        return weighted_loss(lm, edited, batch.targets[batch.scored], weights, part.shortlist)
 
     def validate(self) -> tuple[float, float]:
         """At the largest budget that it trains at."""
-        if self.validation is None:
+        if (store := self.validation) is None:
             return super().validate()
-        store = self.validation
-        (lm,) = self.frozen
-        router = Router(self.editor, partial(logits_of, lm))
         budget = max(self.editor.settings.training_budgets)
+        return validation_scores(
+            *self.frozen, store.rows, lambda batch: self.edited(batch, store[batch], budget)
+        )
 
-        def edited(batch: Batch) -> Tensor:
-            features = store[batch]
-            memory = memorise(lm, self.editor, batch, features)
-            return self._edited(batch, features, memory, router, budget)
-
-        return validation_scores(lm, store.rows, edited)
-
-    def _memorise(self, batch: Batch, features: Features, kept: Tensor | None = None) -> Any:
-        """For training, where the ladder may work in 16 bits."""
-        (lm,) = self.frozen
-        if not self.is_16_bit:
-            return memorise(lm, self.editor, batch, features, kept)
-        # A CPU compiles each product anew for each shape, so the batch is padded to a round one.
-        rows, columns = batch.mask.shape
-
-        def padded(tensor: Tensor) -> Tensor:
-            more_columns = -columns % 8 if tensor is not kept else 0
-            return F.pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, more_columns, 0, -rows % 4))
-
-        batch = replace(batch, input_ids=padded(batch.input_ids), mask=padded(batch.mask))
-        with torch.autocast(lm.device.type, torch.bfloat16):
-            memory = memorise(
-                lm, self.editor, batch, padded(features), None if kept is None else padded(kept)
-            )
-        memory = memory.map(lambda part: part[:rows, :columns])
-        return memory.map(lambda part: part.float() if part.is_floating_point() else part)
-
-    def _edited(
-        self, batch: Batch, features: Features, memory: Memory, router: Router, budget: int
+    def edited(
+        self, batch: Batch, features: Features, budget: int, seeds: Tensor | None = None
     ) -> Tensor:
-        """h' at the batch's scored positions."""
+        """h' at the batch's scored positions. In training each row has one of `seeds`."""
+        (lm,) = self.frozen
+        kept = dropout(seeds, features[0, 0].numel(), self.stream.recipe.feature_dropout)
+        kept = None if kept is None else kept.view(len(kept), 1, *features.shape[2:])
+        memory = memorise(lm, self.editor, batch, features, kept)
         rows, columns = batch.scored.nonzero().unbind(1)
+        router = self.router(None if seeds is None else seeds[rows])
         hidden = features[rows, columns, -1].float()
         return self.editor.think(memory, rows, columns, hidden, router, budget)[0]
 
-    def _dropout(self, seeds: Tensor, features: Features) -> Tensor | None:
-        """A row loses the same channels at every token, so that none can be read off a neighbour.
+    def router(self, seeds: Tensor | None) -> Router:
+        head = partial(logits_of, *self.frozen)
+        return (
+            Router(self.editor, head) if seeds is None else RandomRouter(self.editor, head, seeds)
+        )
 
-        They are hashed from the row's seed, which makes them the same on any number of ranks.
-        """
-        if not (rate := self.stream.recipe.feature_dropout):
-            return None
-        channels = torch.arange(features[0, 0].numel(), device=seeds.device)
-        is_kept = mix_bits(mix_bits(seeds)[:, None] + channels) >= rate * 2**32
-        return is_kept.view(len(seeds), 1, *features.shape[2:]) / (1 - rate)
+    def read(self, batch: Batch, inputs: Tensor, part: Callable[[NewTokens, Tensor], M]) -> M:
+        """One part's memory of a batch. It computes as the backbone does, like a LoRA."""
+        head_rows = self.frozen[0].get_output_embeddings().weight
+        more = round_length(inputs.shape[1]) - inputs.shape[1]
+        ids, real = (F.pad(tensor, (0, more)) for tensor in (batch.input_ids, batch.mask))
+        with self.precision():
+            new = self.editor.reader(head_rows, ids, text_positions(real))
+            return part(new, F.pad(inputs, (0, 0, 0, more)))
 
-    def _gate_loss(self, part: Part, batch: Batch, weights: Tensor, memory: Any) -> Tensor:
-        """Answers, prompts and ordinary text each count as much, however many tokens they have."""
-        assert isinstance(self.editor, Format2Editor) and self.ordinary
-        relevance = self.editor.relevance_of(memory)
-        in_prompt = batch.mask & ~batch.scored & weights.any()  # a rank's spare row has no weight
-        loss = (F.softplus(-relevance) * weights)[batch.scored].sum()
-        loss = loss + part.prompt_weight * F.softplus(relevance[in_prompt]).sum()
-        if part.ordinary is not None:
-            text = self.ordinary.rows.batch(part.ordinary).to(weights.device)
-            relevance = self.editor.relevance_of(self._memorise(text, self.ordinary[text]))
-            share = _ORDINARY_EVERY / world().num_processes  # every rank reads the same rows
-            loss = loss + share * F.softplus(relevance[text.mask]).mean()
-        return loss
+    def precision(self) -> AbstractContextManager[Any]:
+        device = self.frozen[0].device.type
+        is_mixed = self.is_16_bit or torch.is_autocast_enabled(device)
+        return torch.autocast(device, torch.bfloat16, is_mixed)
 
     @torch.no_grad()
     def _centre(self, store: StateStore) -> None:
@@ -181,4 +146,45 @@ class EditorObjective(Objective):
             batch = store.rows.batch(group).to(lm.device)
             ids.append(batch.input_ids[batch.mask])
             features.append(store[batch][batch.mask])
-        self.editor.centre(lm.get_output_embeddings().weight, torch.cat(ids), torch.cat(features))
+        answers = torch.from_numpy(answer_tokens(store.rows))
+        head_rows = lm.get_output_embeddings().weight
+        self.editor.centre(head_rows, torch.cat(ids), torch.cat(features), answers)
+
+
+class GlanceObjective(EditorObjective):
+    """The glance alone, on every answer token."""
+
+    def trains(self, part: str) -> bool:
+        return part == "glance"
+
+    def best_of(self, checks: Sequence[Check]) -> Check:
+        """Few rows favour an early check by chance, and weighing cures a late one's overconfidence."""
+        assert self.validation
+        return latest_good_check(checks, len(self.validation.rows))
+
+    def edited(
+        self, batch: Batch, features: Features, budget: int, seeds: Tensor | None = None
+    ) -> Tensor:
+        editor = self.editor
+        kept = dropout(seeds, features[0, 0].numel(), self.stream.recipe.feature_dropout)
+        with self.precision():
+            inputs = editor.reader.standardised(features)
+        inputs = inputs if kept is None else inputs.mul_(kept.to(inputs.dtype))
+        memory = self.read(batch, inputs, editor.glance.read)
+        memory = memory.map(lambda part: part.float() if part.is_floating_point() else part)
+        rows, columns = batch.scored.nonzero().unbind(1)
+        text = AttentionInputs.of(memory, rows, columns)
+        _, shift = editor.glance(editor.reader, memory, text, rows, columns)
+        return features[rows, columns, -1].float() + shift
+
+
+def dropout(seeds: Tensor | None, channels: int, rate: float | Tensor) -> Any:
+    """[rows, 1, channels]. A row loses the same ones at every token, so no neighbour has them.
+
+    They are hashed from the row's seed, which makes them the same on any number of ranks. Without
+    seeds, as in validation, it is None.
+    """
+    if seeds is None:
+        return None
+    bits = mix_bits(mix_bits(seeds)[:, None, None] + torch.arange(channels, device=seeds.device))
+    return (bits >= rate * 2**32) / (1 - rate)

@@ -1,5 +1,7 @@
 """Teacher forcing: the editor and the head on known text, without ever holding all logits."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -8,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ..data.rows import Batch
 from ..model.backbone import decoder_of, final_state, logits_of, text_config
-from ..model.editor import CHUNK_PAIRS, Editor
+from ..model.editor import Editor
 from ..model.features import Features, features_of, layers_for
 from ..model.memory import Memory
 from ..model.workspace import Workspace
@@ -49,18 +51,18 @@ def memorise(
     features: Features,
     kept: Tensor | None = None,
 ) -> Memory:
-    tokens = F.embedding(batch.input_ids, lm.get_output_embeddings().weight)
-    return editor.memorise(tokens, features, batch.mask, kept=kept)
+    head_rows = lm.get_output_embeddings().weight
+    return editor.memorise(head_rows, batch.input_ids, features, batch.mask, kept=kept)
 
 
 def scored_workspaces(
     lm: PreTrainedModel, editor: Editor, batch: Batch, features: Features
-) -> tuple[Memory, list[Workspace]]:
+) -> tuple[Memory, Iterator[Workspace]]:
     """Empty workspaces for the scored tokens, in chunks whose attention and logits both fit."""
     memory = memorise(lm, editor, batch, features)
     rows, columns = batch.scored.nonzero().unbind(1)
-    whole = editor.begin(memory, rows, columns, features[rows, columns, -1].float())
-    return memory, whole.split(min(tokens_at_once(lm), max(1, CHUNK_PAIRS // memory.length)))
+    hidden = features[rows, columns, -1].float()
+    return memory, editor.in_chunks(memory, rows, columns, hidden, tokens_at_once(lm))
 
 
 @torch.no_grad()

@@ -1,77 +1,67 @@
-"""After stage B: the gate catches up, if the weights that were kept predate its learning.
+"""After stage B: the gate, which is one linear layer and so can be fitted outright."""
 
-An easy task has its best check early. The gate is one linear layer, so it can be fitted outright.
-"""
-
-import copy
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from ..model import PrismeForCausalLM
-from ..model.format_2 import Format2Editor
 from ..model.gate import OPEN_ABOVE, SHUT_BELOW
-from ..model.reader import LadderMemory
-from ..model.workspace import norm
-from .forcing import batch_tokens, memorise
+from .forcing import batch_tokens
 from .states import StateStore
 
-_SAMPLE_TOKENS = 8192  # of each kind of text
-_TOLERATED = 0.01  # the share of tokens that may be on the wrong side
-_RIDGE = 1e-4
-_ITERATIONS = 100
+_SAMPLE_TOKENS = 2048  # of each kind of text
+_READ_TOKENS = 16_384  # at most, to find them
+_TOLERATED = 0.002  # the share of unseen answer tokens that may find the gate less than open
+_RIDGE = 3e-3
+_ITERATIONS = 40
 
 
-def finish_gate(model: PrismeForCausalLM, examples: StateStore, ordinary: StateStore) -> None:
-    """Leave it open on the answers of `examples`, and shut on their prompts and on `ordinary`."""
-    assert isinstance(model.editor, Format2Editor)
-    gate = model.editor.relevance
-    answers, prompts = _contexts(model, examples)
-    text, _ = _contexts(model, ordinary)
-    shut_before = _share(gate(answers) < OPEN_ABOVE)
-    if max(shut_before, _share(gate(text) > SHUT_BELOW)) <= _TOLERATED:
+@torch.no_grad()
+def fit_gate(
+    model: PrismeForCausalLM, examples: StateStore, unseen: StateStore, others: Sequence[StateStore]
+) -> None:
+    """Open on the answers of `examples`; shut on their prompts, and on all the text of `others`.
+
+    Where those are hard to tell apart the task comes first, as judged on its `unseen` rows.
+    """
+    if not hasattr(model.editor, "relevance"):
         return
-    fitted = _fitted(gate, answers, [text, prompts])
-    # Where answers are themselves ordinary text, the task comes first.
-    if _share(fitted(answers) < OPEN_ABOVE) <= max(shut_before, _TOLERATED):
-        gate.load_state_dict(fitted.state_dict())
-
-
-def _share(flags: Tensor) -> float:
-    return float(flags.float().mean())
-
-
-def _fitted(start: nn.Linear, open_on: Tensor, shut_on: list[Tensor]) -> nn.Linear:
-    """By logistic regression, in which each kind of text counts as much."""
-    gate = copy.deepcopy(start)
+    answers, prompts = _inputs(model, examples)
+    shut_on = [prompts, *(kind for store in others for kind in _inputs(model, store))]
+    shut_on = [kind for kind in shut_on if len(kind)]
+    weight = answers.new_zeros(answers.shape[1], requires_grad=True)
+    bias = answers.new_zeros((), requires_grad=True)
     optimiser = torch.optim.LBFGS(
-        gate.parameters(), max_iter=_ITERATIONS, line_search_fn="strong_wolfe"
+        [weight, bias], max_iter=_ITERATIONS, line_search_fn="strong_wolfe"
     )
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        misses = [OPEN_ABOVE - gate(open_on), *(gate(kind) - SHUT_BELOW for kind in shut_on)]
-        total = _RIDGE * gate.weight.square().sum()
-        total = total + sum(F.softplus(miss).mean() for miss in misses if len(miss))
+        total = F.softplus(OPEN_ABOVE - answers @ weight - bias).mean()
+        for kind in shut_on:
+            total = total + F.softplus(kind @ weight + bias - SHUT_BELOW).mean() / len(shut_on)
+        total = total + _RIDGE * weight.square().sum()
         total.backward()
         return total.detach()
 
     optimiser.step(loss)
-    return gate
+    lowest = (_inputs(model, unseen)[0] @ weight + bias).quantile(_TOLERATED, interpolation="lower")
+    model.editor.relevance.weight.copy_(weight)
+    model.editor.relevance.bias.copy_(bias + (OPEN_ABOVE - lowest).clamp(min=0))
 
 
-@torch.no_grad()
-def _contexts(model: PrismeForCausalLM, store: StateStore) -> tuple[Tensor, Tensor]:
-    """What the gate reads, at the scored tokens of some rows and at the others: [tokens, w]."""
+def _inputs(model: PrismeForCausalLM, store: StateStore) -> list[Tensor]:
+    """What the gate reads, on the CPU, at some of the scored tokens and at some of the others."""
     lm = model.backbone
-    scored = []
-    others = []
-    for group in store.rows.sample(_SAMPLE_TOKENS, batch_tokens(lm)):
+    head_rows = lm.get_output_embeddings().weight
+    kinds: tuple[list[Tensor], ...] = ([], [])
+    for group in store.rows.sample(_READ_TOKENS, batch_tokens(lm)):
         batch = store.rows.batch(group).to(lm.device)
-        memory = memorise(lm, model.editor, batch, store[batch])
-        assert isinstance(memory, LadderMemory)
-        contexts = norm(memory.contexts)
-        scored.append(contexts[batch.scored])
-        others.append(contexts[batch.mask & ~batch.scored])
-    return torch.cat(scored), torch.cat(others)
+        inputs = model.editor.gate_inputs(head_rows, batch.input_ids, store[batch], batch.mask)
+        for kind, wanted in zip(kinds, (batch.scored, batch.mask & ~batch.scored), strict=True):
+            kind.append(inputs[wanted].cpu())
+    return [
+        (every := torch.cat(kind))[:: 1 + len(every) // _SAMPLE_TOKENS].clone() for kind in kinds
+    ]

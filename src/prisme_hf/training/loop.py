@@ -4,7 +4,7 @@ import hashlib
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -48,6 +48,14 @@ class Objective(nn.Module):
     def validate(self) -> tuple[float, float]:
         """(exact match, loss) on the validation rows."""
         raise PrismeError("check_every must be 0 for a stage that has no validation rows")
+
+    def best_of(self, checks: Sequence[Check]) -> Check:
+        """The check whose weights are kept."""
+        return best_check(checks)
+
+    def is_hopeless(self, checks: Sequence[Check]) -> bool:
+        """Whether to stop at once, with no decay of the rate."""
+        return is_past_its_best(checks)
 
     def trained_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
@@ -158,7 +166,7 @@ def train(
         asdict(progress)
         | clock.read()
         | {"complete": complete, "world_size": accelerator.num_processes}
-        | ({"best": best_check(progress.checks)} if progress.checks else {})
+        | ({"best": objective.best_of(progress.checks)} if progress.checks else {})
     )
 
 
@@ -242,9 +250,9 @@ def _check(objective: Objective, recipe: Recipe, state: TrainingState, clock: Cl
     spent = clock.read()["core_seconds"]
     check = Check(step=progress.steps, exact_match=exact_match, loss=loss, core_seconds=spent)
     progress.checks.append(check)
-    if best_check(progress.checks) is check:
+    if objective.best_of(progress.checks) is check:
         state.keep_as_best()
-    if is_past_its_best(progress.checks):
+    if objective.is_hopeless(progress.checks):
         progress.last_step = progress.steps
     elif has_stalled(progress.checks, recipe.patience):
         progress.last_step = min(progress.last_step, recipe.end_of_decay_from(progress.steps))

@@ -11,6 +11,7 @@ from ..data.rows import Batch, Indices, TokenRows
 from ..model import PrismeForCausalLM
 from ..model.backbone import logits_of
 from ..model.editor import ActionResult
+from ..model.gate import SHUT_BELOW
 from ..model.memory import Memory
 from ..model.routers import Head, Route, Router
 from ..model.settings import MAX_BUDGET
@@ -43,7 +44,7 @@ def roll_out(
 ) -> list[Rollout]:
     """One rollout for each of `routes`, from stored features or one pass of the backbone.
 
-    Each has `row`, `is_last` and `context` per token, `loss` and `right` after 0 to 8 actions,
+    Each has `row`, `is_last`, `is_open` and `context` per token, `loss` and `right` after 0 to 8 actions,
     and whatever its observer keeps.
     """
     lm = model.backbone
@@ -92,4 +93,5 @@ def _follow(
     rollout = {key: torch.stack(values, 1) for key, values in by_step.items()}
     is_last = start.column == batch.mask.sum(1)[start.row] - 1
     rollout |= {"row": batch.rows[start.row], "is_last": is_last, "context": start.context}
+    rollout["is_open"] = start.relevance > SHUT_BELOW
     return {key: value.cpu() for key, value in rollout.items()}

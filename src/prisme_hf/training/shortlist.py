@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..data.rows import TokenRows
+from ..data.rows import Indices, TokenRows
 from ..model.private import with_submodule
 from ..ranks import in_lockstep
 
@@ -31,10 +31,7 @@ class Shortlister:
         """`others` is about how many of the remaining tokens a step scores."""
         self.vocabulary = np.arange(len(lm.get_output_embeddings().weight))
         self.parts = len(self.vocabulary) // others if others else 0
-        counted = range(0, len(rows), 1 + len(rows) // _COUNTED_ROWS)
-        ids, counts = np.unique(
-            np.concatenate([rows.halves(row)[1] for row in counted]), return_counts=True
-        )
+        ids, counts = np.unique(answer_tokens(rows), return_counts=True)
         self.common = ids[np.argsort(-counts, kind="stable")[:_COMMON_TOKENS]].astype(int)
         self.applies = self.parts >= 4 and has_plain_head(lm)
 
@@ -53,6 +50,13 @@ class Shortlister:
         ids = np.pad(ids, filling, "edge")
         log_weights = np.pad(log_weights, filling, constant_values=-np.inf)
         return Shortlist(torch.from_numpy(ids), torch.from_numpy(log_weights).float())
+
+
+def answer_tokens(rows: TokenRows, back: int = 0) -> Indices:
+    """Those of all the rows, or of a sample if they are many; or the tokens `back` before those."""
+    counted = rows[:: 1 + len(rows) // _COUNTED_ROWS]
+    spans = zip(counted.starts + counted.prompt_lengths - back, counted.answer_lengths, strict=True)
+    return np.concatenate([rows.ids[start : start + size] for start, size in spans]).astype(int)
 
 
 def with_head_for(lm: PreTrainedModel, ids: Tensor) -> PreTrainedModel:

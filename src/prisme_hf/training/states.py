@@ -52,7 +52,7 @@ class StateStore:
         room = 0 if in_lockstep() else cap_gb * 1e9 // token_bytes
         self.stored_rows = int(np.searchsorted(ends, room, "right"))
         self.stored_gb = 1e-9 * token_bytes * int(rows.lengths[: self.stored_rows].sum())
-        if self.stored_rows < len(rows):
+        if cap_gb and self.stored_rows < len(rows):
             say(
                 f"the states of {len(rows) - self.stored_rows:,} of {len(rows):,} rows lie past "
                 "the disk cap, and will be recomputed"

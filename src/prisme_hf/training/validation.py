@@ -1,5 +1,6 @@
 """Checks on validation rows, and what they decide: when to stop, and which weights to keep."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypedDict
 
@@ -43,6 +44,15 @@ def validation_scores(
 def best_check(checks: Sequence[Check]) -> Check:
     """By exact match first: it often goes on rising while overconfidence raises the loss."""
     return max(checks, key=lambda check: (_exact_match(check), -check["loss"]))
+
+
+def latest_good_check(checks: Sequence[Check], rows: int) -> Check:
+    """The last whose exact match is within a standard error of the best, on so many rows."""
+    best = best_check(checks)
+    if not (top := _exact_match(best)):
+        return best
+    floor = top - math.sqrt(top * (1 - top) / rows)
+    return next(check for check in reversed(checks) if check["exact_match"] >= floor)
 
 
 def has_stalled(checks: Sequence[Check], patience: int) -> bool:

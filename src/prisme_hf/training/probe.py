@@ -1,20 +1,27 @@
 """A linear probe: logistic regression on the mean of the backbone's states over a prompt.
 
-It costs seconds once the states are stored, so every task with a closed set of answers meets it.
+It costs seconds once the states are stored, so every task with a closed set of answers has two:
+one as a rival, and one inside the editor.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..training.states import StateStore
+from ..data.rows import TokenRows
+from ..model.format_3 import Format3Editor
+from ..model.labels import STEPS
+from .states import StateStore
 
 PROBE = "linear-probe"  # in results
 RIDGES = (1000.0, 100.0, 10.0, 1.0, 0.1)  # against the loss summed over rows, as 1 / C
 _ITERATIONS = 60  # of L-BFGS at each ridge, which starts from the solution at the one before
 _BATCH_TOKENS = 2048
+MAX_ROWS = 20_000  # of training, whose mean states are all held in memory
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,45 @@ def fit_probe(
     return min(
         probes, key=lambda p: float(F.cross_entropy(p(held_features), held_labels, reduction="sum"))
     )
+
+
+@torch.no_grad()
+def teach_labels(editor: Format3Editor, examples: StateStore, validation: StateStore) -> None:
+    """Fit the editor's own probe. A label is an answer's tokens."""
+    assert editor.probe
+    labels = labels_in(examples.rows)
+
+    def labelled(store: StateStore) -> tuple[Tensor, Tensor]:
+        rows = store.rows[:MAX_ROWS]
+        numbers = [labels.get(tuple(rows.halves(row)[1]), -1) for row in range(len(rows))]
+        means = torch.zeros(len(rows), editor.probe.weight.shape[1], device=store.lm.device)
+        for group in rows.by_length(_BATCH_TOKENS):
+            batch = rows.batch(group).to(store.lm.device)
+            end = batch.scored.int().argmax(1, keepdim=True)  # the prompt's last token
+            back = end - torch.arange(batch.mask.shape[1], device=end.device)
+            shares = ((back >= 0) & (back < editor.settings.window)).float()
+            features = editor.reader.standardised(store[batch])
+            means[batch.rows] = ((shares / shares.sum(1, keepdim=True))[:, None] @ features)[:, 0]
+        wanted = torch.tensor(numbers, device=means.device)
+        return means[wanted >= 0], wanted[wanted >= 0]
+
+    probe = fit_probe(*labelled(examples), labelled(validation), len(labels))
+    editor.probe.weight.copy_(probe.weight / probe.spread)
+    editor.probe.bias.copy_(probe(torch.zeros_like(probe.mean)))
+    rows = examples.rows
+    cue = int(np.bincount(rows.ids[rows.starts + rows.prompt_lengths - 1]).argmax())
+    places = {token: place for place, token in enumerate(editor.reader.answer_ids.tolist())}
+    steps = torch.full((len(labels), STEPS, 2), -1)
+    for label, number in labels.items():
+        for at, (before, token) in enumerate(pairwise((cue, *label[:STEPS]))):
+            if token in places:
+                steps[number, at] = torch.tensor([before, places[token]])
+    editor.probe.steps.copy_(steps)
+
+
+def labels_in(rows: TokenRows) -> dict[tuple[int, ...], int]:
+    answers = sorted({tuple(rows.halves(row)[1]) for row in range(len(rows))})
+    return {answer: number for number, answer in enumerate(answers)}
 
 
 def _minimise(weight: Tensor, bias: Tensor, features: Tensor, labels: Tensor, ridge: float) -> None:

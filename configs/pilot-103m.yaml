@@ -30,7 +30,8 @@ backbone:
   context: 2048  # ours
 editor:
   training_budgets: [1, 2, 4, 8]  # protocol
-  controller_size: 64  # ours; with the default width, it gives the protocol's parameter count
+  width: 248  # ours; with the next, it gives the protocol's parameter count
+  controller_size: 64  # ours
 backbone_training:
   steps: 2700  # protocol: about 200M tokens
   text_rows: 64  # ours

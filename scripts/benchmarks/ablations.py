@@ -1,165 +1,149 @@
-"""What each part of the editor is worth: stage B without it, on the states that a fit has stored.
+"""What each part of the editor is worth, on the states that a fit has stored.
 
 python scripts/benchmarks/ablations.py runs/panel/* --results results/ablations
 
-Each editor is scored on the last 200 training rows, which it is not given here, and on the
-validation rows. The fit's own held-out splits are not read.
+Scores are teacher-forced on the fit's first split, at budget 8, for each of its seeds. Parts learn
+apart, so one can be taken out of a fitted editor, and the rest weighed again. The other variants
+are trained anew.
 """
 
 import argparse
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from harness import begin
-from tabulate import tabulate
-from torch import Tensor, nn
+from panel_table import digits_as_flags, flags_as_digits, markdown
+from torch import Tensor
 
 from prisme_hf import PrismeForCausalLM, Router
-from prisme_hf.data.rows import Batch, TokenRows
-from prisme_hf.model.editor import Editor
-from prisme_hf.model.ladder import FeedForward
+from prisme_hf.data.rows import Batch
 from prisme_hf.scoring.loading import load_lm
+from prisme_hf.scoring.statistics import crossed_interval
 from prisme_hf.storage import read_json, write_json
 from prisme_hf.study.folder import Run
-from prisme_hf.systems.sizing import count_parameters
-from prisme_hf.training.editing import EditorObjective
-from prisme_hf.training.forcing import memorise
-from prisme_hf.training.loop import TrainingJob, train
+from prisme_hf.study.score import open_system
+from prisme_hf.systems.registry import Job
+from prisme_hf.training.forcing import memorise, score_tokens
+from prisme_hf.training.loop import TrainingJob
+from prisme_hf.training.stage_b import train_editor
 from prisme_hf.training.states import StateStore
-from prisme_hf.training.stream import Stream, TrainingRows
-from prisme_hf.training.validation import validation_scores
+from prisme_hf.training.stream import Stream
+from prisme_hf.training.weighing import weigh
 
-STEPS = 400
-WITHHELD = 200
-
-
-def silence(*names: str) -> Callable[[Editor], None]:
-    """Hold at zero the weights whose names end in one of these."""
-
-    def apply(editor: Editor) -> None:
-        for name, weight in editor.named_parameters():
-            if name.endswith(names):
-                weight.requires_grad_(False).zero_()
-
-    return apply
+WHOLE = "the whole editor"
+NO_LINKS = "no links between mentions"
+NO_STATES = "embeddings in place of states"
 
 
-def last_layer_only(editor: Editor) -> None:
-    editor.reader.feature_scale[:-1] = 0
+def without_marks(editor: Any) -> None:
+    editor.marked = lambda total: total.new_zeros(len(total), editor.reader.dual.shape[1])
 
 
-def plain_mlp(editor: Editor) -> None:
-    """As many parameters on the same features, but each token sees only its own."""
-    reader = editor.reader
-    width = editor.settings.width
-    kept = (reader.read_token, reader.read_features, editor.write, editor.controller)
-    spare = count_parameters(editor) - sum(map(count_parameters, kept))
-    editor.requires_grad_(False)
-    for layer in kept[:-1]:
-        layer.requires_grad_()
-    editor.layers = nn.ModuleList(FeedForward(width, spare // (9 * width)) for _ in range(3))
-
-    def memorise(tokens: Tensor, features: Tensor, real: Tensor, kept: Any = None) -> Any:
-        return Inputs(reader.embed(tokens, features, kept)[0].float())
-
-    def think(inputs: Inputs, rows: Tensor, columns: Tensor, hidden: Tensor, *_: Any) -> Any:
-        state = inputs.grid[rows, columns]
-        for layer in editor.layers:
-            state = state + layer(state)
-        return hidden + editor.write(nn.functional.layer_norm(state, [width])), None
-
-    editor.memorise, editor.think = memorise, think
+def without_glance(editor: Any) -> None:
+    for weight in (editor.glance.write.weight, *editor.glance.take.parameters()):
+        weight.data.zero_()
 
 
-class Inputs:
-    """The MLP's stand-in for a memory."""
-
-    def __init__(self, grid: Tensor) -> None:
-        self.grid = grid
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
-        return Inputs(change(self.grid))
-
-
-# What differs in the weights, the editor's settings, and the recipe.
-VARIANTS: dict[str, tuple[Callable[[Editor], None] | None, dict[str, Any], dict[str, Any]]] = {
-    "the whole editor": (None, {}, {}),
-    "a plain MLP": (plain_mlp, {}, {}),
-    "the last layer only": (last_layer_only, {}, {}),
-    "no echo": (silence("echo.read.weight"), {}, {}),
-    "no mixing of neighbours": (silence("neighbours.weight"), {}, {}),
-    "no attention in the ladder": (silence("layers.0.mix.weight"), {}, {}),
-    "no likeness or copying": (silence("match.weight", "match.bias", "copy_gain"), {}, {}),
-    "no slots (`recurrent`)": (None, {"editor": "recurrent"}, {}),
-    "no dropout or averaging": (None, {}, {"feature_dropout": 0, "average_steps": 0}),
+TAKEN_OUT: dict[str, Callable[[Any], None]] = {
+    WHOLE: lambda _: None,
+    "no marks": without_marks,
+    "no glance": without_glance,
+    "no probe": lambda editor: editor.expect_labels(0),
 }
+VARIANTS = (*TAKEN_OUT, NO_LINKS, NO_STATES)
 
 
-def measure(run: Run, variant: str) -> dict[str, float]:
-    change, settings, training = VARIANTS[variant]
-    config = run.config
-    lm = load_lm(run.backbone, config.backbone.dtype)
-    torch.manual_seed(1)
-    model = PrismeForCausalLM.from_backbone(lm, **config.editor | settings)
+class Embeddings(StateStore):
+    """Every tap, h among them, is the token's input embedding: the decoder is never run."""
+
+    def __getitem__(self, batch: Batch) -> Tensor:
+        return self.lm.get_input_embeddings()(batch.input_ids)[:, :, None].repeat(
+            1, 1, self.shape[0], 1
+        )
+
+
+def measure(run: Run, job: Job, variant: str, states: Path) -> str:
+    """A digit for each item."""
+    inputs = run.inputs
+    lm = load_lm(run.backbone, run.config.backbone.dtype).requires_grad_(False)
+    model = open_system(run, job, lm).model
+    rows = {"examples": inputs.rows("training"), "validation": inputs.rows("validation")}
+    rows["scored"] = inputs.encode(run.task.split(run.task.split_names()[0]))
+    kind = Embeddings if variant == NO_STATES else StateStore
+    stores = {name: kind(lm, part, states, 20, model.editor.taps) for name, part in rows.items()}
+    if variant in TAKEN_OUT:
+        TAKEN_OUT[variant](model.editor)
+        weigh(model, stores["validation"])
+    else:
+        torch.manual_seed(job.seed)
+        settings = model.config.editor_settings()
+        model = PrismeForCausalLM.from_backbone(lm, tokenizer=inputs.tokenizer, **settings)
+        if variant == NO_LINKS:
+            model.editor.marks.send.register_forward_hook(lambda _, __, sent: sent * 0)
+        recipe = run.config.adapter_training
+        stream = Stream(inputs.adapter_rows(), recipe, settings["training_budgets"], job.seed)
+        with tempfile.TemporaryDirectory() as scratch:
+            train_editor(model, stream, stores, TrainingJob(Path(scratch), variant))
+    return flags_as_digits(right_rows(model, stores["scored"]))
+
+
+@torch.no_grad()
+def right_rows(model: PrismeForCausalLM, store: StateStore) -> Tensor:
     editor = model.editor
-    seen, validation = (
-        StateStore(lm, run.inputs.rows(part), run.states, 20, editor.taps)
-        for part in ("training", "validation")
-    )
-    recipe = config.adapter_training.model_copy(
-        update={"steps": STEPS, "check_every": 0, "average_steps": STEPS // 4} | training
-    )
-    stream = Stream(TrainingRows(seen.rows[:-WITHHELD]), recipe, model.config.training_budgets, 1)
-    objective = EditorObjective(model, stream, [seen])
-    if change:
-        with torch.no_grad():
-            change(editor)
-    with tempfile.TemporaryDirectory() as scratch:
-        train(objective, recipe, TrainingJob(Path(scratch), variant))
-
-    def edited(store: StateStore, first: int, batch: Batch) -> Tensor:
-        features = store[store.rows.batch(batch.rows.numpy() + first)]
-        memory = memorise(lm, editor, batch, features)
+    is_right = torch.ones(len(store.rows), dtype=torch.bool)
+    for group in store.rows.by_length(1024):
+        batch = store.rows.batch(group)
+        features = store[batch]
+        memory = memorise(model.backbone, editor, batch, features)
         rows, columns = batch.scored.nonzero().unbind(1)
         hidden = features[rows, columns, -1].float()
-        return editor.think(memory, rows, columns, hidden, Router(editor, None), 4)[0]
-
-    first = len(seen.rows) - WITHHELD
-    parts: list[TokenRows] = [seen.rows[first:], validation.rows]
-    readers = [partial(edited, seen, first), partial(edited, validation, 0)]
-    scores = torch.tensor([validation_scores(lm, *p) for p in zip(parts, readers, strict=True)])
-    sizes = torch.tensor([[len(rows), int(rows.answer_lengths.sum())] for rows in parts])
-    exact_match, loss = ((scores * sizes).sum(0) / sizes.sum(0)).tolist()
-    return {"exact_match": exact_match, "loss": loss, "items": int(sizes[:, 0].sum())}
+        edited, _ = editor.think(memory, rows, columns, hidden, Router(editor, None), 8)
+        _, right = score_tokens(model.backbone, edited, batch.targets[batch.scored])
+        is_right[batch.rows[rows[~right]]] = False
+    return is_right
 
 
 def table(folder: Path) -> str:
-    tasks = {path.stem: read_json(path)["scores"] for path in sorted(folder.glob("*.json"))}
-
-    def cell(score: dict[str, float] | None) -> str:
-        return f"{100 * score['exact_match']:.1f} ({score['loss']:.2f})" if score else ""
-
-    rows = [[name, *(cell(scores.get(name)) for scores in tasks.values())] for name in VARIANTS]
-    sides = ["left", *["right"] * len(tasks)]
-    return tabulate(rows, ["", *(f"`{name}`" for name in tasks)], "pipe", colalign=sides)
+    columns = {}
+    for path in sorted(folder.glob("*.json")):
+        scores = {
+            name: np.stack([digits_as_flags(digits) for digits in seeds.values()])
+            for name, seeds in read_json(path)["scores"].items()
+        }
+        column = {"seeds": str(len(scores[WHOLE])), WHOLE: f"{100 * scores[WHOLE].mean():.1f}"}
+        for name in VARIANTS[1:]:
+            is_run = name in scores
+            column[name] = (
+                crossed_interval(scores[name], scores[WHOLE]).format(100) if is_run else "not run"
+            )
+        columns[f"`{path.stem}`"] = column
+    return markdown(columns)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fits", type=Path, nargs="*")
+    parser.add_argument("--only", nargs="+", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--states-dir", type=Path, help="If the fits were given one.")
     parser.add_argument("--results", type=Path, default=Path("runs/ablations"))
     options = parser.parse_args()
     begin()
     for folder in options.fits:
+        run = Run.open(folder)
         path = options.results / f"{folder.name}.json"
         scores = read_json(path)["scores"] if path.exists() else {}
-        for variant in (name for name in VARIANTS if name not in scores):
-            scores[variant] = measure(Run.open(folder), variant)
-            write_json(path, {"scores": scores})
+        for variant in options.only:
+            seeds = scores.setdefault(variant, {})
+            for job in run.jobs:
+                if job.system == "prisme" and str(job.seed) not in seeds:
+                    seeds[str(job.seed)] = measure(
+                        run, job, variant, options.states_dir or run.states
+                    )
+                    write_json(path, {"scores": scores})
     print(table(options.results))
 
 

@@ -10,11 +10,11 @@ from prisme_hf import Router
 from prisme_hf.model.formats import make_editor
 from prisme_hf.model.memory import Memory
 from prisme_hf.model.settings import EditorSettings
-from prisme_hf.model.stepping import think_step
+from prisme_hf.model.stepping import Step, think_step
 from prisme_hf.model.workspace import Workspace
 from prisme_hf.scoring.latency import peak_bytes
 
-HIDDEN, BATCH = 768, 256
+HIDDEN, BATCH = 768, 64
 
 
 class MostStopEarly(Router):
@@ -26,18 +26,19 @@ class MostStopEarly(Router):
 def main() -> None:
     settings = EditorSettings()
     settings.resolve(HIDDEN)
-    editor = make_editor(settings, torch.randn(1000, HIDDEN))
+    head_rows = torch.randn(1000, HIDDEN)
+    editor = make_editor(settings, head_rows)
     weights = sum(weight.nbytes for weight in editor.parameters())
 
     def remembered(batch: int, context: int) -> Memory:
         features = torch.randn(batch, context, editor.taps, HIDDEN)
-        real = torch.ones(batch, context, dtype=torch.bool)
-        return editor.memorise(features[:, :, 0], features, real)
+        ids = torch.randint(len(head_rows), (batch, context))
+        return editor.memorise(head_rows, ids, features, ids >= 0)
 
     def one_token(context: int) -> partial[object]:
         past = remembered(1, context)
-        features = torch.randn(1, editor.taps, HIDDEN)
-        return partial(think_step, Router(editor, None), 8, past, features[:, 0], features)
+        step = Step(past, head_rows, past.ids[:, :1], torch.randn(1, 1, editor.taps, HIDDEN))
+        return partial(think_step, Router(editor, None), 8, step)
 
     def many_tokens(router: type[Router]) -> partial[object]:
         last = (torch.arange(BATCH), torch.full((BATCH,), 199), torch.randn(BATCH, HIDDEN))
@@ -45,7 +46,7 @@ def main() -> None:
 
     by_context = {f"context {context}": one_token(context) for context in (200, 2000)}
     for name, seconds in interleaved(by_context, 50).items():
-        cache = sum(part.nbytes for part in vars(by_context[name].args[2]).values())
+        cache = sum(part.nbytes for part in vars(by_context[name].args[2].past).values())
         working = peak_bytes(by_context[name], editor) - weights
         print(
             f"{name}: {1000 * seconds:.2f} ms for 8 actions, "

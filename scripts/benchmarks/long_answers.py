@@ -9,7 +9,7 @@ from harness import begin, random_backbone, random_rows
 from prisme_hf import PrismeForCausalLM
 from prisme_hf.scoring.latency import peak_bytes
 from prisme_hf.systems.sizing import count_parameters
-from prisme_hf.training.editing import EditorObjective
+from prisme_hf.training.editing import GlanceObjective
 from prisme_hf.training.language import LanguageObjective
 from prisme_hf.training.lora import lora_of_size
 from prisme_hf.training.recipe import Recipe
@@ -27,11 +27,9 @@ def main(folder: Path) -> None:
         PrismeForCausalLM.from_backbone(lm),
     )
     (part,), ids = stream[0].parts, torch.tensor(rows.ids[None]).long()
-    editing = EditorObjective(model, stream, [StateStore(lm, rows, folder, 0, model.editor.taps)])
+    editing = GlanceObjective(model, stream, [StateStore(lm, rows, folder, 0, model.editor.taps)])
     (ours,) = editing.draw(0).parts
-    peaks = {
-        "editor at budget 8, states recomputed": peak_bytes(lambda: editing(ours).backward(), model)
-    }
+    peaks = {"the glance, states recomputed": peak_bytes(lambda: editing(ours).backward(), model)}
     lora_of_size(lm, count_parameters(model.editor))
     chunked = LanguageObjective(lm, stream)
     peaks["LoRA with our chunked loss"] = peak_bytes(lambda: chunked(part).backward(), lm)

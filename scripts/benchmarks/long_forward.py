@@ -7,7 +7,7 @@ from harness import begin, interleaved, random_backbone
 
 from prisme_hf import PrismeForCausalLM
 
-LENGTHS = (512, 4096)
+LENGTHS = (128, 1024)
 BUDGET = 4
 
 
@@ -17,9 +17,11 @@ def main() -> None:
     model = PrismeForCausalLM.from_backbone(backbone).eval()
     for length in LENGTHS:
         ids = torch.randint(backbone.config.vocab_size, (1, length))
-        works = {str(n): partial(model, ids, budget=n, use_cache=False) for n in (0, BUDGET)}
-        bare, thinking = interleaved(works, 3).values()
-        print(f"{length} tokens: budget {BUDGET} takes {thinking / bare:.2f} of budget 0's time")
+        for state, bias in (("open", 0), ("shut", -1000)):
+            model.editor.relevance.bias.fill_(bias)
+            works = {str(n): partial(model, ids, budget=n, use_cache=False) for n in (0, BUDGET)}
+            bare, thinking = interleaved(works, 1).values()
+            print(f"{length} tokens, gate {state}: {thinking / bare:.2f} of budget 0's time")
 
 
 if __name__ == "__main__":

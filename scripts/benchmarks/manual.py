@@ -13,22 +13,18 @@ from statistics import fmean
 from typing import Any
 
 import ablations
-import panel_int8
-import routes
+import numpy as np
 import study_tables
 from panel_table import (
     CONDITIONS,
     DEFAULT,
-    LORA,
     by_seed,
     digits_as_flags,
     markdown,
     panel_tables,
     read_tasks,
-    timed_costs,
 )
 
-from prisme_hf.report.comparisons import interval_of
 from prisme_hf.storage import read_json, write_text
 
 ROOT = Path(__file__).parents[2]
@@ -49,16 +45,32 @@ def exact_match(task: dict[str, Any], split: str, condition: tuple[str, str, int
 
 
 def headline() -> str:
-    columns = {}
+    columns: dict[str, dict[str, str]] = {}
+    names = {"PRISME, budget 1": "1 action", "PRISME, controller": "controller"}
+    names |= {"`lora-tuned`": "tuned LoRA"}
     for name, task in read_tasks(RESULTS / "panel").items():
-        editor, lora = timed_costs(task)
         for number, split in enumerate(task["new_wording"]):
-            columns[f"the same, {split}" if number else f"`{name}`"] = {
-                "PRISME": exact_match(task, split, DEFAULT),
-                "tuned LoRA": exact_match(task, split, LORA),
-                "PRISME's cost of training, over LoRA's": "" if number else f"{editor / lora:.2f}",
-            }
+            row = f"`{name}/{split}`" if number else f"`{name}`"
+            for condition, title in names.items():
+                is_run = by_seed(task, split, CONDITIONS[condition])
+                cell = exact_match(task, split, CONDITIONS[condition]) if is_run else "not run"
+                columns.setdefault(title, {})[row] = cell
     return markdown(columns)
+
+
+def by_hops() -> str:
+    """The controller's exact match, and its actions for a token."""
+    columns: dict[str, dict[str, str]] = {}
+    for name, task in read_tasks(RESULTS / "panel").items():
+        for split, digits in task["hops"].items():
+            hops, seeds = np.array(list(digits)), by_seed(task, split, DEFAULT)
+            right, actions = (
+                np.array([list(map(int, s[key])) for s in seeds]) for key in ("correct", "actions")
+            )
+            for count in np.unique(hops):
+                cell = f"{100 * right[:, hops == count].mean():.0f} ({actions[:, hops == count].mean():.1f})"
+                columns.setdefault(str(count), {})[f"`{name}`"] = cell
+    return markdown(dict(sorted(columns.items())))
 
 
 def long_answers() -> str:
@@ -78,22 +90,6 @@ def long_answers() -> str:
             "share of LoRA's gain": {name: f"{gain:.0%}" for name, gain in gains.items()},
         }
     )
-
-
-def on_a_lora() -> str:
-    """The backbone of these fits is the merged LoRA, so it is their `frozen`."""
-    columns = {}
-    alone = read_tasks(RESULTS / "pythia")
-    for name, task in read_tasks(RESULTS / "on-lora").items():
-        for row in task["comparisons"]:
-            if row["metric"] == "exact_match":
-                columns[f"`{name}/{row['split']}`"] = {
-                    "PRISME alone": exact_match(alone[name], row["split"], DEFAULT),
-                    "LoRA alone": exact_match(task, row["split"], CONDITIONS["frozen"]),
-                    "PRISME on the LoRA": exact_match(task, row["split"], DEFAULT),
-                    "what PRISME adds": interval_of(row).format(100),
-                }
-    return markdown(columns)
 
 
 def suite(name: str) -> str:
@@ -128,17 +124,13 @@ TABLES: dict[str, Callable[[], str]] = {
         for table in study_tables.TABLES
     },
     "panel scores": lambda: panel("panel")[0],
+    "by hops": by_hops,
     "panel harm": lambda: panel("panel")[1],
     "panel cost": lambda: panel("panel")[2],
-    "pythia": lambda: panel("pythia")[0],
     "long answers": long_answers,
-    "on a LoRA": on_a_lora,
     "few rows": lambda: panel("few-rows")[0],
     "demo": lambda: suite("demo"),
-    "smollm2": lambda: suite("smollm2"),
     "ablations": lambda: ablations.table(RESULTS / "ablations"),
-    "int8": lambda: panel_int8.table(RESULTS / "int8.json"),
-    "routes": lambda: routes.table(RESULTS / "routes.json"),
 }
 
 

@@ -1,6 +1,6 @@
 """What the int8 step costs in exact match, for fits that were trained without it.
 
-python scripts/benchmarks/panel_int8.py runs/panel/* --results results/int8.json
+python scripts/benchmarks/panel_int8.py runs/panel/*
 
 Each fit's first seed answers its first split at budget 4, on a float32 backbone: as usual, and then
 one prompt at a time on the int8 fast path.

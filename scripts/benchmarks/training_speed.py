@@ -1,4 +1,4 @@
-"""Editor against LoRA of the same size, per example with short answers, at the 103M shape."""
+"""A step on stored states against one of a LoRA as large, with short answers, at the 103M shape."""
 
 import copy
 import tempfile
@@ -10,10 +10,11 @@ from harness import begin, interleaved, random_backbone, random_rows
 from prisme_hf import PrismeForCausalLM
 from prisme_hf.ranks import world
 from prisme_hf.systems.sizing import count_parameters
-from prisme_hf.training.editing import EditorObjective
+from prisme_hf.training.editing import GlanceObjective
 from prisme_hf.training.language import LanguageObjective
 from prisme_hf.training.loop import Objective, make_optimiser
 from prisme_hf.training.lora import lora_of_size
+from prisme_hf.training.marking import MarksObjective
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Stream, TrainingRows
@@ -33,7 +34,7 @@ def main(folder: Path) -> None:
             optimiser=optimiser,
             micro_tokens=1200 if optimiser == "adamw" else 8192,
         )
-        return Stream(TrainingRows(rows), recipe, [4, 8], 0)
+        return Stream(TrainingRows(rows), recipe, [4, 5], 0)
 
     def stepper(objective: Objective) -> object:
         optimiser, steps = make_optimiser(objective, objective.stream.recipe), count()
@@ -46,11 +47,11 @@ def main(folder: Path) -> None:
 
         return step
 
-    stored, recomputed = (StateStore(lm, rows, folder, cap, model.editor.taps) for cap in (1, 0))
+    stored = StateStore(lm, rows, folder, 1, model.editor.taps)
     seconds = interleaved(
         {
-            "editor on stored states": stepper(EditorObjective(model, stream("muon"), [stored])),
-            "editor, first pass": stepper(EditorObjective(model, stream("muon"), [recomputed])),
+            "the glance": stepper(GlanceObjective(model, stream("muon"), [stored])),
+            "the marks": stepper(MarksObjective(model, stream("muon"), [stored])),
             "LoRA": stepper(LanguageObjective(adapted, stream("adamw"))),
         },
         repeats=3,

@@ -12,8 +12,8 @@ from support import EDITOR, read_jsonl, save_base, small_tokenizer, tiny_lm, wri
 
 import prisme_hf
 from prisme_hf.data.prompting import Prompting
-from prisme_hf.training.probe import fit_probe
 from prisme_hf.tasks.metrics import macro_f1
+from prisme_hf.training.probe import fit_probe
 
 CHAT = "{% for m in messages %}{{ m.content }}<end>{% endfor %}"
 LETTERS = {"<b>": "bcd", "mid": "jkm", "end": "wxy"}

@@ -21,15 +21,12 @@ from ..scoring.system import Dial
 from ..training.calibration import calibrate
 from ..training.clock import Clock
 from ..training.control import ControllerObjective
-from ..training.editing import EditorObjective, GlanceObjective
-from ..training.gating import fit_gate
 from ..training.loop import train
-from ..training.marking import MarksObjective, marks_recipe
-from ..training.probe import labels_in, teach_labels
+from ..training.probe import labels_in
 from ..training.sharding import load_sharded
+from ..training.stage_b import train_editor
 from ..training.states import StateStore
 from ..training.stream import Stream
-from ..training.weighing import weigh
 from .registry import register_system
 from .sizing import editor_parameters, planned_tokens
 from .spec import Cost, Setup, Stages, SystemSpec
@@ -180,25 +177,8 @@ class Prisme(SystemSpec):
         costs = [store.cost for store in dict.fromkeys(stores.values())]
         costs += [cost_of_writing(setup.inputs.written)] if "ordinary" in stores else []
         cost = {key: sum(each[key] for each in costs) for key in costs[0]}
-        stages = {"states": cost | {"complete": True}}
-        data = setup.inputs.adapter_rows()
         budgets = model.config.training_budgets
-        sources = [stores[name] for name in ("examples", "text") if name in stores]
-        has_marks = isinstance(model.editor, Format3Editor)
-        lessons = {"B": (GlanceObjective if has_marks else EditorObjective, recipe)}
-        if has_marks:
-            lessons["marks"] = (MarksObjective, marks_recipe(recipe, len(data.examples)))
-        for name, (kind, own) in lessons.items():
-            stream = Stream(data, own, budgets, setup.seed)
-            objective = kind(model, stream, sources, stores.get("validation"))
-            stages[name] = train(objective, own, setup.job.part(name))
-
-        clock = Clock(setup.job.part("settling").folder)
-        unseen = stores.get("validation", stores["controller"])
-        if has_marks and model.editor.probe:
-            teach_labels(model.editor, stores["examples"], unseen)
-        trust = {"trust": weigh(model, unseen)} if has_marks else {}
-        if others := [stores[name] for name in ("text", "ordinary", "requests") if name in stores]:
-            fit_gate(model, stores["examples"], unseen, others)
-        on_first_rank(clock.record)
-        return stages | {"settling": clock.read() | {"complete": True} | trust}
+        stream = Stream(setup.inputs.adapter_rows(), recipe, budgets, setup.seed)
+        return {"states": cost | {"complete": True}} | train_editor(
+            model, stream, stores, setup.job
+        )

@@ -1,4 +1,4 @@
-"""Text that an editor must leave alone. The backbone writes it, so nobody has to supply a corpus."""
+"""Text that an editor must leave alone. The backbone writes it, so no corpus is needed."""
 
 import time
 from importlib.resources import files

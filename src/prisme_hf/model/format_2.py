@@ -1,7 +1,7 @@
 """The equations of format 2, for the editors that were stored with it. Do not change them.
 
-A *ladder* reads every token, and an action looks once into what it left. With e a token's row of the
-LM head and f its features:
+A *ladder* reads every token, and an action looks once into what it left. With e a token's row of
+the LM head and f its features:
 
     code     a = unit(A norm(e - mean e))
     ladder   x = T norm(e - mean e) + 0.5 P standardised(f), then each with a SwiGLU after it:

@@ -1,7 +1,7 @@
-"""Marks: a thinking token keeps a short vector on each column of the text, and an action updates all.
+"""Marks: a short vector on each column of the text, all of which an action updates.
 
-So every statement passes on what it knows at once, and one more action is one more hop. Marks belong
-to the token that is thinking. Here columns count back from it: 0 is the token itself.
+So every statement passes on what it knows at once, and one more action is one more hop. Marks
+belong to the token that is thinking. Here columns count back from it: 0 is the token itself.
 """
 
 from dataclasses import dataclass
@@ -182,7 +182,7 @@ class Marks(nn.Module):
         return marks.lerp(norm(local + self.cross(heard) + new).to(marks.dtype), gate)
 
     def reading(self, marks: Tensor, links: Links) -> tuple[Tensor, Tensor]:
-        """What the marks say, [tokens, reading size], and the code of the token that they point at."""
+        """What the marks say, [tokens, reading size], and the code of the token pointed at."""
         last = marks[:, :QUESTION] * links.visible[:, :QUESTION]
         question = self.question(F.pad(last, (0, 0, 0, QUESTION - last.shape[1])).flatten(1))
         found = torch.bmm((self.key(marks) + links.bias).softmax(1).mT, marks).flatten(1)

@@ -48,6 +48,7 @@ def marks_recipe(recipe: Recipe, rows: int) -> Recipe:
         "weight_decay": 0.1,
         "length_pool": 8,
         "text_rows": 0,
+        "micro_tokens": 4 * recipe.micro_tokens,  # a mark is far smaller than the features
         "feature_dropout": recipe.feature_dropout * min(1, _FEW_ROWS / rows),
         "average_steps": min(100, recipe.steps // 4),
         "sampled_tokens": recipe.sampled_tokens // 3,

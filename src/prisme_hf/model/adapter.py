@@ -25,7 +25,7 @@ from .backbone import (
 )
 from .editor import Editor
 from .formats import make_editor
-from .private import EDITORS, GENERATION_OVERRIDES, LayerHooks, TunerHooks, keep_picklable
+from .private import ADAPTER_OVERRIDES, EDITORS, LayerHooks, TunerHooks, keep_picklable
 from .settings import EditorSettings
 from .thinking import (
     Parts,
@@ -35,6 +35,7 @@ from .thinking import (
     prepare_inputs_for_generation,
     refuse_continuous_batching,
 )
+from .versions import CACHE
 
 NO_ADAPTER = "__base__"  # PEFT's name for it
 _ROW_ADAPTERS: ContextVar[Sequence[str] | None] = ContextVar("row_adapters", default=None)
@@ -81,7 +82,7 @@ class PrismeLayer(LayerHooks, nn.Module, BaseTunerLayer):
         active = [name for name in self.active_adapters if name in self.prisme_editors]
         if self.disable_adapters or not active:
             return Parts(lm, self.base_layer, None)
-        if names := self._row_adapters():
+        if (names := self._row_adapters()) is not None:
             editors = {name: self._editor(name) for name in names if name != NO_ADAPTER}
             return Parts(lm, self.base_layer, RowEditors(names, editors))
         if len(active) > 1:
@@ -115,6 +116,14 @@ class PrismeLayer(LayerHooks, nn.Module, BaseTunerLayer):
                 raise
             return getattr(self.base_layer, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """New embeddings are set on what the model takes for its decoder, and belong inside it."""
+        decoder = getattr(self, "base_layer", None) if isinstance(value, nn.Module) else None
+        if decoder is not None and name in dict(decoder.named_children()):
+            setattr(decoder, name, value)
+        else:
+            super().__setattr__(name, value)
+
 
 def _parts(lm: PreTrainedModel) -> Parts:
     layer = decoder_of(lm)
@@ -122,13 +131,32 @@ def _parts(lm: PreTrainedModel) -> Parts:
     return layer.parts()
 
 
+def _repeat_names(lm: PreTrainedModel, prompts: int, copies: int) -> None:
+    """Until `naming_rows` ends. Names that are not one for each prompt must be one for each row."""
+    names = _ROW_ADAPTERS.get()
+    if names is not None and len(names) == prompts:
+        _ROW_ADAPTERS.set([name for name in names for _ in range(copies)])
+
+
+def _keep_actions_out_of_predictions(config: Any) -> None:
+    """`Trainer` hands `compute_metrics` every output that the config does not name here.
+
+    It is set on the class where possible, since a config's own attributes are saved with the model.
+    """
+    name = "keys_to_ignore_at_inference"
+    ignored = getattr(config, name, [CACHE])
+    if "actions_taken" not in ignored:
+        setattr(config if name in vars(config) else type(config), name, [*ignored, "actions_taken"])
+
+
 # Bound onto the base model, which then has the same forward as `PrismeForCausalLM`.
 BOUND_METHODS: dict[str, Callable[..., Any]] = {
-    **GENERATION_OVERRIDES,
+    **ADAPTER_OVERRIDES,
     "forward": forward,
     "prepare_inputs_for_generation": prepare_inputs_for_generation,
     "init_continuous_batching": refuse_continuous_batching,
     "prisme_parts": _parts,
+    "prisme_repeat_names": _repeat_names,
 }
 
 
@@ -145,17 +173,17 @@ class PrismeTuner(TunerHooks, BaseTuner):
         bare = without_adapter(lm) if isinstance(layer, PrismeLayer) else lm
         require_supported(bare)
         keep_picklable(bare)
-        found = signature(bare)
         expected = config.backbone_signature
         is_being_loaded = expected and config.inference_mode
-        if expected and (mismatch := signature_mismatch(expected, found)):
+        if expected and (mismatch := signature_mismatch(expected, bare)):
             raise ValueError(
                 f"this adapter belongs to another backbone: {mismatch}. Load the one it was "
                 "trained on, or set backbone_signature to None in its config to use it anyway"
             )
         if not (expected or config.inference_mode):
             config.require_current()
-        config.backbone_signature = found
+        config.backbone_signature = signature(bare)
+        _keep_actions_out_of_predictions(lm.config)
         config.resolve(text_config(lm).hidden_size)
         if not isinstance(layer, PrismeLayer):
             layer = PrismeLayer(lm)
@@ -183,7 +211,7 @@ class PrismeTuner(TunerHooks, BaseTuner):
         """Give each row of the batch the adapter that PEFT's `adapter_names` names."""
         if unknown := set(adapter_names or ()) - {NO_ADAPTER, *self.peft_config}:
             raise ValueError(f"adapter_names has no adapter's name: {min(unknown)}")
-        token = _ROW_ADAPTERS.set(adapter_names or _ROW_ADAPTERS.get())
+        token = _ROW_ADAPTERS.set(_ROW_ADAPTERS.get() if adapter_names is None else adapter_names)
         try:
             yield
         finally:

@@ -1,6 +1,7 @@
 """Any causal LM, taken apart into decoder and head, with no code for any architecture."""
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from .versions import CACHE
 
 _VOCABULARY_CHUNK = 8192
 _SIGNATURE_SAMPLES = 32
+# Of the head's, those that are compared. Its last rows may be added tokens', which start at random.
+_COMPARED_HEAD_SAMPLES = 8
 # Above the rounding of bfloat16, and below what fine-tuning does.
 _SIGNATURE_TOLERANCE = 0.01
 
@@ -137,27 +140,42 @@ def _obstacle(lm: PreTrainedModel) -> str | None:
     return None if torch.allclose(logits, expected, atol=1e-2) else "its head needs more than h"
 
 
-@torch.no_grad()
 def signature(lm: PreTrainedModel) -> dict[str, Any]:
     """A few weights that tell this backbone from any other, in whichever dtype it is loaded."""
-    matrices = {"head": lm.get_output_embeddings().weight}
+    shape = list(lm.get_output_embeddings().weight.shape)
+    return {"model_type": lm.config.model_type, "head_shape": shape, "samples": _samples(lm, shape)}
+
+
+def signature_mismatch(expected: dict[str, Any], lm: PreTrainedModel) -> str | None:
+    """A backbone whose vocabulary has been resized is still the same one."""
+    if expected["model_type"] != lm.config.model_type:
+        return f"model_type is {lm.config.model_type}, not {expected['model_type']}"
+    shape = list(lm.get_output_embeddings().weight.shape)
+    reason = "the architecture is the same, but the weights differ"
+    if shape != expected["head_shape"]:
+        reason = f"head_shape is {shape}, not {expected['head_shape']}"
+    if shape[1:] != expected["head_shape"][1:]:
+        return reason
+    found = _samples(lm, expected["head_shape"])
+    for name in expected["samples"].keys() & found.keys():
+        count = _COMPARED_HEAD_SAMPLES if name == "head" else _SIGNATURE_SAMPLES
+        before, now = (torch.tensor(side[name][:count]) for side in (expected["samples"], found))
+        if (before - now).norm() > _SIGNATURE_TOLERANCE * before.norm():
+            return reason
+    return None
+
+
+@torch.no_grad()
+def _samples(lm: PreTrainedModel, head_shape: list[int]) -> dict[str, list[float]]:
+    """Evenly spaced weights of three matrices; the head's as if it had this shape."""
     inner = [weight for weight in decoder_of(lm).parameters() if weight.ndim == 2]
+    matrices = {"head": lm.get_output_embeddings().weight}
     matrices |= {"middle": inner[len(inner) // 2], "last": inner[-1]}
     samples = {}
     for name, weight in matrices.items():
         if weight.is_floating_point() and not weight.is_meta:  # not quantised or offloaded
-            at = torch.arange(_SIGNATURE_SAMPLES) * (weight.numel() - 1) // (_SIGNATURE_SAMPLES - 1)
-            samples[name] = [float(f"{value:.4g}") for value in weight.flatten()[at].tolist()]
-    shape = list(matrices["head"].shape)
-    return {"model_type": lm.config.model_type, "head_shape": shape, "samples": samples}
-
-
-def signature_mismatch(expected: dict[str, Any], found: dict[str, Any]) -> str | None:
-    for key in ("model_type", "head_shape"):
-        if expected[key] != found[key]:
-            return f"{key} is {found[key]}, not {expected[key]}"
-    for name in sorted(expected["samples"].keys() & found["samples"].keys()):
-        before, now = (torch.tensor(side["samples"][name]) for side in (expected, found))
-        if (before - now).norm() > _SIGNATURE_TOLERANCE * before.norm():
-            return "the architecture is the same, but the weights differ"
-    return None
+            size = math.prod(head_shape) if name == "head" else weight.numel()
+            at = torch.arange(_SIGNATURE_SAMPLES) * (size - 1) // (_SIGNATURE_SAMPLES - 1)
+            values = weight.flatten()[at.clamp(max=weight.numel() - 1)].tolist()
+            samples[name] = [float(f"{value:.4g}") for value in values]
+    return samples

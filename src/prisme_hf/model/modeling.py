@@ -11,6 +11,7 @@ from transformers import (
     GenerationMixin,
     PreTrainedModel,
 )
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from .backbone import decoder_of, require_supported, text_config
 from .configuration import PrismeConfig
@@ -164,6 +165,11 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         if self.fast_parts and self.device.type != "cpu" and kwargs.get(CACHE) is None:
             kwargs.setdefault("cache_implementation", "static")
         return super().generate(*args, **kwargs)
+
+
+# With label smoothing, `Trainer` shifts the labels only for the classes named here, and otherwise
+# trains each token to predict itself. A checkpoint's own copy of this file has to say so too.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[PrismeConfig.model_type] = PrismeForCausalLM.__name__
 
 
 class _EditedDecoder(nn.Module):

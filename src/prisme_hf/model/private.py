@@ -3,18 +3,20 @@
 import copy
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch._dynamo import maybe_mark_dynamic
 from torch._dynamo.exc import ShortenTraceback
-from transformers import GenerationMixin
+from transformers import GenerationMixin, UnbatchedClassifierFreeGuidanceLogitsProcessor
 from transformers.utils import output_capturing
 
 Module = TypeVar("Module", bound=nn.Module)
 
 CompilerError = ShortenTraceback  # what a backend's failures derive from
 EDITORS = "prisme_editors"  # the adapters' ModuleDict
+_DIAL = ("budget", "router")
 
 
 def of_any_length(tensor: Tensor, dimension: int) -> Tensor:
@@ -69,24 +71,49 @@ def keep_picklable(lm: nn.Module) -> None:
 
 def _get_candidate_generator(self: Any, *, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
     """An assistant model is handed generate's keywords, and a plain one would reject ours."""
-    theirs = {key: value for key, value in model_kwargs.items() if key not in ("budget", "router")}
+    theirs = {key: value for key, value in model_kwargs.items() if key not in _DIAL}
     return GenerationMixin._get_candidate_generator(self, model_kwargs=theirs, **kwargs)
 
 
 def _prepare_generation_config(self: Any, generation_config: Any, **kwargs: Any) -> Any:
     """A dial in the generation config would swallow the keyword, and then be ignored itself."""
-    dial = {name: kwargs.pop(name) for name in ("budget", "router") if name in kwargs}
+    dial = {name: kwargs.pop(name) for name in _DIAL if name in kwargs}
     config, rest = GenerationMixin._prepare_generation_config(self, generation_config, **kwargs)
-    for name in ("budget", "router"):
+    for name in _DIAL:
         stored = vars(config).pop(name, getattr(self.generation_config, name, None))
         if (value := stored if dial.get(name) is None else dial[name]) is not None:
             rest[name] = value
     return config, rest
 
 
+def _get_logits_processor(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Guidance makes a second forward pass of its own, without any of generate's keywords."""
+    processors = GenerationMixin._get_logits_processor(self, *args, **kwargs)
+    dial = {name: (kwargs.get("model_kwargs") or {}).get(name) for name in _DIAL}
+    brought = kwargs.get("logits_processor") or ()  # the caller's own, which outlive this call
+    for processor in processors:
+        is_guidance = isinstance(processor, UnbatchedClassifierFreeGuidanceLogitsProcessor)
+        if is_guidance and processor not in brought:
+            processor.model = partial(self, **dial)
+    return processors
+
+
+def _expand_inputs_for_generation(
+    self: Any, *, input_ids: Tensor, expand_size: int = 1, **kwargs: Any
+) -> Any:
+    """Beams and samples repeat each prompt, and so must repeat the name of its adapter."""
+    self.prisme_repeat_names(len(input_ids), expand_size)
+    stock = inspect.getattr_static(type(self), "_expand_inputs_for_generation")  # may be static
+    return stock.__get__(self)(input_ids=input_ids, expand_size=expand_size, **kwargs)
+
+
 GENERATION_OVERRIDES: dict[str, Callable[..., Any]] = {
     "_get_candidate_generator": _get_candidate_generator,
+    "_get_logits_processor": _get_logits_processor,
     "_prepare_generation_config": _prepare_generation_config,
+}
+ADAPTER_OVERRIDES = GENERATION_OVERRIDES | {
+    "_expand_inputs_for_generation": _expand_inputs_for_generation
 }
 
 
@@ -97,6 +124,7 @@ class ModelHooks:
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True  # the backbone decides
     _supports_attention_backend = True
     _get_candidate_generator = _get_candidate_generator
+    _get_logits_processor = _get_logits_processor
     _prepare_generation_config = _prepare_generation_config
 
     def _init_weights(self, module: nn.Module) -> None:

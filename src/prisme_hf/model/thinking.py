@@ -34,7 +34,7 @@ class PrismeOutput(CausalLMOutputWithPast):
 class RowEditors(NamedTuple):
     """Several adapters in one batch. A row whose name has no editor is left as it is."""
 
-    names: Sequence[str]  # one for each prompt
+    names: Sequence[str]  # one for each row
     editors: Mapping[str, Editor]
 
 
@@ -195,14 +195,13 @@ def _edit_rows(
     assert isinstance(parts.editor, RowEditors)
     names, editors = parts.editor
     hidden = call.hidden
-    copies, left_over = divmod(len(hidden), len(names))  # beams and samples repeat a prompt
-    if left_over:
+    if len(names) != len(hidden):
         raise ValueError(f"adapter_names has {len(names)} names for {len(hidden)} rows")
     wanted = wanted_positions(hidden, call.logits_to_keep)
     actions = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
     call = call._replace(features=memoised(call.features))
     for name, editor in editors.items():
-        rows = [row for row in range(len(hidden)) if names[row // copies] == name]
+        rows = [row for row, named in enumerate(names) if named == name]
         own = call.of_rows(name, rows)
         edited, taken = _edit(replace(parts, editor=editor), cache, past_length, own, *dial)
         at = torch.tensor(rows, device=hidden.device)

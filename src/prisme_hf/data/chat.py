@@ -1,9 +1,10 @@
 """What a model's chat template writes for a prompt, and for the answer that follows it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
+from string import Formatter
 from typing import Any
 
 from jinja2 import TemplateError
@@ -15,6 +16,7 @@ from .examples import Example, Message, Messages
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 # Marks a place across which no token may reach. Half a surrogate pair is in no valid text.
 TOKEN_BREAK = "\ud800"
+_SEARCH = re.compile(r"""split\(\s*["']([^"'\s]+)["']|["']([^"'\s]+)["']\s+(?:not\s+)?in\s""")
 _PROBE = Example("", "?", "ANSWER", "the chat template")
 
 
@@ -56,20 +58,63 @@ def dated(tokenizer: PreTrainedTokenizerBase, example: Example, date: str) -> Ex
 
 
 def with_special_tokens_as_text(
-    tokenizer: PreTrainedTokenizerBase, examples: Sequence[Example]
+    tokenizer: PreTrainedTokenizerBase,
+    examples: Sequence[Example],
+    stops: Collection[int],
+    prompt_template: str | None = None,
 ) -> list[Example]:
-    """Break each special token in a message, so that typing one cannot end or open a turn."""
-    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    pattern = re.compile("|".join(re.escape(token) for token in special) or "(?!)")
+    """Break each special token in a prompt, so that typing one cannot end or open a turn.
 
-    def broken(turn: Message) -> Message:
-        # Templates look for the assistant's own tokens, such as the end of a thought.
-        if turn["role"] == "assistant" or not isinstance(turn.get("content"), str):
-            return turn
-        content = pattern.sub(lambda at: at[0][0] + TOKEN_BREAK + at[0][1:], turn["content"])
-        return turn | {"content": content}
+    Those that `prompt_template` itself writes are kept, and so are those in an assistant's turn
+    that the chat template looks for, such as the end of a thought.
+    """
+    added = tokenizer.added_tokens_decoder
+    # Some tokenizers do not mark their stop token as special. White space is always ordinary text.
+    endings = {added[n].content for n in stops if n in added and added[n].content.strip()}
+    special = {token.content for token in added.values() if token.special} | endings
+    anyones = _starts_of(special)
+    assistants = _starts_of(special - _looked_for(tokenizer) | endings)
+    wording = [text for text, _, _, _ in Formatter().parse(prompt_template or "")]
+    wording = [text.strip() for text in wording if anyones.search(text)]
 
-    return [replace(e, prompt=list(map(broken, e.turns()))) if e.prompt else e for e in examples]
+    def turn_as_text(turn: Message) -> Message:
+        is_assistants = turn["role"] == "assistant" and "content" in turn
+        content = {"content": _broken(turn["content"], assistants)} if is_assistants else {}
+        return _broken(turn, anyones) | content
+
+    def as_text(prompt: str | Messages) -> str | Messages:
+        if not isinstance(prompt, str):
+            return list(map(turn_as_text, prompt))
+        done = ""
+        for text in wording:
+            before, found, after = prompt.partition(text)
+            if found:
+                done += _broken(before, anyones) + found
+                prompt = after
+        return done + _broken(prompt, anyones)
+
+    return [replace(e, prompt=as_text(e.prompt), tools=_broken(e.tools, anyones)) for e in examples]
+
+
+def _starts_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches each token's first character alone, so that one token cannot hide inside another."""
+    return re.compile(f"(?={'|'.join(map(re.escape, sorted(tokens))) or '(?!)'}).", re.DOTALL)
+
+
+def _broken(value: Any, starts: re.Pattern[str]) -> Any:
+    """A text, or every text in a JSON value."""
+    if isinstance(value, str):
+        return starts.sub(rf"\g<0>{TOKEN_BREAK}", value)
+    if isinstance(value, dict):
+        return {_broken(key, starts): _broken(inner, starts) for key, inner in value.items()}
+    return [_broken(inner, starts) for inner in value] if isinstance(value, list) else value
+
+
+def _looked_for(tokenizer: PreTrainedTokenizerBase) -> set[str]:
+    """The texts at which the chat template splits a message, or that it tests one for."""
+    templates = tokenizer.chat_template or ""
+    source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
+    return {split or tested for split, tested in _SEARCH.findall(source)}
 
 
 def script_prompt(example: Example) -> str:

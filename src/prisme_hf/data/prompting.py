@@ -173,12 +173,15 @@ class Prompting:
         self, tokenizer: PreTrainedTokenizerBase, examples: Sequence[Example]
     ) -> list[Example]:
         """In the form that this model reads: turns, or plain text."""
-        if self.chat:
-            examples = [dated(tokenizer, e, self.date) for e in examples] if self.date else examples
-            return with_special_tokens_as_text(tokenizer, examples)
-        if self.script:
-            return [replace(e, prompt=e.turns()) if e.prompt else e for e in examples]
-        return [self.separated(_lone_message_as_text(example)) for example in examples]
+        stops = self.stop_token_ids
+        if self.chat or self.script:
+            if self.chat and self.date:
+                examples = [dated(tokenizer, example, self.date) for example in examples]
+            examples = [replace(e, prompt=e.turns()) if e.prompt else e for e in examples]
+            return with_special_tokens_as_text(tokenizer, examples, stops)
+        examples = [_lone_message_as_text(example) for example in examples]
+        examples = with_special_tokens_as_text(tokenizer, examples, stops, self.prompt_template)
+        return [self.separated(example) for example in examples]
 
     def _is_chat(self, example: Example) -> bool:
         return self.chat and bool(example.prompt)

@@ -3,11 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from ..config.study import StudyConfig
+from ..model.formats import make_editor
+from ..model.settings import EditorSettings
 from ..report.table import Table
 from ..systems.registry import check_systems, spec_of
 from ..systems.sizing import TOKENS_PER_ITEM, planned_parameters
 from ..systems.spec import Cost
+from ..training.states import bytes_per_token
 
 BYTES_PER_ITEM = 200
 # Sustained rates assumed for the estimates: planning figures, not measurements.
@@ -59,7 +64,11 @@ def _states_line(config: StudyConfig, backbone: int) -> _Line:
     recipe = config.adapter_training
     tokens = config.data.adapter_items * TOKENS_PER_ITEM
     tokens += config.data.adapter_windows * recipe.text_length if recipe.text_rows else 0
-    disk = min(1e9 * config.states_cap_gb, 2 * tokens * config.backbone.width)
+    width = config.backbone.width
+    settings = EditorSettings(**config.editor)
+    settings.resolve(width)
+    taps = make_editor(settings, torch.empty(1, width, device="meta")).taps  # formats differ
+    disk = min(1e9 * config.states_cap_gb, tokens * bytes_per_token(taps, width))
     return _Line("B", "stored states", 1, Cost(0, 0, tokens, 2 * backbone * tokens), disk)
 
 

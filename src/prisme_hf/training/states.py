@@ -1,7 +1,6 @@
 """The frozen backbone's features: computed once, and kept on disk up to a cap."""
 
 import hashlib
-import math
 import time
 from pathlib import Path
 
@@ -32,8 +31,13 @@ def weights_digest(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
+def bytes_per_token(taps: int, hidden_size: int) -> int:
+    """Of stored states, which are in 16 bits."""
+    return 2 * taps * hidden_size
+
+
 class StateStore:
-    """The features of `rows`, at 2 x taps x d bytes a token.
+    """The features of `rows`.
 
     Rows past the cap are recomputed when asked for.
     `cost` is the time that computing the stored ones took, whoever spent it.
@@ -48,7 +52,7 @@ class StateStore:
         self.dtype = torch.bfloat16 if lm.dtype == torch.bfloat16 else torch.float16
         ends = (rows.lengths - 1).cumsum()
         self.starts = ends - (rows.lengths - 1)
-        token_bytes = 2 * math.prod(self.shape)
+        token_bytes = bytes_per_token(*self.shape)
         room = 0 if in_lockstep() else cap_gb * 1e9 // token_bytes
         self.stored_rows = int(np.searchsorted(ends, room, "right"))
         self.stored_gb = 1e-9 * token_bytes * int(rows.lengths[: self.stored_rows].sum())

@@ -1,4 +1,4 @@
-"""Text that an editor must leave alone. The backbone writes it, so nobody has to supply a corpus."""
+"""Text that an editor must leave alone. The backbone writes it, so nobody need supply a corpus."""
 
 import time
 from importlib.resources import files
@@ -58,14 +58,25 @@ def write_ordinary_text(
         )
 
 
+def request_prompts(
+    file: str,
+    lm: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prompting: Prompting,
+    answer_tokens: int,
+) -> list[list[int]]:
+    """One of the package's lists of requests, asked in the task's form, with room for answers."""
+    requests = files(__package__).joinpath(file).read_text("utf-8").splitlines()
+    if not (prompting.chat or prompting.script or prompting.separator):
+        requests = [form.format(text) for form, text in zip(cycle(_PLAIN_FORMS), requests)]
+    room = (context_length(lm) or 10**9) - answer_tokens
+    return [ids[-max(1, room) :] for ids in prompting.encode_prompts(tokenizer, requests)]
+
+
 def _answered_requests(
     lm: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompting: Prompting
 ) -> TokenRows:
-    requests = files(__package__).joinpath("requests.txt").read_text("utf-8").splitlines()
-    if not (prompting.chat or prompting.script or prompting.separator):
-        requests = [form.format(text) for form, text in zip(cycle(_PLAIN_FORMS), requests)]
-    room = (context_length(lm) or 10**9) - _ANSWER_TOKENS
-    prompts = [ids[-max(1, room) :] for ids in prompting.encode_prompts(tokenizer, requests)]
+    prompts = request_prompts("requests.txt", lm, tokenizer, prompting, _ANSWER_TOKENS)
     ids = pad_sequence(list(map(torch.tensor, prompts)), True, -1, "left").to(lm.device)
     mask = (ids >= 0).long()
     cache = {CACHE: DynamicCache(config=lm.config)}

@@ -113,6 +113,7 @@ def _comparisons(evidence: Evidence) -> _Findings:
         "comparisons": compared,
         "seconds": seconds,
         "lora_difference": lora and asdict(comparisons.interval_of(lora)),
+        "unrelated_requests": list(evidence.unrelated),
     }
     groups = [breakdowns.group_table(evidence, s) for s in evidence.splits if evidence.grouping]
     tables = [

@@ -1,5 +1,6 @@
 """What a run has stored, arranged for comparisons. No model is loaded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -56,6 +57,7 @@ class Evidence:
     latency: dict[str, Any] | None
     labels: tuple[str, ...] = ()  # if the answers form a closed set
     grouping: Grouping | None = None
+    unrelated: Sequence[dict[str, Any]] = ()  # by job, the requests whose answers are unchanged
 
     @property
     def is_exploratory(self) -> bool:

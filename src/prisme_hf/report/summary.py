@@ -21,6 +21,7 @@ def summary(evidence: Evidence, comparisons: list[dict[str, Any]]) -> list[str]:
         *_confusion(evidence),
         *_thinking(evidence),
         *_rivals(evidence, comparisons),
+        *_other_requests(evidence),
         *_other_text(evidence),
         *_cost(evidence),
     ]
@@ -94,6 +95,21 @@ def _rivals(evidence: Evidence, comparisons: list[dict[str, Any]]) -> list[str]:
             figures = f"it has {_score(theirs)} on {row['split']}, and PRISME minus it is {gap}"
             lines.append((rank, f"{name} {outcome} PRISME: {figures}."))
     return [line for _, line in sorted(lines)]
+
+
+def _other_requests(evidence: Evidence) -> list[str]:
+    rows = evidence.unrelated
+    shares = {
+        system: f"{percent(fmean(own))} %"
+        for system in evidence.config.systems
+        if (own := [row["share"] for row in rows if row["system"] == system])
+    }
+    if SUBJECT not in shares:
+        return []
+    return [
+        f"Other requests: of {rows[0]['requests']} unrelated ones, the answer began with the "
+        f"backbone's very tokens for {_ours_first(shares)}."
+    ]
 
 
 def _other_text(evidence: Evidence) -> list[str]:

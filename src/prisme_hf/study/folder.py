@@ -150,6 +150,10 @@ class Run:
     def language(self, part: str, job: Job) -> Path:
         return self.folder / "predictions" / f"corpus_{part}" / f"{job}.json"
 
+    def unrelated(self, job: Job) -> Path:
+        """Its answers to unrelated requests. A fit from before they were asked has none."""
+        return self.folder / "predictions" / "unrelated_requests" / f"{job}.json"
+
     def scores(self, job: Job, test: bool) -> dict[str, Path]:
         """The files that a wholly scored job has, by split or by part of the held-out text."""
         paths = {split: self.predictions(split, job) for split in self.task.split_names(test)}

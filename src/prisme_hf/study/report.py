@@ -1,6 +1,7 @@
 """`prisme report`: gather what a run has stored, and write its results."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ..data import prompting
 from ..data.examples import Example
@@ -10,6 +11,7 @@ from ..protocol.seal import Protocol
 from ..report.build import Report, build_report
 from ..report.evidence import Evidence, Grouping
 from ..scoring.oracles import is_oracle
+from ..scoring.unrelated import count_unchanged
 from ..storage import read_json, write_json, write_text
 from ..systems.registry import SUBJECT, Job
 from ..tasks.task import Task
@@ -53,6 +55,19 @@ def _groups(examples: Sequence[Example], key: str) -> dict[str, str]:
     return groups
 
 
+def _unrelated(run: Run) -> list[dict[str, Any]]:
+    """For each trained job, how many unrelated requests got the backbone's very tokens."""
+    stored = {job: read_json(path) for job in run.jobs if (path := run.unrelated(job)).exists()}
+    frozen = stored.pop(run.jobs[0], {}).get("answers")
+    rows = []
+    for job, record in stored.items():
+        if backbones := record.get("backbone", frozen):
+            unchanged = count_unchanged(record["answers"], backbones)
+            counts = {"requests": len(backbones), "unchanged": unchanged}
+            rows.append(job._asdict() | counts | {"share": unchanged / len(backbones)})
+    return rows
+
+
 def _evidence(run: Run, group_by: str | None) -> Evidence:
     frame = read_predictions(run)
     present = list(frame["split"].unique())
@@ -72,4 +87,5 @@ def _evidence(run: Run, group_by: str | None) -> Evidence:
         latency=read_json(run.latency) if run.latency.exists() else None,
         labels=prompting.Prompting.load(asked).labels if asked.exists() else (),
         grouping=grouping(run.task, group_by) if group_by else None,
+        unrelated=_unrelated(run),
     )

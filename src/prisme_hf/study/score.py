@@ -1,6 +1,7 @@
-"""Scoring a run's systems: the task's splits, the corpus and the oracles."""
+"""Scoring a run's systems: the task's splits, the corpus, unrelated requests and the oracles."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -15,11 +16,15 @@ from ..scoring.language import cross_entropy
 from ..scoring.loading import load_lm, load_model
 from ..scoring.oracles import consult_oracle
 from ..scoring.system import System
+from ..scoring.unrelated import answer_unrelated
 from ..storage import write_json
-from ..systems.registry import Job
+from ..systems.registry import BACKBONE, Job
 from .folder import Run
 from .lock import protocol_for, remember
 from .predictions import store_metrics, store_predictions
+
+_MOST_UNRELATED = 48
+_STEPS_PER_UNRELATED = 3  # so that a trial of a few steps does not spend its time on them
 
 
 def open_system(
@@ -52,7 +57,9 @@ def score_systems(run: Run, jobs: Sequence[Job], protocol: Protocol | None = Non
             name: [job for job in jobs if not paths[job][name].exists()] for name in paths[jobs[0]]
         }
     )
-    if wanted := [job for job in jobs if any(job in group for group in pending.values())]:
+    unasked = on_first_rank(lambda: [job for job in jobs if _lacks_unrelated(run, job)])
+    groups = [*pending.values(), unasked]
+    if wanted := [job for job in jobs if any(job in group for group in groups)]:
         is_shared = jobs[0].spec.reads_frozen_states
         backbone = load_lm(run.backbone, run.config.backbone.dtype) if is_shared else None
         systems = {job: open_system(run, job, backbone) for job in wanted}
@@ -69,6 +76,8 @@ def score_systems(run: Run, jobs: Sequence[Job], protocol: Protocol | None = Non
                 _score_split(run, {job: systems[job] for job in pending[split]}, split, examples)
         for job in pending[part] if run.has_text else ():
             _score_text(run, job, systems[job], part, gates[job])
+        if unasked:
+            _ask_unrelated(run, {job: systems[job] for job in unasked})
     for job, split in product(jobs, splits):
         on_first_rank(partial(store_metrics, run, job, split))
 
@@ -94,6 +103,24 @@ def _score_split(
             for steps, count in ((1, settings.oracle1_items), (2, settings.oracle2_items)):
                 predictions |= consult_oracle(system, examples[:count], steps) if count else {}
         on_first_rank(partial(store_predictions, run, job, split, examples, predictions))
+
+
+def _lacks_unrelated(run: Run, job: Job) -> bool:
+    """They are asked on a user's task, of the backbone and of all that has weights of its own."""
+    if not (run.config.task and run.config.data.writes_text) or run.unrelated(job).exists():
+        return False
+    return run.is_loadable(job) and (job.system == BACKBONE or run.weights(job) != run.backbone)
+
+
+def _ask_unrelated(run: Run, systems: Mapping[Job, System]) -> None:
+    """Editors keep the backbone's answers from their own batch, which has the same rounding."""
+    count = min(_MOST_UNRELATED, 1 + run.config.adapter_training.steps // _STEPS_PER_UNRELATED)
+    first = next(iter(systems.values()))
+    bare = replace(first, model=first.backbone)
+    backbones, *answers = answer_unrelated([bare, *systems.values()], count)
+    for (job, system), own in zip(systems.items(), answers, strict=True):
+        stored = {"answers": own} | ({"backbone": backbones} if system.thinks else {})
+        on_first_rank(partial(write_json, run.unrelated(job), stored))
 
 
 def _score_text(run: Run, job: Job, system: System, part: str, protocol: Protocol | None) -> None:

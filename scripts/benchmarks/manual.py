@@ -68,7 +68,8 @@ def by_hops() -> str:
                 np.array([list(map(int, s[key])) for s in seeds]) for key in ("correct", "actions")
             )
             for count in np.unique(hops):
-                cell = f"{100 * right[:, hops == count].mean():.0f} ({actions[:, hops == count].mean():.1f})"
+                items = hops == count
+                cell = f"{100 * right[:, items].mean():.0f} ({actions[:, items].mean():.1f})"
                 columns.setdefault(str(count), {})[f"`{name}`"] = cell
     return markdown(dict(sorted(columns.items())))
 

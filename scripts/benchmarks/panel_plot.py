@@ -26,7 +26,7 @@ def score(
 
 
 def plot(task: dict[str, Any]) -> Figure:
-    """The first split has the depths that were trained on. LoRA's level is a cross, if it was run."""
+    """The first split has the depths that were trained on. A cross is LoRA's level."""
     figure = Figure((7, 3.6), dpi=130, layout="constrained")
     axes = figure.subplots()
     for number, (split, digits) in enumerate(task["hops"].items()):

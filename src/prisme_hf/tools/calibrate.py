@@ -1,4 +1,4 @@
-"""`prisme calibrate`: the gate, and stages C and D, for an editor that another trainer has trained."""
+"""`prisme calibrate`: a gate and a controller, for an editor from another trainer."""
 
 import json
 import tempfile
@@ -36,7 +36,7 @@ from ..training.stream import TrainingRows
 
 
 def calibrate(folder: Path, data: Source, columns: Columns, steps: int) -> dict[str, Any]:
-    """Fit the gate and the controller on half of `data`, set the thresholds on the rest, and save in place."""
+    """Fit both on half of `data`, set the thresholds on the rest, and save in place."""
     recipe = validated(Recipe, CONTROLLER_RECIPE.model_dump() | {"steps": steps})
     if not folder.is_dir():
         raise PrismeError(f"{folder} is not a model's folder")

@@ -1,4 +1,4 @@
-"""Stage B: an editor learns from stored states. Today's learns its glance here, and then its marks."""
+"""Learning from stored states: today's glance, or the whole of an earlier editor."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -158,7 +158,7 @@ class GlanceObjective(EditorObjective):
         return part == "glance"
 
     def best_of(self, checks: Sequence[Check]) -> Check:
-        """Few rows favour an early check by chance, and weighing cures a late one's overconfidence."""
+        """Few rows favour an early check by chance, and weighing cures later overconfidence."""
         assert self.validation
         return latest_good_check(checks, len(self.validation.rows))
 

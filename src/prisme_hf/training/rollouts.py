@@ -44,8 +44,8 @@ def roll_out(
 ) -> list[Rollout]:
     """One rollout for each of `routes`, from stored features or one pass of the backbone.
 
-    Each has `row`, `is_last`, `is_open` and `context` per token, `loss` and `right` after 0 to 8 actions,
-    and whatever its observer keeps.
+    Each has `row`, `is_last`, `is_open` and `context` per token, `loss` and `right` after 0 to 8
+    actions, and whatever its observer keeps.
     """
     lm = model.backbone
     store = rows if isinstance(rows, StateStore) else None

@@ -53,7 +53,7 @@ def weigh(model: PrismeForCausalLM, store: StateStore) -> list[float]:
 def _votes(
     model: PrismeForCausalLM, store: StateStore, group: Indices
 ) -> list[tuple[Tensor, Tensor]]:
-    """Each part's logits for the target and its rivals, [tokens, rivals, 4]; and what adds to all."""
+    """Each part's logits for the target and its rivals, [tokens, rivals, 4]; and an offset."""
     lm = model.backbone
     editor = model.editor
     batch = store.rows.batch(group).to(lm.device)

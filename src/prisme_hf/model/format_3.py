@@ -1,6 +1,6 @@
 """Today's editor: a glance, then actions that write marks. docs/method.md gives the equations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -96,7 +96,7 @@ class Format3Editor(Editor):
         if earlier:
             columns = tail_of(earlier)
             tail = earlier.map(lambda part: in_order(part, columns))
-        positions = text_positions(real, starts, tail and tail.positions)
+        positions = text_positions(real, starts, tail.positions if tail else None)
         new = self.reader(head_rows, ids, positions, tail)
         features = self.reader.standardised(features)
         parts = vars(self.glance.read(new, features, tail))
@@ -134,7 +134,8 @@ class Format3Editor(Editor):
         if self.probe:
             prepared = prepared + self.trust[3] * self.probed(memory, rows, columns)
         relevance = self.relevance_of(memory, rows, columns)
-        return self.empty_workspace(memory, rows, columns, hidden, prepared, context, relevance)
+        empty = self.empty_workspace(memory, rows, columns, hidden)
+        return replace(empty, prepared=prepared, context=context, relevance=relevance)
 
     def probed(self, memory: Format3Memory, rows: Tensor, columns: Tensor) -> Tensor:
         """The probe's own answer, as a final state."""
@@ -148,15 +149,24 @@ class Format3Editor(Editor):
         )
 
     def empty_workspace(
-        self, memory: MarkMemory, rows: Tensor, columns: Tensor, *given: Tensor
+        self, memory: MarkMemory, rows: Tensor, columns: Tensor, hidden: Tensor
     ) -> Workspace:
-        """`given` is h, the glance's change to it, its state, and the relevance."""
+        """With no glance taken, and an open gate."""
         size = self.marks.reading_size + SIGNALS + self.settings.code_size
-        total = self.trust.new_zeros(len(rows), size)
-        index = torch.arange(len(rows), device=rows.device)
-        slots = self.trust.new_zeros(len(rows), SLOTS, size)
-        position = memory.positions[rows, columns]
-        return Workspace(0, index, rows, columns, position, *given, slots, total, total.clone())
+        return Workspace(
+            step=0,
+            index=torch.arange(len(rows), device=rows.device),
+            row=rows,
+            column=columns,
+            position=memory.positions[rows, columns],
+            hidden=hidden,
+            prepared=hidden[:, :0],
+            context=hidden[:, :0],
+            relevance=self.trust.new_zeros(len(rows)),
+            slots=self.trust.new_zeros(len(rows), SLOTS, size),
+            total=self.trust.new_zeros(len(rows), size),
+            last_edit=self.trust.new_zeros(len(rows), size),
+        )
 
     def fixed_terms(self, memory: MarkMemory, workspace: Workspace) -> Links:
         if workspace.marks is not None:

@@ -91,7 +91,9 @@ class Glance(nn.Module):
             self.read_features(features), alpha=FEATURE_WEIGHT
         )
         inputs = new.real(inputs)
-        state = inputs + self.neighbours(new.neighbourhoods(tail and tail.glance_inputs, inputs))
+        state = inputs + self.neighbours(
+            new.neighbourhoods(tail.glance_inputs if tail else None, inputs)
+        )
         contexts = state + self.before_look(state)
         keys, values = self.key_and_value(norm(contexts)).chunk(2, -1)
         keys = norm(torch.unflatten(keys, -1, (self.heads, -1))).flatten(2)

@@ -108,7 +108,9 @@ class Marks(nn.Module):
         size = digest.shape[-1]
         inputs = torch.cat([new.memory.codes[..., :size] * size**0.5, digest], -1)
         inputs = new.real(self.read_inputs(inputs if kept is None else inputs * kept))
-        state = inputs + self.neighbours(new.neighbourhoods(tail and tail.mark_inputs, inputs))
+        state = inputs + self.neighbours(
+            new.neighbourhoods(tail.mark_inputs if tail else None, inputs)
+        )
         state = norm(state + self.contract(F.gelu(self.expand(norm(state)))))
         first, gates, context = self.terms(state).split(
             [self.size, 2 * self.size, 2 * self.size], -1

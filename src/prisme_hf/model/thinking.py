@@ -228,6 +228,7 @@ def _edit(
     router, budget = _read_dial(editor, partial(logits_of, parts.lm), budget, router_name, hidden)
     layer = None if cache is None else EditorCache.within(cache, past_length, call.share)
     if budget and layer and call.is_decoding_step() and can_step(editor, layer):
+        assert layer.memory
         step = Step(layer.memory, head_rows, call.ids.to(hidden.device), call.features(editor.taps))
         layer.memory, edited, actions = parts.think_step(router, budget, step)
         return edited.view_as(hidden), actions

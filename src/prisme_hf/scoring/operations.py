@@ -53,7 +53,7 @@ class Operations:
     def of(cls, model: PreTrainedModel, context: int) -> "Operations":
         if not isinstance(model, PrismeForCausalLM):
             return cls(backbone_operations(model, context))
-        head = model.get_output_embeddings()
+        head = model.backbone.get_output_embeddings()
         return cls(
             backbone=backbone_operations(model.backbone, context),
             head=_products(head),

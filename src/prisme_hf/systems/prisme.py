@@ -59,7 +59,7 @@ class Prisme(SystemSpec):
         dtype = setup.config.backbone.dtype
         backbone = load_sharded(setup.backbone, dtype) if in_lockstep() else setup.load_backbone()
         stored = setup.job.folder / STORED_ADAPTER
-        start_from = stored if stored.exists() else setup.config.init_from
+        start_from = str(stored) if stored.exists() else setup.config.init_from
         if start_from and self.kind is None:  # the controls start from nothing
             start = load_model(start_from, backbone=backbone).editor
             settings = self._settings(setup.config, setup.seed)

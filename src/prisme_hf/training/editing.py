@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -79,7 +78,8 @@ class EditorObjective(Objective):
     def draw(self, step: int) -> Step[Part]:
         drawn = self.stream[step]
         shortlist = self.shortlister(step, self.stream.rows_of(step))
-        return replace(drawn, parts=[Part(micro, shortlist) for micro in drawn.parts])  # type: ignore[arg-type,return-value]
+        parts = [Part(micro, shortlist) for micro in drawn.parts]
+        return Step(parts, drawn.examples, drawn.tokens, drawn.digest)
 
     def is_hidden_matrix(self, name: str, weight: Tensor) -> bool:
         *_, layer, kind = name.split(".")

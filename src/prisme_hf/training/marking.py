@@ -72,7 +72,7 @@ class MarksObjective(GlanceObjective):
     ) -> None:
         super().__init__(model, stream, states, validation)
         rows = stream.data.examples
-        size = len(model.get_output_embeddings().weight)
+        size = len(model.backbone.get_output_embeddings().weight)
         known = self.editor.reader.answer_ids.cpu().long()
         known = known[known >= 0]
         self.ahead = nn.Linear(self.editor.marks.reading_size, _AHEAD * len(known))
@@ -190,8 +190,8 @@ class MarksObjective(GlanceObjective):
             batch, self._digests(store, batch), partial(editor.marks.read, kept=kept)
         )
         rows = torch.arange(len(columns), device=columns.device)
-        unused = memory.terms.new_zeros(len(rows), 0)  # h, the glance and the gate
-        start = editor.empty_workspace(memory, rows, columns, unused, unused, unused, unused)
+        no_states = memory.terms.new_zeros(len(rows), 0)  # the marks never read h
+        start = editor.empty_workspace(memory, rows, columns, no_states)
         results = editor.actions(memory, start, self.router(seeds), budget)
         with self.precision():
             return [result.workspace.total for result in results]

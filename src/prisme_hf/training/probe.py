@@ -76,7 +76,7 @@ def teach_labels(editor: Format3Editor, examples: StateStore, validation: StateS
     def labelled(store: StateStore) -> tuple[Tensor, Tensor]:
         rows = store.rows[:MAX_ROWS]
         numbers = [labels.get(tuple(rows.halves(row)[1]), -1) for row in range(len(rows))]
-        means = torch.zeros(len(rows), editor.probe.weight.shape[1], device=store.lm.device)
+        means = torch.zeros(len(rows), editor.reader.feature_mean.numel(), device=store.lm.device)
         for group in rows.by_length(_BATCH_TOKENS):
             batch = rows.batch(group).to(store.lm.device)
             end = batch.scored.int().argmax(1, keepdim=True)  # the prompt's last token

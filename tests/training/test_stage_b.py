@@ -1,0 +1,127 @@
+"""The parts of the editor, each trained alone, and what is fitted outright after them."""
+
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from support import EDITOR, tiny_lm
+
+from prisme_hf import PrismeForCausalLM, Router
+from prisme_hf.data.rows import TokenRows
+from prisme_hf.model.gate import OPEN_ABOVE, SHUT_BELOW
+from prisme_hf.training.forcing import memorise
+from prisme_hf.training.gating import fit_gate
+from prisme_hf.training.loop import TrainingJob, train
+from prisme_hf.training.marking import MarksObjective, doubts_after, marks_recipe
+from prisme_hf.training.probe import labels_in, teach_labels
+from prisme_hf.training.recipe import Recipe
+from prisme_hf.training.states import StateStore
+from prisme_hf.training.stream import Stream, TrainingRows
+from prisme_hf.training.validation import Check, latest_good_check, validation_scores
+from prisme_hf.training.weighing import weigh
+
+CUE = 63
+
+
+@pytest.fixture
+def model():
+    return PrismeForCausalLM.from_backbone(tiny_lm(), **EDITOR | {"code_size": 32})
+
+
+@pytest.fixture
+def store_of(model, tmp_path):
+    return lambda pairs: StateStore(model.backbone, TokenRows.from_pairs(pairs), tmp_path, 1, 4)
+
+
+def topics(count, seed):
+    """Texts from one of three ranges of tokens, whose labels share their first token."""
+    rng = random.Random(seed)
+    kinds = [rng.randrange(3) for _ in range(count)]
+    return [
+        ([*rng.choices(range(10 * k + 1, 10 * k + 4), k=9), CUE], [50, 51 + k, 0]) for k in kinds
+    ]
+
+
+def exact_match(model, store, budget=1):
+    def edited(batch):
+        features = store[batch]
+        memory = memorise(model.backbone, model.editor, batch, features)
+        hidden = features[batch.scored][:, -1].float()
+        place = batch.scored.nonzero().unbind(1)
+        return model.editor.think(memory, *place, hidden, Router(model.editor, None), budget)[0]
+
+    return validation_scores(model.backbone, store.rows, edited)[0]
+
+
+def test_a_token_is_in_doubt_if_what_follows_it_varies():
+    doubts = doubts_after(TokenRows.from_pairs(topics(200, 0)), 64)
+    assert doubts[CUE] < 0.1 and doubts[51] < 0.1 and doubts[7] > 1
+    assert doubts[50] == pytest.approx(2 / 3 + 0.05, abs=0.03)
+
+
+def test_the_marks_learn_alone_and_are_then_trusted_over_an_untrained_glance(
+    model, store_of, tmp_path
+):
+    examples, unseen = store_of(topics(200, 0)), store_of(topics(40, 1))
+    before = {name: weight.clone() for name, weight in model.editor.named_parameters()}
+    recipe = Recipe(steps=150, batch_size=8, learning_rate=0.02, warmup_steps=5)
+    stream = Stream(TrainingRows(examples.rows), recipe, [1], 0)
+    train(MarksObjective(model, stream, [examples]), recipe, TrainingJob(tmp_path, "marks"))
+    changed = {n for n, w in model.editor.named_parameters() if not torch.equal(w, before[n])}
+    assert {name.partition(".")[0] for name in changed} == {"marks"}
+    backbone, glance, marks, _ = weigh(model, unseen)
+    assert marks > max(backbone, glance) and exact_match(model, unseen) > 0.9
+
+
+def test_the_probe_alone_spells_out_labels(model, store_of):
+    examples, unseen = store_of(topics(60, 0)), store_of(topics(30, 1))
+    stream = Stream(TrainingRows(examples.rows), Recipe(), [1], 0)
+    MarksObjective(model, stream, [examples])  # which fixes the reader
+    model.editor.expect_labels(len(labels_in(examples.rows)))
+    teach_labels(model.editor, examples, unseen)
+    model.editor.trust.data.copy_(torch.tensor([0, 0, 0, 1]))
+    assert exact_match(model, unseen) > 0.9
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("is_alike", [False, True])
+def test_the_gate_shuts_on_other_text_unless_that_would_shut_out_the_task(
+    model, store_of, is_alike
+):
+    def other(seed):
+        rng = np.random.default_rng(seed)
+        return (
+            topics(60, seed)
+            if is_alike
+            else [([], row) for row in rng.integers(30, 48, (60, 12)).tolist()]
+        )
+
+    def relevance(store):
+        batch = store.rows.batch(np.arange(len(store.rows)))
+        memory = memorise(model.backbone, model.editor, batch, store[batch])
+        return model.editor.relevance_of(memory, *batch.scored.nonzero().unbind(1))
+
+    unseen = store_of(topics(60, 1))
+    fit_gate(model, store_of(topics(200, 0)), unseen, [store_of(other(2))])
+    assert relevance(unseen).min() > OPEN_ABOVE - 1e-3
+    shut = (relevance(store_of(other(3))) <= SHUT_BELOW).float().mean()
+    assert shut < 0.05 if is_alike else shut > 0.9
+
+
+def test_few_rows_keep_a_later_check_that_many_would_tell_from_the_best():
+    check = partial(Check, loss=1.0, core_seconds=0)
+    checks = [check(step=n, exact_match=score) for n, score in enumerate([0.5, 0.8, 0.75, 0.6])]
+    assert [latest_good_check(checks, rows)["step"] for rows in (20, 2000)] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("steps", "check_every", "rows", "expected"),
+    [(600, 50, 1800, 1200), (900, 75, 9600, 3600), (8, 25, 9600, 32), (600, 0, 9600, 600)],
+)
+def test_the_marks_get_more_steps_only_where_validation_can_stop_them(
+    steps, check_every, rows, expected
+):
+    recipe = Recipe(steps=steps, batch_size=32, check_every=check_every)
+    assert marks_recipe(recipe, rows).steps == expected

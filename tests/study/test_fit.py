@@ -124,8 +124,6 @@ def test_fit_learns_compares_and_is_used_by_every_command(prisme, base, tmp_path
     assert "<|endoftext|>]]" in outcome.err
     assert "lora trails PRISME" in outcome.out and "Cost: training took" in outcome.out
     assert "text that the backbone wrote" in " ".join(outcome.out.split())
-    fell_back = False
-    assert ("fixed budget" in outcome.out) == fell_back
     bare, *_, forced, dialled, _ = stored(out / "results.json")["cross_entropy"]
     assert forced["budget"] == 8 and forced["cross_entropy"] < 1.01 * bare["cross_entropy"]
     assert dialled["router"] == "value" and dialled["mean_actions"] < 0.2

@@ -8,7 +8,7 @@ from importlib import import_module
 import pytest
 from support import ROOT, SMALL_SUITE, copy_task, finish, flags_of, start, write_jsonl
 
-from prisme_hf.model.settings import SETTING_NAMES
+from prisme_hf.model.settings import EditorSettings
 
 LAYERS = ["model", "protocol", "data", "tasks", "training", "scoring", "config", "systems"]
 LAYERS += ["report", "study", "hub", "tools", "cli"]
@@ -89,7 +89,7 @@ def test_commands_and_links_exist(page):
 
 def test_the_method_page_lists_every_setting():
     page = (ROOT / "docs/method.md").read_text()
-    assert [name for name in SETTING_NAMES if f"`{name}" not in page] == []
+    assert [name for name in EditorSettings().editor_settings() if f"`{name}" not in page] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

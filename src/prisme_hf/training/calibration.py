@@ -26,6 +26,10 @@ EXACT_MATCH_MARGIN = 0.01
 LOSS_MARGIN = 0.02  # as a share of the loss after one action
 LAMBDAS = (-1.0, 0.0, *(round(1e-3 * 1.4**n, 5) for n in range(21)))  # -1: hardly ever stop
 KAPPAS = (-0.25, -0.1, 0.0, 0.1, 0.25, 0.5, 1.0)  # below zero, doubt is a reason to go on
+# Where later actions add so much exact match, rows deeper than any in calibration will need more.
+# A penalty above the second figure, or any kappa above zero, would cut those short.
+_DEPTH_MATTERS = 0.05
+_PATIENT_LAMBDA = 0.005
 _QUANTILES = 41
 
 
@@ -82,7 +86,7 @@ def calibrate(
     chosen = {
         "entropy": cheapest(list(_sweep_threshold(uniform, "entropy")), first_loss),
         "norm": cheapest(list(_sweep_threshold(uniform, "norm")), first_loss),
-        "value": cheapest(list(_sweep_penalties(unseen)), first_loss),
+        "value": cheapest(list(_sweep_penalties(unseen, _depth_matters(uniform))), first_loss),
     }
     model.config.update({"value_actions": None})
     for outcome in chosen.values():
@@ -112,10 +116,18 @@ def _sweep_threshold(rollout: Rollout, name: str) -> Iterator[Outcome]:
         yield _outcome(rollout, signal >= threshold, {f"{name}_threshold": threshold})
 
 
-def _sweep_penalties(rollout: Rollout) -> Iterator[Outcome]:
+def _depth_matters(rollout: Rollout) -> bool:
+    steps = torch.arange(MAX_BUDGET)
+    one, most = (_outcome(rollout, steps < budget, {}).exact_match for budget in (1, MAX_BUDGET))
+    return most - one > _DEPTH_MATTERS
+
+
+def _sweep_penalties(rollout: Rollout, is_patient: bool) -> Iterator[Outcome]:
     mean, spread, best = (rollout[key].unbind(1) for key in ("mean", "spread", "best"))
     forecasts = [Forecast(*step) for step in zip(mean, spread, best, strict=True)]
     for cost, caution in product(LAMBDAS, KAPPAS):
+        if is_patient and (cost > _PATIENT_LAMBDA or caution > 0):
+            continue
         worth = [f.worth(best[n], MAX_BUDGET - n, cost, caution) for n, f in enumerate(forecasts)]
         settings = {"value_lambda": cost, "value_kappa": caution}
         yield _outcome(rollout, torch.stack(worth, 1) > 0, settings)

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from prisme_hf import PrismeError
 from prisme_hf.config.loading import load_config, presets
-from prisme_hf.model.settings import EDITOR_KINDS, SETTING_NAMES
+from prisme_hf.model.settings import EDITOR_KINDS, EditorSettings
 from prisme_hf.systems.registry import SYSTEMS
 from prisme_hf.systems.sizing import decoder_parameters, editor_parameters
 
@@ -92,7 +92,8 @@ def test_a_stored_config_lists_every_key(preset):
     config = load_config(preset)
     stored = yaml.safe_load(config.to_yaml())
     require_all(config, stored)
-    assert set(stored["editor"]) == set(SETTING_NAMES)
+    settings = EditorSettings(prisme_format=stored["editor"]["prisme_format"])
+    assert stored["editor"].keys() == settings.editor_settings().keys()
 
 
 @pytest.mark.parametrize(

@@ -64,8 +64,8 @@ def test_using_a_new_adapter_outside_training_changes_nothing():
 def test_loading_restores_weights_and_calibration_or_refuses(saved, load):
     folder, expected = saved
     assert torch.equal(logits(load(str(folder))), expected)
-    without(folder / "adapter_model.safetensors", "read_total")
-    with pytest.raises(ValueError, match=r"missing 1 weights, such as read_total\.weight"):
+    without(folder / "adapter_model.safetensors", "read_slot")
+    with pytest.raises(ValueError, match=r"missing 1 weights, such as marks\.read_slot\.weight"):
         logits(load(str(folder)))
 
 
@@ -123,7 +123,7 @@ def test_a_checkpoint_that_lacks_a_weight_or_is_too_new_is_refused(tmp_path):
         AutoModelForCausalLM.from_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"prisme_format": 4}))
-    with pytest.raises(ValueError, match="format 3"):
+    with pytest.raises(ValueError, match="format 4"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
 

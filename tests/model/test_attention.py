@@ -2,8 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prisme_hf.model.attention import AttentionInputs
-from prisme_hf.model.memory import Memory
+from prisme_hf.model.attention import AttentionInputs, Notes
 
 HEADS, SIZE, COLUMNS = 3, 4, 40
 
@@ -16,7 +15,7 @@ def test_each_head_sees_its_own_part_of_its_own_row(tokens_by_row):
     keys, values = torch.randn(2, len(tokens_by_row), COLUMNS, HEADS, SIZE)
     positions = torch.arange(COLUMNS).expand(len(keys), -1)
     rows, columns = (positions >= COLUMNS - torch.tensor(tokens_by_row)[:, None]).nonzero().T
-    text = AttentionInputs.of(Memory(positions, keys.flatten(2), values.flatten(2)), rows, columns)
+    text = AttentionInputs.of(Notes(positions, keys.flatten(2), values.flatten(2)), rows, columns)
     queries = torch.randn(len(rows), HEADS, SIZE)
     scores = text.dot_keys(queries)
     torch.testing.assert_close(scores, torch.einsum("ths,tchs->thc", queries, keys[rows]))

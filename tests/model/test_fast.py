@@ -47,7 +47,7 @@ def test_it_gives_the_stock_logits_and_compiles_once(monkeypatch):
         assert_close(decode(model, length, budget=budget, router=router), expected)
         graphs.append(counters["stats"]["unique_graphs"])
     assert Compiled.failure is None
-    assert graphs[0] < graphs[1] < graphs[2] == graphs[-1]
+    assert graphs[0] < graphs[1] == graphs[-1]
     batch = model.generate(some_ids(3, 6), max_new_tokens=3)
     assert torch.equal(batch, model.set_fast_path(False).generate(some_ids(3, 6), max_new_tokens=3))
 

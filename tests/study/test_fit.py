@@ -178,6 +178,7 @@ def test_a_second_call_redoes_only_what_it_changes(base, tmp_path):
         "seed-1/lora/adapter_model.safetensors",
         "predictions/held_out/lora.seed-1.jsonl",
         "predictions/corpus_val/lora.seed-1.json",
+        "predictions/unrelated_requests/lora.seed-1.json",
     }
     result, third = call(seeds=2)
     assert second.keys() < third.keys() and all("seed-2" in path for path in changed(second, third))
@@ -223,7 +224,7 @@ def test_the_adapter_loads_on_the_very_model_that_was_given(base, tmp_path, give
 
 def test_default_steps_grow_with_the_data_and_stay_once_begun(base, tmp_path, monkeypatch):
     rows = (200, 2000, 20_000, 64_000, 200_000)
-    assert [steps_for(count, 32) for count in rows] == [600, 600, 1875, 3000, 6250]
+    assert [steps_for(count, 32) for count in rows] == [350, 600, 1875, 3000, 6250]
     for enough in (3, 5):
         monkeypatch.setattr("prisme_hf.study.fit.steps_for", lambda *_, steps=enough: steps)
         prisme_hf.fit(base, copy_task(20), tmp_path, **QUICK | {"steps": None})
@@ -246,7 +247,7 @@ def test_training_goes_on_from_an_adapter(compared, base, tmp_path):
     assert not (tmp_path / "wider").exists()
 
 
-def test_calibrate_changes_the_controller_and_nothing_else(compared, prisme, tmp_path):
+def test_calibrate_changes_the_gate_the_controller_and_nothing_else(compared, prisme, tmp_path):
     folder = shutil.copytree(compared.folder / "seed-1/prisme", tmp_path / "adapter")
     config = stored(folder / "adapter_config.json")
     uncalibrated = config | {"router": "uniform", "budget": 4, "value_lambda": 99.0}
@@ -258,7 +259,7 @@ def test_calibrate_changes_the_controller_and_nothing_else(compared, prisme, tmp
     changed = {
         name for name, new in system.editor.state_dict().items() if not new.equal(before[name])
     }
-    assert changed and all(name.startswith("controller.") for name in changed)
+    assert {name.partition(".")[0] for name in changed} == {"controller", "relevance"}
     assert system.dial() == ("value", 8) and system.model.config.value_lambda < 99
     assert stored(folder / "adapter_config.json")["stop_token_ids"] == config["stop_token_ids"]
     assert {row["router"] for row in stored(folder / "scores.json")["rows"]} == {"uniform"}

@@ -42,7 +42,7 @@ def test_a_prompt_stays_text_in_the_terminal_and_on_the_page(prisme, study, tmp_
         "--html",
         tmp_path / "t.html",
     ).out
-    assert "\x1b" not in printed and "looked at" in printed
+    assert "\x1b" not in printed and "marked most" in printed
     page = (tmp_path / "t.html").read_text()
     assert page.count("</script>") == 2 and "<img" not in page and "innerHTML" not in page
     assert (

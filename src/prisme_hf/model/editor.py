@@ -34,7 +34,7 @@ class Editor(nn.Module):
     taps: int  # how many of the backbone's layers it reads
     is_centred: Tensor
     controller: Controller
-    can_step = False  # whether one token's work asks no device for a value, and so compiles
+    can_step = False  # whether one token's work asks no device for a value
 
     def __init__(self, settings: EditorSettings) -> None:
         super().__init__()
@@ -160,6 +160,8 @@ class Editor(nn.Module):
                 at = torch.searchsorted(index, now.index)
                 total = total.index_copy(0, at, now.total)
                 actions = actions.index_fill(0, at, now.step)
+            if not actions.any():
+                return start.hidden, actions
             return self.edited(start, total).where(actions[:, None] > 0, start.hidden), actions
 
         chunks = thinking.split(self.tokens_at_once(memory.length))

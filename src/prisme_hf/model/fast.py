@@ -1,8 +1,8 @@
 """The fast path: the same model, with its one-token step compiled.
 
-On a CPU there are three graphs: the decoder, all of a token's thinking, and the head. Lengths are
-symbolic and the budget is data, so they serve all prompts and budgets. On a GPU `generate` gets a
-static cache, for which transformers itself compiles the step into a CUDA graph.
+On a CPU there are two graphs, the decoder and the head, whose lengths are symbolic. The editor runs
+between them as usual. On a GPU `generate` gets a static cache, for which transformers itself
+compiles the step into a CUDA graph.
 """
 
 import copy
@@ -15,21 +15,13 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from .backbone import decoder_name, decoder_of
 from .compiling import Compiled, fused
-from .gate import SHUT_BELOW
 from .int8 import in_int8
-from .private import of_any_length, with_submodule
-from .routers import Router, ValueRouter
-from .settings import MAX_BUDGET
+from .private import with_submodule
 from .static import for_step
-from .stepping import Step, StepOutput, noted, think_step
 from .versions import CACHE
-
-Written = tuple[Tensor, Tensor, Tensor, Tensor]  # a workspace's slots, total, last edit and marks
 
 # A shorter cache takes the stock path, since it would need a graph of its own.
 _SHORTEST_CACHE = 2
-_COMPILED_ROUTERS = (Router, ValueRouter)
-_BUDGETS = [torch.tensor([budget], device="cpu") for budget in range(MAX_BUDGET + 1)]
 
 
 def fast_backbone(lm: PreTrainedModel, int8: bool = False) -> PreTrainedModel:
@@ -41,48 +33,6 @@ def fast_backbone(lm: PreTrainedModel, int8: bool = False) -> PreTrainedModel:
         if child is lm.get_output_embeddings():
             fast = with_submodule(fast, name, _FastHead(child, int8))
     return fast
-
-
-def think_fast(router: Router, budget: int, step: Step) -> StepOutput:
-    """`think_step` as one compiled call, for the routers that never branch in Python."""
-    if type(router) not in _COMPILED_ROUTERS or not step.features.is_cpu:
-        return think_step(router, budget, step)
-    past = step.past.map(lambda part: of_any_length(part.contiguous(), 1))
-    step = Step(past, step.head_rows, _plain(step.ids), _plain(step.features))
-    return _think_step(router, _BUDGETS[budget], step)
-
-
-@Compiled
-def _think_step(router: Router, budget: Any, step: Step) -> StepOutput:
-    if not torch.compiler.is_compiling():
-        return think_step(router, int(budget), step)
-    editor = router.editor
-    memory, row, column = fused(noted, editor, step)
-    start = fused(editor.begin, memory, row, column, step.features[0, :, -1])
-    # Cloned, like some of what the loop carries, since no two of its inputs may share memory.
-    fixed = fused(editor.fixed_terms, memory, start)
-    fixed = type(fixed)(*[part.clone() for part in fixed])
-    budget = budget * (start.relevance > SHUT_BELOW)
-
-    # The loop carries (actions taken, what they wrote, the next route).
-    def decide(taken: Tensor, written: Written) -> tuple[Tensor, ...]:
-        workspace = start.at(taken.clamp(max=MAX_BUDGET - 1), *written)  # 8 is never acted on
-        source, target, acts = fused(router.route, workspace, budget)
-        acts = taken < budget if acts is None else acts & (taken < budget)
-        return acts[0].clone(), source.clone(), target.clone()
-
-    def act(taken: Tensor, written: Written, _: Tensor, source: Tensor, target: Tensor) -> Any:
-        after = fused(editor.act, start.at(taken, *written), fixed, source, target).workspace
-        written = (after.slots.clone(), after.total, after.last_edit, after.marks)
-        return taken + 1, written, *decide(taken + 1, written)
-
-    written = (start.slots, start.total, start.last_edit, fixed.first.clone())
-    first = torch.zeros_like(budget), written
-    taken, (_, total, *_), *_ = torch.while_loop(
-        lambda _taken, _written, acts, *_: acts.clone(), act, (*first, *decide(*first))
-    )
-    edited = fused(editor.edited, start, total)
-    return StepOutput(memory, edited.where(taken > 0, start.hidden), taken[None])
 
 
 @Compiled

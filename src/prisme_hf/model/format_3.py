@@ -141,7 +141,7 @@ class Format3Editor(Editor):
         """The probe's own answer, as a final state."""
         assert self.probe
         positions = memory.positions[rows, columns]
-        size = torch.sym_min(memory.length, self.settings.window)
+        size = min(memory.length, self.settings.window)
         sums = window(memory.label_scores, rows, columns, positions, size).sum(1)
         means = sums / (positions[:, None] + 1).clamp(max=self.settings.window)
         return (
@@ -175,7 +175,7 @@ class Format3Editor(Editor):
             # One token's text is the whole memory, which saves asking a device for its length.
             is_alone = len(workspace) == 1 == len(memory.positions)
             longest = memory.length if is_alone else round_length(int(workspace.position.max()) + 1)
-            length = torch.sym_min(longest, self.settings.window)
+            length = min(longest, self.settings.window)
         return self.marks.links(memory, workspace.row, workspace.column, length)
 
     def act(

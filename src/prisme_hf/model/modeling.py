@@ -16,7 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from .backbone import decoder_of, require_supported, text_config
 from .configuration import PrismeConfig
 from .editor import Editor
-from .fast import fast_backbone, think_fast
+from .fast import fast_backbone
 from .formats import make_editor
 from .private import ModelHooks, keep_picklable
 from .settings import SETTING_NAMES, EditorSettings
@@ -158,7 +158,7 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         self.fast_parts = None
         if enabled:
             lm = fast_backbone(self.backbone, int8)
-            self.fast_parts = Parts(lm, decoder_of(lm), self.editor, think_fast)
+            self.fast_parts = Parts(lm, decoder_of(lm), self.editor)
         return self
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:

@@ -120,7 +120,8 @@ ADAPTER_OVERRIDES = GENERATION_OVERRIDES | {
 class ModelHooks:
     """Ties transformers' private hooks to the public methods of `PrismeForCausalLM`."""
 
-    _keep_in_fp32_modules_strict = ("editor",)
+    # A pattern. Tables of whole numbers would be cast too, and lose their low digits.
+    _keep_in_fp32_modules_strict = (r"editor\.(?!.+\.(?:answer_ids|spellings|steps)$)",)
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True  # the backbone decides
     _supports_attention_backend = True
     _get_candidate_generator = _get_candidate_generator

@@ -17,8 +17,6 @@ from .memory import Memory
 from .routers import Router
 from .workspace import Workspace
 
-_SHORTEST_TEXT = 12  # a shorter one would need a compiled graph of its own
-
 
 class Step(NamedTuple):
     past: Memory
@@ -40,7 +38,6 @@ def can_step(editor: Editor, cache: EditorCache) -> bool:
         return False
     return (
         not (torch.is_grad_enabled() or torch.is_autocast_enabled(memory.positions.device.type))
-        and memory.length >= _SHORTEST_TEXT
         and cache.is_one_text()
     )
 

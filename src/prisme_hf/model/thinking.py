@@ -1,6 +1,6 @@
 """The forward pass that both forms share: decoder, editor, head."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache as memoised
 from functools import partial
@@ -18,7 +18,7 @@ from .editor import Editor
 from .features import features_of, layers_for
 from .routers import Head, RandomRouter, Router, router_class
 from .settings import check_budget
-from .stepping import Step, StepOutput, can_step, think_step
+from .stepping import Step, can_step, think_step
 from .versions import CACHE
 
 
@@ -45,7 +45,6 @@ class Parts:
     lm: PreTrainedModel
     decoder: nn.Module
     editor: Editor | RowEditors | None
-    think_step: Callable[..., StepOutput] = think_step  # for one token at batch 1
 
     def editors(self) -> list[Editor]:
         if isinstance(self.editor, RowEditors):
@@ -230,7 +229,7 @@ def _edit(
     if budget and layer and call.is_decoding_step() and can_step(editor, layer):
         assert layer.memory
         step = Step(layer.memory, head_rows, call.ids.to(hidden.device), call.features(editor.taps))
-        layer.memory, edited, actions = parts.think_step(router, budget, step)
+        layer.memory, edited, actions = think_step(router, budget, step)
         return edited.view_as(hidden), actions
 
     tokens = call.tokens(editor.taps)

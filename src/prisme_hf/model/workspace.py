@@ -1,7 +1,6 @@
 """The state of some tokens in the middle of thinking."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,13 +46,13 @@ class Workspace:
 
     def at(
         self,
-        step: Any,
+        step: int,
         slots: Tensor,
         total: Tensor,
         last_edit: Tensor,
         marks: Tensor | None = None,
     ) -> "Workspace":
-        """The same tokens at a later step, which the fast path counts in a tensor."""
+        """The same tokens at a later step."""
         return replace(self, step=step, slots=slots, total=total, last_edit=last_edit, marks=marks)
 
     def select(self, tokens: Tensor | slice) -> "Workspace":

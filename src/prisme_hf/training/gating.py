@@ -14,7 +14,7 @@ from .states import StateStore
 _SAMPLE_TOKENS = 2048  # of each kind of text
 _READ_TOKENS = 16_384  # at most, to find them
 _TOLERATED = 0.002  # the share of unseen answer tokens that may find the gate less than open
-_RIDGE = 3e-3
+_RIDGE = 6.5e-7  # for each input, so that few inputs are held back no more than many
 _ITERATIONS = 40
 
 
@@ -42,7 +42,7 @@ def fit_gate(
         total = F.softplus(OPEN_ABOVE - answers @ weight - bias).mean()
         for kind in shut_on:
             total = total + F.softplus(kind @ weight + bias - SHUT_BELOW).mean() / len(shut_on)
-        total = total + _RIDGE * weight.square().sum()
+        total = total + _RIDGE * len(weight) * weight.square().sum()
         total.backward()
         return total.detach()
 

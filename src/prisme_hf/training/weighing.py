@@ -20,12 +20,14 @@ from .states import StateStore
 
 _MOST_TOKENS = 1500
 _RIVALS = 16  # each part's likeliest tokens; a sample stands in for the rest
-_PRIOR = (0.5, 0.5, 0.4, 0.4)  # it decides where the rows are very few
+_PRIOR = (0.5, 0.5, 0.4, 0.4)  # of a new editor; it decides where the rows are very few
 
 
 @torch.no_grad()
 def weigh(model: PrismeForCausalLM, store: StateStore) -> list[float]:
     """Set the editor's `trust` to what gives the answers of `store` the lowest loss."""
+    before = model.editor.trust.cpu().double()
+    prior = torch.tensor(_PRIOR).double() if (before == 1).all() else before
     model.editor.trust.copy_(torch.tensor([1, 1, 0, 0]))  # so that a workspace has the glance alone
     rows = store.rows
     share = min(1, _MOST_TOKENS / rows.answer_lengths.sum())
@@ -34,7 +36,6 @@ def weigh(model: PrismeForCausalLM, store: StateStore) -> list[float]:
         piece for group in map_shared(partial(_votes, model, store), groups) for piece in group
     ]
     votes, offsets = (torch.cat(parts).double() for parts in zip(*pieces, strict=True))
-    prior = torch.tensor(_PRIOR).double()
     trust = prior.clone().requires_grad_()
     optimiser = torch.optim.LBFGS([trust], max_iter=50, line_search_fn="strong_wolfe")
 

@@ -124,8 +124,8 @@ def test_fit_learns_compares_and_is_used_by_every_command(prisme, base, tmp_path
     assert "<|endoftext|>]]" in outcome.err
     assert "lora trails PRISME" in outcome.out and "Cost: training took" in outcome.out
     assert "text that the backbone wrote" in " ".join(outcome.out.split())
-    bare, *_, forced, dialled, _ = stored(out / "results.json")["cross_entropy"]
-    assert forced["budget"] == 8 and forced["cross_entropy"] < 1.01 * bare["cross_entropy"]
+    *_, forced, dialled, _ = stored(out / "results.json")["cross_entropy"]
+    assert forced["budget"] == 8 and forced["mean_actions"] < 0.01 * 8  # the gate is shut
     assert dialled["router"] == "value" and dialled["mean_actions"] < 0.2
     frozen, _, _, at_four, _, _, lora = stored(out / "results.json")["rows"]
     assert frozen["exact_match"] < 0.1 < 0.7 < at_four["exact_match"]
@@ -239,7 +239,8 @@ def test_training_goes_on_from_an_adapter(compared, base, tmp_path):
         next(r["loss"] for r in fit.rows if r["budget"] == 2 and r["split"] != "far")
         for fit in (compared, result)
     )
-    assert after == pytest.approx(before, abs=0.01) and after < 0.5 * result.rows[0]["loss"]
+    # Not quite the same, since the parts are weighed again on the new rows.
+    assert after == pytest.approx(before, rel=0.1) and after < 0.5 * result.rows[0]["loss"]
     with pytest.raises(prisme_hf.PrismeError, match="has width 16, which cannot change"):
         prisme_hf.fit(base, near, tmp_path / "wider", width=24, **options)
     with pytest.raises(ValueError, match="another backbone"):

@@ -80,12 +80,15 @@ def test_the_probe_holds_back_where_the_labels_are_noise():
 
 
 def test_the_report_leads_with_plain_lines_and_groups_by_a_column(fitted, out, prisme):
+    path = out / "predictions/held_out/prisme.seed-1.jsonl"
+    *lines, last = read_jsonl(path)
+    wrong = next(kind for kind in sorted(LETTERS) if kind != last["answer"])
+    write_jsonl(path, [*lines, last | {"text": wrong, "prediction": wrong, "correct": False}])
     said = prisme("report", out, "--group-by", "YEAR").out
-    after = 100 * fitted[1].rows[-1]["exact_match"]
+    after = 100 * json.loads((out / "results.json").read_text())["rows"][-1]["exact_match"]
     assert f"% before, {after:.1f} % after" in said.splitlines()[0]
-    for start in ("Macro-F1", "Thinking", "linear-probe", "Cost"):
+    for start in ("Macro-F1", "Commonest confusion", "Thinking", "linear-probe", "Cost"):
         assert f"\n{start}" in said
-    assert ("Commonest confusion" in said) == (after < 100)
     assert not any(word in said for word in ("router", "kappa", "stage", "dial"))
     groups = [line.split() for line in said.splitlines() if line.split()[:1] in (["9"], ["10"])]
     assert [(group[0], group[3]) for group in groups] == [("9", "100.0"), ("10", "100.0")]

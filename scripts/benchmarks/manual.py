@@ -75,22 +75,18 @@ def by_hops() -> str:
 
 
 def long_answers() -> str:
-    (task,) = read_tasks(RESULTS / "long").values()
-    losses = {
-        name: rows[0]["loss"]
-        for name, condition in CONDITIONS.items()
-        if (rows := by_seed(task, "dev", condition))
-    }
-    frozen = losses["frozen"]
-    gains = {
-        name: (frozen - loss) / (frozen - losses["`lora-tuned`"]) for name, loss in losses.items()
-    }
-    return markdown(
-        {
-            "answer loss": {name: f"{loss:.3f}" for name, loss in losses.items()},
-            "share of LoRA's gain": {name: f"{gain:.0%}" for name, gain in gains.items()},
-        }
-    )
+    """Each gain is over the backbone of its own run, since the two runs' dtypes differ."""
+    tasks = read_tasks(RESULTS / "long")
+    losses = {}
+    gains = {}
+    for task in (tasks["gsm8k"], tasks["gsm8k-lora"]):
+        (frozen,) = by_seed(task, "dev", CONDITIONS["frozen"])
+        for name, condition in CONDITIONS.items():
+            for row in by_seed(task, "dev", condition)[:1]:
+                losses.setdefault(name, f"{row['loss']:.3f}")
+                gains[name] = frozen["loss"] - row["loss"]
+    shares = {name: f"{gain / gains['`lora-tuned`']:.0%}" for name, gain in gains.items()}
+    return markdown({"answer loss": losses, "share of LoRA's gain": shares})
 
 
 def suite(name: str) -> str:

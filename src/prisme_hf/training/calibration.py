@@ -30,6 +30,7 @@ KAPPAS = (-0.25, -0.1, 0.0, 0.1, 0.25, 0.5, 1.0)  # below zero, doubt is a reaso
 # A penalty above the second figure, or any kappa above zero, would cut those short.
 _DEPTH_MATTERS = 0.05
 _PATIENT_LAMBDA = 0.005
+_LUCKY_ROWS = 2.5
 _QUANTILES = 41
 
 
@@ -86,7 +87,7 @@ def calibrate(
     chosen = {
         "entropy": cheapest(list(_sweep_threshold(uniform, "entropy")), first_loss),
         "norm": cheapest(list(_sweep_threshold(uniform, "norm")), first_loss),
-        "value": cheapest(list(_sweep_penalties(unseen, _depth_matters(uniform))), first_loss),
+        "value": _penalties(unseen, _depth_matters(uniform), first_loss),
     }
     model.config.update({"value_actions": None})
     for outcome in chosen.values():
@@ -120,6 +121,18 @@ def _depth_matters(rollout: Rollout) -> bool:
     steps = torch.arange(MAX_BUDGET)
     one, most = (_outcome(rollout, steps < budget, {}).exact_match for budget in (1, MAX_BUDGET))
     return most - one > _DEPTH_MATTERS
+
+
+def _penalties(rollout: Rollout, depth_matters: bool, first_loss: float) -> Outcome:
+    outcomes = list(_sweep_penalties(rollout, depth_matters))
+    if depth_matters:
+        return cheapest(outcomes, first_loss)
+    # Settings then differ mostly by chance, so more actions have to earn their place.
+    rows = int(rollout["is_last"].sum())
+    best = max(outcome.exact_match for outcome in outcomes)
+    floor = best - max(EXACT_MATCH_MARGIN, _LUCKY_ROWS / rows)
+    accurate = (outcome for outcome in outcomes if outcome.exact_match >= floor)
+    return min(accurate, key=lambda outcome: outcome.loss + _PATIENT_LAMBDA * outcome.mean_actions)
 
 
 def _sweep_penalties(rollout: Rollout, is_patient: bool) -> Iterator[Outcome]:

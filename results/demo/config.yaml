@@ -14,6 +14,9 @@ suite:
   dev_seed: 2
   calibration_seed: 3
   test_seed: 9
+  test_templates:
+  - 3
+  - 4
 corpus: null
 data:
   families:
@@ -25,13 +28,14 @@ data:
   tokenizer_items: 20000
   backbone_items: 120000
   adapter_items: 100000
-  controller_items: 24000
-  calibration_items: 4000
+  controller_items: 2000
+  calibration_items: 2000
   adapter_windows: 20000
   controller_windows: 200
   scored_per_window: 16
   shares_validation: false
   writes_text: false
+  prompts_space_before_digits: false
 backbone:
   pretrained: null
   dtype: null
@@ -49,14 +53,19 @@ editor:
   width: 64
   heads: 8
   head_size: 16
-  key_window: 4
-  context_window: 6
+  mark_size: 48
+  window: 256
+  taps: 4
+  code_size: 64
+  spelt_tokens: 0
+  label_count: 0
   controller_size: 96
   training_budgets:
   - 1
   - 2
   - 4
-  - 8
+  - 4
+  - 6
   route_seed: 0
   budget: 4
   router: uniform
@@ -64,11 +73,7 @@ editor:
   norm_threshold: 0.1
   value_lambda: 0.02
   value_kappa: 0.0
-  prisme_format: 2
-  taps: 4
-  ladder_layers: 1
-  code_size: 64
-  value_actions: 0
+  prisme_format: 3
 init_from: null
 backbone_training:
   steps: 3000
@@ -92,11 +97,11 @@ backbone_training:
   micro_tokens: 1024
   checkpoint_seconds: 60.0
 adapter_training:
-  steps: 3000
-  batch_size: 64
-  length_pool: 1
+  steps: 1000
+  batch_size: 32
+  length_pool: 4
   prompt_weight: 0.0
-  curriculum: 0.7
+  curriculum: 0.6
   text_rows: 0
   text_length: 128
   text_weight: 1.0
@@ -108,12 +113,12 @@ adapter_training:
   average_steps: 0
   feature_dropout: 0.0
   sampled_tokens: 0
-  check_every: 0
-  patience: 2
+  check_every: 125
+  patience: 4
   micro_tokens: 8192
   checkpoint_seconds: 60.0
 controller_training:
-  steps: 2000
+  steps: 600
   batch_size: 64
   length_pool: 1
   prompt_weight: 0.0
@@ -147,13 +152,14 @@ lora_tuned:
   batch_size: 16
   max_epochs: 20
   patience: 2
+  max_seeds: null
 evaluation:
   regimes:
   - iid
   - template
   - depth
   - compose
-  items: 2000
+  items: 1000
   budgets:
   - 1
   - 2
@@ -161,19 +167,14 @@ evaluation:
   - 8
   schedules:
   - uniform
-  - random
-  - fixed
   adaptive:
-  - entropy
-  - norm
   - value
-  - value-stop
   max_new_tokens: 4
-  selection_items: 1000
+  selection_items: 500
   text_windows: 200
   oracle1_items: 0
   oracle2_items: 0
-  latency_items: 100
+  latency_items: 50
 caps:
   stage_a: null
   stages_b_to_d: null

@@ -74,21 +74,6 @@ def by_hops() -> str:
     return markdown(dict(sorted(columns.items())))
 
 
-def long_answers() -> str:
-    """Each gain is over the backbone of its own run, since the two runs' dtypes differ."""
-    tasks = read_tasks(RESULTS / "long")
-    losses = {}
-    gains = {}
-    for task in (tasks["gsm8k"], tasks["gsm8k-lora"]):
-        (frozen,) = by_seed(task, "dev", CONDITIONS["frozen"])
-        for name, condition in CONDITIONS.items():
-            for row in by_seed(task, "dev", condition)[:1]:
-                losses.setdefault(name, f"{row['loss']:.3f}")
-                gains[name] = frozen["loss"] - row["loss"]
-    shares = {name: f"{gain / gains['`lora-tuned`']:.0%}" for name, gain in gains.items()}
-    return markdown({"answer loss": losses, "share of LoRA's gain": shares})
-
-
 def suite(name: str) -> str:
     """One seed's scores by regime: the budgets of `uniform`, and each adaptive router."""
     results = read_json(RESULTS / name / "results.json")
@@ -124,7 +109,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "by hops": by_hops,
     "panel harm": lambda: panel("panel")[1],
     "panel cost": lambda: panel("panel")[2],
-    "long answers": long_answers,
     "few rows": lambda: panel("few-rows")[0],
     "demo": lambda: suite("demo"),
     "ablations": lambda: ablations.table(RESULTS / "ablations"),

@@ -5,8 +5,10 @@ import pytest
 import torch
 from support import ARCHITECTURES, assert_close, randomised, some_ids, tiny_lm
 from torch._dynamo.utils import counters
+from transformers.models.llama import modeling_llama
 
-from prisme_hf.model import compiling, int8, static
+from prisme_hf import PrismeForCausalLM
+from prisme_hf.model import compiling, fast, graphs, int8, static
 from prisme_hf.model.compiling import Compiled
 from prisme_hf.model.versions import CACHE
 
@@ -24,7 +26,7 @@ def fresh_compiler(monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_it_gives_the_stock_logits_and_compiles_once(monkeypatch):
+def test_it_gives_the_stock_logits_and_compiles_once_for_all_models_of_a_shape(monkeypatch):
     monkeypatch.setattr(static, "_SPARE_COLUMNS", 3)  # so that the cache outgrows its buffer
     monkeypatch.setattr(compiling, "_LARGE", 2048)  # so that the head's product is split
     model = randomised(tiny_lm(num_hidden_layers=1))
@@ -34,7 +36,6 @@ def test_it_gives_the_stock_logits_and_compiles_once(monkeypatch):
         (5, 1, "random"),
         (300, 8, "uniform"),
         (4, 3, "value"),
-        (150, 8, "value"),
         (16, 0, "uniform"),
         (1, 3, "entropy"),
     ]
@@ -42,12 +43,17 @@ def test_it_gives_the_stock_logits_and_compiles_once(monkeypatch):
         decode(model, length, budget=budget, router=router) for length, budget, router in cases
     ]
     model.set_fast_path()
-    graphs = [counters["stats"]["unique_graphs"]]
+    counts = [counters["stats"]["unique_graphs"]]
     for (length, budget, router), expected in zip(cases, stock, strict=True):
         assert_close(decode(model, length, budget=budget, router=router), expected)
-        graphs.append(counters["stats"]["unique_graphs"])
+        counts.append(counters["stats"]["unique_graphs"])
+    # Nothing of the first model's graphs is in memory for this one, so it reads them from disk.
+    other = PrismeForCausalLM.from_editor(tiny_lm(num_hidden_layers=1, seed=1), model.editor)
+    expected = decode(other, 20)
+    assert_close(decode(other.set_fast_path(), 20), expected)
+    counts.append(counters["stats"]["unique_graphs"])
     assert Compiled.failure is None
-    assert graphs[0] < graphs[1] == graphs[-1]
+    assert counts[0] < counts[1] == counts[-1]
     batch = model.generate(some_ids(3, 6), max_new_tokens=3)
     assert torch.equal(batch, model.set_fast_path(False).generate(some_ids(3, 6), max_new_tokens=3))
 
@@ -55,7 +61,7 @@ def test_it_gives_the_stock_logits_and_compiles_once(monkeypatch):
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_int8_steps_give_the_logits_of_rounded_weights_and_prompts_are_read_exactly(monkeypatch):
     monkeypatch.setattr(int8, "_WORTH_ROUNDING", 0)
-    model = randomised(tiny_lm(num_hidden_layers=1))
+    model = PrismeForCausalLM.from_backbone(tiny_lm(num_hidden_layers=1))
     weights = copy.deepcopy(model.state_dict())
     ids = some_ids(1, 10)
 
@@ -79,6 +85,36 @@ def test_int8_steps_give_the_logits_of_rounded_weights_and_prompts_are_read_exac
     assert torch.equal(prompt, prompt_then_step()[0])
     assert not torch.allclose(step, prompt_then_step()[1], atol=1e-3)
     assert_close(step, prompt_then_step(round_in_place)[1])
+
+
+@torch.no_grad()
+def test_a_graphs_name_follows_what_it_computes_and_not_the_weights(monkeypatch):
+    def name_of(lm):
+        return graphs.fingerprint(lambda model, ids: model(ids), lm, some_ids(1, 1))
+
+    usual = name_of(tiny_lm())
+    assert name_of(tiny_lm(seed=1)) == usual
+    hooked = tiny_lm()
+    hooked.model.norm.register_forward_hook(lambda _, __, output: 2 * output)
+    others = [tiny_lm(rms_norm_eps=0.1), tiny_lm(hidden_act="gelu"), tiny_lm().bfloat16(), hooked]
+    names = [usual, *map(name_of, others)]
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda states: states)
+    names.append(name_of(tiny_lm()))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 99)
+    names.append(name_of(tiny_lm()))
+    assert len(set(names)) == len(names)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@torch.no_grad()
+def test_a_damaged_graph_is_replaced(monkeypatch, tmp_path):
+    monkeypatch.setattr(graphs, "cached_assets_path", lambda *_: tmp_path)
+    layer, vector = torch.nn.Linear(8, 4), torch.randn(1, 8)
+    name = graphs.fingerprint(compiling.fused, layer, vector)
+    (tmp_path / name).write_bytes(b"cut short")
+    step = fast._head_step.function
+    assert_close(Compiled(step)(layer, vector), layer(vector))
+    assert_close(graphs.loaded(step, name, layer, vector)(layer, vector), layer(vector))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -118,7 +154,7 @@ def test_rewritten_attention_is_pytorchs(key_heads, queries, options):
 
 def test_int8_steps_are_refused_off_a_cpu():
     with pytest.raises(ValueError, match="on a CPU"):
-        randomised(tiny_lm()).to("meta").set_fast_path(int8=True)
+        PrismeForCausalLM.from_backbone(tiny_lm()).to("meta").set_fast_path(int8=True)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])

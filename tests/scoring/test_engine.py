@@ -159,8 +159,8 @@ def test_the_fast_path_takes_the_backbones_steps_and_keeps_the_answer(labeller, 
     dial = Dial("uniform", 2)
     expected = answer(system, "Code: x = 4.", dial)
     monkeypatch.setattr(fast, "_decoder_step", step := Mock(wraps=fast._decoder_step))
-    with torch.compiler.set_stance("force_eager"):
-        assert answer(system.on_fast_path(), "Code: x = 4.", dial) == expected
+    monkeypatch.setattr(fast.Compiled, "failure", "not compiled")
+    assert answer(system.on_fast_path(), "Code: x = 4.", dial) == expected
     assert step.call_count == 3
 
 

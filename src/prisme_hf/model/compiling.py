@@ -4,17 +4,24 @@ Products are rewritten as multiply-and-sum, which the compiler fuses with its ne
 loops that use every core. PyTorch's own matrix-vector product reads memory half as fast.
 """
 
+import logging
+import threading
 import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from .graphs import OPTIONS, compiled_and_stored, fingerprint, loaded
 from .private import CompilerError
+
+_LOG = logging.getLogger(__name__)
+_COMPILING = threading.Lock()
 
 # A large matrix is read at this many places at once, which keeps more of the memory bus busy.
 _STREAMS = 4
@@ -22,28 +29,66 @@ _LARGE = 2**19
 
 
 class Compiled:
-    """A function compiled on first use. Without a compiler, it says so once and runs as it is."""
+    """A function of a module, compiled on first use. Without a compiler it says so, and runs."""
 
     failure: str | None = None
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
+        self.graphs: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
+        self.unstorable: WeakSet[nn.Module] = WeakSet()
+
+    def sample(self, *args: Any) -> tuple[Any, ...] | None:
+        """Arguments like these but of a fixed size, or None if their graph cannot be stored."""
+        return args
+
+    def mark_lengths(self, *args: Any) -> None:
+        """Tell the compiler which sizes vary. A stored graph's guards refuse such marks."""
 
     @cached_property
-    def compiled(self) -> Callable[..., Any]:
-        # The guards have already checked the sizes.
-        return torch.compile(self.function, options={"size_asserts": False})
+    def ordinary(self) -> Callable[..., Any]:
+        """It is traced in every process, but may have several graphs, and breaks in them."""
+        return torch.compile(self.function, options=OPTIONS)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, module: nn.Module, *args: Any) -> Any:
         if Compiled.failure is None:
             try:
-                return self.compiled(*args)
+                if graph := self._stored(module, *args):
+                    return graph(module, *args)
+                self.mark_lengths(*args)
+                return self.ordinary(module, *args)
             except CompilerError as error:
                 Compiled.failure = str(error).strip().split("\n")[0]
                 warnings.warn(
                     f"no fast path, so decoding as usual: {Compiled.failure}", stacklevel=2
                 )
-        return self.function(*args)
+        return self.function(module, *args)
+
+    def _stored(self, module: nn.Module, *args: Any) -> Any:
+        """The graph that is kept on disk for these arguments, if one can be."""
+        with _COMPILING:
+            graphs = self.graphs.setdefault(module, {})
+            for graph in graphs.values():
+                if graph.guard_check(module, *args):
+                    return graph
+            if module in self.unstorable or (sample := self.sample(*args)) is None:
+                return None
+            try:
+                name = fingerprint(self.function, module, *sample)
+                if name not in graphs:  # or it depends on something that the sample does not show
+                    graphs[name] = self._load_or_compile(name, module, *args)
+                    return graphs[name]
+            except Exception as error:  # PyTorch calls precompiling experimental
+                _LOG.info("this model's graph cannot be stored: %s", error)
+            self.unstorable.add(module)
+            return None
+
+    def _load_or_compile(self, name: str, module: nn.Module, *args: Any) -> Any:
+        if not (graph := loaded(self.function, name, module, *args)):
+            self.mark_lengths(*args)
+            graph = compiled_and_stored(self.function, name, module, *args)
+        graph.disable_guard_check()  # `_stored` has checked them
+        return graph
 
 
 def fused(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -72,12 +117,8 @@ def _linear(vectors: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return product if bias is None else product + bias
 
 
-def _bmm(left: Tensor, right: Tensor) -> Tensor:
+def _product(left: Tensor, right: Tensor) -> Tensor:
     return (left[..., None] * right[..., None, :, :]).sum(-2)
-
-
-def _baddbmm(start: Tensor, left: Tensor, right: Tensor, alpha: float = 1) -> Tensor:
-    return start + alpha * _bmm(left, right)
 
 
 def _attention(
@@ -88,13 +129,11 @@ def _attention(
         return F.scaled_dot_product_attention(query, key, value, attn_mask, *more, **options)
     scale = options.get("scale") or query.shape[-1] ** -0.5
     grouped = query.reshape(*key.shape[:-2], -1, query.shape[-1])  # [1, key heads, group, size]
-    weights = (scale * _bmm(grouped.float(), key.mT)).softmax(-1)
-    return _bmm(weights, value).to(query.dtype).view(*query.shape[:-1], -1)
+    weights = (scale * _product(grouped.float(), key.mT)).softmax(-1)
+    return _product(weights, value).to(query.dtype).view(*query.shape[:-1], -1)
 
 
 _REWRITES: dict[Any, Callable[..., Tensor]] = {
     F.linear: _linear,
     F.scaled_dot_product_attention: _attention,
-    torch.bmm: _bmm,
-    torch.baddbmm: _baddbmm,
 }

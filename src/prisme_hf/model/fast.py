@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
-from .backbone import decoder_name, decoder_of
+from .backbone import _Decoded, decoder_name, decoder_of
 from .compiling import Compiled, fused
 from .int8 import in_int8
 from .private import with_submodule
-from .static import for_step
+from .static import StaticLayer, for_step, mark_length
 from .versions import CACHE
 
 # A shorter cache takes the stock path, since it would need a graph of its own.
@@ -35,12 +35,29 @@ def fast_backbone(lm: PreTrainedModel, int8: bool = False) -> PreTrainedModel:
     return fast
 
 
-@Compiled
+class _CompiledDecoder(Compiled):
+    def sample(self, *args: Any) -> tuple[Any, ...] | None:
+        """None for a sliding window, whose count of tokens would be fixed in a stored graph."""
+        cache, *others = args
+        if not all(isinstance(layer, StaticLayer) for layer in cache.layers):
+            return None
+        short = copy.copy(cache)
+        short.layers = [layer.first(_SHORTEST_CACHE) for layer in cache.layers]
+        return short, *others
+
+    def mark_lengths(self, *args: Any) -> None:
+        for layer in args[0].layers:
+            mark_length(layer)
+
+
+@_CompiledDecoder
 def _decoder_step(
-    decoder: nn.Module, ids: Tensor, positions: Tensor | None, cache: DynamicCache, layers: Any
-) -> Any:
+    decoder: nn.Module, cache: DynamicCache, ids: Tensor, positions: Tensor | None, layers: Any
+) -> tuple[Tensor, Any]:
+    """Plain tuples come back, since a stored graph cannot rebuild transformers' outputs."""
     inputs = {"input_ids": ids, "position_ids": positions, "output_hidden_states": layers}
-    return fused(decoder, **inputs, **{CACHE: cache}, use_cache=True)
+    decoded = fused(decoder, **inputs, **{CACHE: cache}, use_cache=True)
+    return decoded.last_hidden_state, decoded.hidden_states
 
 
 @Compiled
@@ -83,9 +100,8 @@ class _FastDecoder(_StandIn):
             own.layers = [for_step(each) for each in cache.layers[:depth]]
             ids, positions = (_plain(t) for t in (input_ids, kwargs.get("position_ids")))
             layers = kwargs.get("output_hidden_states")
-            decoded = _decoder_step(self.stepper(), ids, positions, own, layers)
-            decoded[CACHE] = cache
-            return decoded
+            final, inner = _decoder_step(self.stepper(), own, ids, positions, layers)
+            return _Decoded(last_hidden_state=final, hidden_states=inner, **{CACHE: cache})
         return self.stock(input_ids=input_ids, **kwargs)
 
 

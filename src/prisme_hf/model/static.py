@@ -17,16 +17,21 @@ _SPARE_COLUMNS = 256
 def for_step(layer: Any) -> Any:
     """What the compiled step gets in place of one layer of a batch of one."""
     if type(layer) is not DynamicLayer:  # a sliding window stays short, and rolls itself
-        layer.keys, layer.values = (
-            of_any_length(states.contiguous(), 2) for states in (layer.keys, layer.values)
-        )
+        layer.keys = layer.keys.contiguous()
+        layer.values = layer.values.contiguous()
         return layer
     layer.keys, keys = _lengthened(layer.keys)
     layer.values, values = _lengthened(layer.values)
-    return _StaticLayer(keys, values)
+    return StaticLayer(keys, values)
 
 
-class _StaticLayer(DynamicLayer):
+def mark_length(layer: Any) -> None:
+    """Of a layer from `for_step`, so that one graph serves texts of any length."""
+    for states in (layer.keys, layer.values):
+        of_any_length(states, 0 if isinstance(layer, StaticLayer) else 2)
+
+
+class StaticLayer(DynamicLayer):
     """Its tensors are [columns, heads, size], and their last column awaits the new token."""
 
     def __init__(self, keys: Tensor, values: Tensor) -> None:
@@ -36,6 +41,10 @@ class _StaticLayer(DynamicLayer):
 
     def get_seq_length(self) -> int:
         return self.keys.shape[0] - 1
+
+    def first(self, tokens: int) -> "StaticLayer":
+        """A copy that holds only so many."""
+        return StaticLayer(self.keys[: tokens + 1].clone(), self.values[: tokens + 1].clone())
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         last = torch.full((1,), self.get_seq_length())
@@ -55,7 +64,7 @@ def _lengthened(states: Tensor) -> tuple[Tensor, Tensor]:
     by_column = buffer[: columns + 1].detach()  # or the compiler would note the buffer's length
     longer = _by_head(by_column)
     vars(longer)["buffer"] = buffer
-    return longer, of_any_length(by_column, 0)
+    return longer, by_column
 
 
 def _by_head(by_column: Tensor) -> Tensor:

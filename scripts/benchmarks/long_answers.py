@@ -19,7 +19,7 @@ from prisme_hf.training.stream import Stream, TrainingRows
 
 def main(folder: Path) -> None:
     lm, rows = (
-        random_backbone("pilot-103m", "backbone.vocab_size=150000"),
+        random_backbone(vocab_size=150_000),
         random_rows(1, 50, 1000, 150_000),
     )
     stream, model = (

@@ -15,6 +15,8 @@ from typing import Any
 import ablations
 import numpy as np
 import study_tables
+from measures import NAMES
+from measures.tables import stored_table
 from panel_table import (
     CONDITIONS,
     DEFAULT,
@@ -112,6 +114,10 @@ TABLES: dict[str, Callable[[], str]] = {
     "few rows": lambda: panel("few-rows")[0],
     "demo": lambda: suite("demo"),
     "ablations": lambda: ablations.table(RESULTS / "ablations"),
+    **{
+        f"performance {name}": partial(stored_table, RESULTS / "performance" / f"{name}.json")
+        for name in NAMES
+    },
 }
 
 

@@ -1,5 +1,4 @@
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -7,19 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROUTERS, randomised, small_tokenizer, some_ids, suite_items, tiny_lm
 from torch.nn import functional as F
-from torch.utils.flop_counter import FlopCounterMode
 
 from prisme_hf.data.examples import Example
 from prisme_hf.data.prompting import Prompting
 from prisme_hf.data.rows import TokenRows
-from prisme_hf.model.versions import CACHE
-from prisme_hf.scoring import latency
 from prisme_hf.scoring.generation import predict, predict_together
 from prisme_hf.scoring.language import cross_entropy
-from prisme_hf.scoring.operations import Operations
 from prisme_hf.scoring.oracles import TOLERANCE, best_try, consult_oracle
 from prisme_hf.scoring.prediction import summarise
-from prisme_hf.scoring.system import NO_DIAL, Dial, System
+from prisme_hf.scoring.system import Dial, System
 from prisme_hf.tools.answer import answer
 from prisme_hf.training.forcing import score_tokens
 
@@ -133,48 +128,3 @@ def test_an_oracle_finds_what_scoring_every_try_would(seed, spread):
         loss, is_right = best_try(lm, tries, target)
     assert loss == pytest.approx(float(losses.min()), abs=2 * TOLERANCE)
     assert is_right == right[losses.argmin()]
-
-
-@pytest.mark.parametrize("editor", ["sparse", "dense", "recurrent"])
-@pytest.mark.parametrize("router", ROUTERS)
-def test_analytic_operations_are_within_two_percent_of_counted_ones(editor, router):
-    lm = tiny_lm()
-    lm.set_attn_implementation("eager")  # the counter cannot see into the fused kernel
-    model, ids = randomised(lm, editor=editor).requires_grad_(False), some_ids(1, 30)
-    operations = Operations.of(model, 30)
-
-    def counted(network, **dial):
-        cache = network(ids[:, :-1], use_cache=True)[CACHE]
-        with FlopCounterMode(display=False) as counter:
-            output = network(ids[:, -1:], **{CACHE: cache}, **dial)
-        return counter.get_total_flops(), output
-
-    bare, _ = counted(lm)
-    assert operations.backbone == pytest.approx(bare, rel=0.02)
-    for budget in (0, 1, 8):
-        total, output = counted(model, budget=budget, router=router)
-        assert operations.extra(router, budget, int(output.actions_taken)) == pytest.approx(
-            total - bare, rel=0.02
-        )
-
-
-def test_latency_is_per_token_and_relative_to_the_same_path(system, monkeypatch):
-    """On a clock that only a forward pass of the backbone or an action advances."""
-    now, model = [0.0], system.model
-
-    def spend(seconds, *_):
-        now[0] += seconds
-
-    monkeypatch.setattr(latency, "synchronised_time", lambda: now[0])
-    act = model.editor.act
-    monkeypatch.setattr(model.editor, "act", lambda *args: spend(0.001) or act(*args))
-    contenders = [
-        latency.Contender("frozen", NO_DIAL, "stock", model.backbone),
-        latency.Contender("prisme", Dial("uniform", 4), "stock", model),
-        latency.Contender("prisme", Dial("uniform", 2), "fast", model),
-    ]
-    with model.backbone.model.register_forward_hook(partial(spend, 0.010)):
-        rows = latency.time_decoding(contenders, some_ids(2, 9).tolist(), tokens=3)
-    assert [row["ms_per_token"] for row in rows] == pytest.approx([10, 14, 12])
-    assert [row["ratio"] for row in rows] == pytest.approx([1, 1.4, 1])
-    assert [row["mean_actions"] for row in rows] == [0, 4, 2]

@@ -219,7 +219,7 @@ def test_choices_seeds_biases_and_penalties(server, system):
     for penalty in ("frequency_penalty", "presence_penalty"):
         runs = [server.said(logit_bias=digits, max_tokens=12, **{penalty: by}) for by in (-2, 2)]
         assert len(set(runs[0])) < len(set(runs[1]))
-    reply = server.chat(max_tokens=10**6, logit_bias={four: 100})
+    reply = server.chat(max_tokens=10**6, logit_bias={four: 100}, reasoning_effort="none")
     assert reply.usage.total_tokens == 128 and reply.choices[0].finish_reason == "length"
 
 
@@ -333,7 +333,7 @@ def test_no_value_of_any_field_is_an_internal_error(server):
     for (route, valid), kind in zip(VALID.items(), kinds, strict=True):
         for name in kind.model_fields.keys() - {"max_tokens", "max_output_tokens"}:
             for value in values:
-                status, text = server.fetch(f"/v1/{route}", valid | {name: value})
+                status, text = server.fetch(f"/v1/{route}", valid | {"budget": 1, name: value})
                 assert status in (200, 400, 404), (route, name, value, text)
 
 
@@ -388,9 +388,9 @@ def test_a_prompt_that_breaks_the_model_harms_no_other(server, system):
         if ids.shape[1] == 77:
             raise MemoryError
 
-    expected = server.said(max_tokens=60)
+    expected = server.said(max_tokens=30)
     with before_each_pass(system, fail):
-        chunks = server.chat(max_tokens=60, stream=True)
+        chunks = server.chat(max_tokens=30, stream=True)
         opening = next(chunks), next(chunks)
         with pytest.raises(openai.InternalServerError, match="MemoryError"):
             server.complete(prompt=[5] * 77)

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
+from ..model.controller import SIGNALS, Controller
+from ..model.settings import MAX_BUDGET
 from ..model.versions import CACHE
 from ..terminal import progress
 from .operations import Operations
@@ -23,7 +25,9 @@ from .statistics import median_interval
 from .system import Dial, generate_greedily
 
 THROUGHPUT_BATCH = 32
+SCRIPTED_ACTIONS = 2
 _WARM_UPS = 2
+_SCRIPT_GAIN = 1e4  # a gap of a thousandth is heard, and one of rounding is not
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,23 @@ class Contender:
     dial: Dial
     path: str  # "stock" or "fast"
     model: PreTrainedModel
+
+
+@torch.no_grad()
+def script_controller(controller: Controller) -> None:
+    """Set an untrained controller's weights so that it stops by itself after two actions.
+
+    It is told the lengths of the slots' sum and of the last edit. They are equal until the second
+    action, so two of its units measure their gap, and any gap cancels the gain that it expects.
+    """
+    for layer in (controller.read, controller.mix):
+        for weight in layer.parameters():
+            weight[:2] = 0
+    controller.step[:, :2] = 0
+    lengths = slice(-2 * SIGNALS - 2, -2 * SIGNALS)
+    controller.read.weight[:2, lengths] = _SCRIPT_GAIN * torch.tensor([[1, -1], [-1, 1]])
+    controller.predict.weight[:MAX_BUDGET, :2] = -1
+    controller.predict.bias[:MAX_BUDGET] = 1
 
 
 def synchronised_time() -> float:

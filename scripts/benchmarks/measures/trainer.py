@@ -1,17 +1,12 @@
-"""Stage A's loop against transformers' Trainer: the same model, batches, optimiser and clipping.
+"""Stage A's loop against transformers' Trainer: the same model, batches and optimiser."""
 
-python scripts/benchmarks/against_trainer.py [PRESET BATCH LENGTH STEPS]
-"""
-
-import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import torch
-from harness import begin, random_backbone
+from harness import random_backbone
 from transformers import PrinterCallback, Trainer, TrainingArguments
 
 from prisme_hf.data.rows import TokenRows
@@ -20,16 +15,26 @@ from prisme_hf.training.loop import TrainingJob, make_optimiser, train
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.stream import Stream, TrainingRows
 
-ROUNDS = 3
+from . import Figures, Options, summary
+
+# The backbone of configs/quick.yaml.
+SHAPE = {"vocab_size": 600, "hidden_size": 96, "num_hidden_layers": 3, "intermediate_size": 192}
+SHAPE |= {"num_attention_heads": 4, "initializer_range": 0.06}
 
 
-def tokens_per_second(ours: bool, preset: str, batch: int, length: int, steps: int) -> float:
+def measure(options: Options) -> Figures:
+    turns, sizes = options.size((3, (8, 128, 60)), (1, (2, 16, 4)))
+    ratios = [
+        tokens_per_second(True, *sizes) / tokens_per_second(False, *sizes) for _ in range(turns)
+    ]
+    return {"stage A's tokens a second, over `Trainer`'s": summary(ratios)}
+
+
+def tokens_per_second(ours: bool, batch: int, length: int, steps: int) -> float:
     """From one step's forward pass to the next, so that neither set-up nor saving counts."""
-    lm, recipe, times = (
-        random_backbone(preset),
-        Recipe(steps=steps, batch_size=batch, checkpoint_seconds=1e9),
-        [],
-    )
+    lm = random_backbone(**SHAPE)
+    recipe = Recipe(steps=steps, batch_size=batch, checkpoint_seconds=1e9)
+    times = []
     ids = np.random.default_rng(0).integers(lm.config.vocab_size, size=steps * batch * length + 1)
     objective = LanguageObjective(
         lm, Stream(TrainingRows(TokenRows.windows(ids, length)), recipe, [1], 0)
@@ -55,15 +60,3 @@ def tokens_per_second(ours: bool, preset: str, batch: int, length: int, steps: i
             trainer.remove_callback(PrinterCallback)
             trainer.train()
     return batch * length / np.diff(times)[1:].mean()
-
-
-if __name__ == "__main__":
-    begin()
-    preset, *sizes = sys.argv[1:] or ("quick", 8, 128, 80)
-    rounds = [
-        [tokens_per_second(ours, preset, *map(int, sizes)) for ours in (True, False)]
-        for _ in range(ROUNDS)
-    ]
-    ours, theirs = map(median, zip(*rounds, strict=True))
-    ratios = ", ".join(f"{a / b:.3f}" for a, b in rounds)
-    print(f"ours {ours:,.0f} tokens/s, Trainer {theirs:,.0f}; ratio in each round: {ratios}")

@@ -1,0 +1,33 @@
+"""What `performance.py` can measure. Each name is a module with `measure(options) -> Figures`."""
+
+from typing import Any, NamedTuple, TypeVar
+
+from numpy.typing import ArrayLike
+
+from prisme_hf.scoring.statistics import median_interval, seed_interval
+
+T = TypeVar("T")
+
+NAMES = ("decoding", "suite", "first_token", "long_forward", "adapters", "restart", "serving")
+NAMES += ("llama_cpp", "soak", "trainer", "corpus", "sharding")
+
+# By a row's label: its `value`, perhaps `low` and `high`, and a target `at_most` or `at_least`.
+Figures = dict[str, dict[str, Any]]
+
+
+class Options(NamedTuple):
+    is_tiny: bool = False
+    adapter: str | None = None
+
+    def size(self, full: T, tiny: T) -> T:
+        return tiny if self.is_tiny else full
+
+
+def summary(turns: ArrayLike, **more: float | None) -> dict[str, Any]:
+    """The median and its 95 % interval. Under six turns have none, and get the mean's."""
+    interval = median_interval(turns)
+    if interval.low is None:
+        interval = seed_interval(turns)
+    figure = {"value": interval.mean, "low": interval.low, "high": interval.high} | more
+    rounded = {name: round(value, 4) for name, value in figure.items() if value is not None}
+    return rounded | {"turns": interval.count}

@@ -1,0 +1,49 @@
+"""Measures every figure in docs/performance.md, and rewrites that page's tables.
+
+    python scripts/benchmarks/performance.py --adapter FOLDER
+    python scripts/benchmarks/performance.py --only decoding first_token
+
+All but `soak` and `sharding` need a quiet machine. Each measure is a file in `measures/`.
+"""
+
+import argparse
+import time
+from importlib import import_module
+from pathlib import Path
+
+import manual
+import torch
+from harness import begin
+from measures import NAMES, Options
+from measures.tables import table_of
+
+from prisme_hf.storage import write_json, write_text
+from prisme_hf.study.environment import environment
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES, metavar="NAME")
+    parser.add_argument("--adapter", help="one trained on the suite, for the measure `suite`")
+    parser.add_argument("--tiny", action="store_true", help="try the code, and keep no figure")
+    given = parser.parse_args()
+    if "suite" in given.only and not given.adapter:
+        parser.error("`suite` needs --adapter; or leave it out with --only")
+    begin()
+    for name in given.only:
+        started = time.monotonic()
+        figures = import_module(f"measures.{name}").measure(Options(given.tiny, given.adapter))
+        result = environment() | {"threads": torch.get_num_threads(), "figures": figures}
+        print(f"\n{name}, in {time.monotonic() - started:.0f} s\n{table_of(figures)}")
+        if not given.tiny:
+            keep(manual.RESULTS / "performance" / f"{name}.json", result)
+
+
+def keep(path: Path, result: dict[str, object]) -> None:
+    write_json(path, result)
+    page = manual.ROOT / "docs/performance.md"
+    write_text(page, manual.refreshed(page.read_text()))
+
+
+if __name__ == "__main__":
+    main()

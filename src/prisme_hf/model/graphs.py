@@ -19,7 +19,7 @@ from huggingface_hub import cached_assets_path
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-OPTIONS = {"size_asserts": False}  # the guards have already checked the sizes
+OPTIONS: dict[str, Any] = {"size_asserts": False}  # the guards have already checked the sizes
 
 _LOG = logging.getLogger(__name__)
 # These compare addresses in memory, which mean nothing to another process.
@@ -60,7 +60,7 @@ def loaded(function: Callable[..., Any], name: str, *args: Any) -> Any:
 
 
 def compiled_and_stored(function: Callable[..., Any], name: str, *args: Any) -> Any:
-    options: dict[str, Any] = OPTIONS | {"guard_filter_fn": _portable}
+    options = OPTIONS | {"guard_filter_fn": _portable}
     compiled: Any = torch.compile(function, fullgraph=True, options=options)
     graph = compiled.aot_compile((args, {}))
     try:

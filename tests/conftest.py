@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import sys
 import tempfile
 from typing import NamedTuple
@@ -21,10 +22,28 @@ from support import documents, save_base, write_jsonl  # noqa: E402
 
 from prisme_hf.cli import main  # noqa: E402
 from prisme_hf.config.loading import load_config  # noqa: E402
+from prisme_hf.report import plots  # noqa: E402
 from prisme_hf.study.run import run_study  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+FIGURES = {
+    name: getattr(plots, name) for name in ("accuracy_against_actions", "quality_against_latency")
+}
+for _name in FIGURES:  # drawing is most of a tiny report's time; `with_figures` turns it on
+    setattr(plots, _name, lambda _: None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each system's training would begin by scanning every library's objects
+
+
+@pytest.fixture
+def with_figures(monkeypatch):
+    for name, draw in FIGURES.items():
+        monkeypatch.setattr(plots, name, draw)
 
 
 class Outcome(NamedTuple):
@@ -63,6 +82,7 @@ def study(tmp_path_factory):
             overrides = ["seeds=[1,2]", f"corpus.source={text}", "evaluation.oracle2_items=1"]
             overrides += ["backbone_training.text_rows=2", "adapter_training.text_rows=1"]
             overrides += ["evaluation.adaptive=[value,value-stop]", "evaluation.items=10"]
+            overrides += ["evaluation.selection_items=10", "adapter_training.steps=6"]
             run_study(load_config("smoke", overrides), base / "study")
     return base / "study"
 
@@ -70,3 +90,8 @@ def study(tmp_path_factory):
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
     return save_base(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture
+def copied(study, tmp_path):
+    return shutil.copytree(study, tmp_path / "run")

@@ -28,6 +28,8 @@ SMALL_SUITE = SuiteSpec(
     train_items=600, calibration_items=20, regime_items=20,
     train_seed=101, dev_seed=102, calibration_seed=103, test_seed=109,
 )  # fmt: skip
+SMALL_RUN = ["smoke", "systems=[frozen,prisme]", "evaluation.regimes=[iid]"]
+SMALL_RUN += ["evaluation.latency_items=0", "backbone_training.steps=8", "adapter_training.steps=4"]
 
 _GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
 ARCHITECTURES = {
@@ -139,6 +141,10 @@ def write_jsonl(path, rows):
 
 def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def results(folder):
+    return json.loads((folder / "results.json").read_text())
 
 
 def flags_of(name):

@@ -144,6 +144,16 @@ def test_a_format_1_fit_is_taken_up_without_training_again(tmp_path):
         )
 
 
+def test_a_format_1_fit_refuses_other_data_and_other_settings(tmp_path):
+    out = shutil.copytree(FORMAT_1 / "fit", tmp_path / "fit")
+    request = out / "fit.json"
+    request.write_text(request.read_text().replace("/srv/format-1", str(FORMAT_1)))
+    arguments = (FORMAT_1 / "run/backbone", FORMAT_1 / "rows.jsonl", out)
+    for change, message in (({"max_examples": 19}, "other data"), ({"steps": 9}, "steps is 8")):
+        with pytest.raises(prisme_hf.PrismeError, match=message):
+            prisme_hf.fit(*arguments, batch_size=8, learning_rate=0.02, **change)
+
+
 def test_migration_names_every_setting_that_format_1_did_not_store():
     """So a new setting, or a new default, cannot change what a stored config trains."""
 

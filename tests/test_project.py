@@ -3,6 +3,7 @@
 import ast
 import re
 import shlex
+from graphlib import TopologicalSorter
 from importlib import import_module
 
 import pytest
@@ -19,16 +20,38 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_down(layer):
+def imports():
+    """For each module, those of ours that it imports: in functions and for types too."""
     package = ROOT / "src/prisme_hf"
-    for path in (package / layer).rglob("*.py"):
-        depth = len(path.relative_to(package).parts)
+    paths = {
+        path.relative_to(package).with_suffix("").parts: path for path in package.rglob("*.py")
+    }
+    graph = {}
+    for module, path in paths.items():
+        graph[module] = set()
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == depth:
-                target = (node.module or node.names[0].name).split(".")[0]
-                assert layer != "model", f"{path} could not travel with a checkpoint"
-                assert target not in LAYERS[LAYERS.index(layer) + 1 :], path
+            if isinstance(node, ast.ImportFrom) and node.level:
+                source = (*module[: -node.level], *(node.module or "").split("."))
+                source = tuple(filter(None, source))
+                for alias in node.names:
+                    meant = ((*source, alias.name), (*source, alias.name, "__init__"))
+                    meant += (source, (*source, "__init__"))
+                    graph[module].add(next(name for name in meant if name in paths))
+    return graph
+
+
+def test_imports_point_down():
+    for (layer, *name), imported in imports().items():
+        targets = {target[0] for target in imported}
+        if layer in LAYERS:
+            assert not targets & set(LAYERS[LAYERS.index(layer) + 1 :]), (layer, name)
+        if layer == "model":
+            assert targets <= {"model"}, f"{name} could not travel with a checkpoint"
+
+
+def test_imports_form_no_circle():
+    graph = {module: imported for module, imported in imports().items() if module[0] != "model"}
+    TopologicalSorter(graph).prepare()  # whose error names the circle
 
 
 def test_help_loads_no_heavy_library():

@@ -6,7 +6,7 @@ from typing import Any
 
 from prisme_hf.data.documents import DocumentSource
 from prisme_hf.data.rows import TokenRows
-from prisme_hf.scoring.language import cross_entropy
+from prisme_hf.scoring.generation import cross_entropy
 from prisme_hf.scoring.loading import load_lm
 from prisme_hf.scoring.system import Dial
 from prisme_hf.study.folder import Run

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 from panel_table import markdown
 
-from prisme_hf.report.evidence import Condition
+from prisme_hf.report.scores import Condition
 from prisme_hf.scoring.statistics import Interval
 from prisme_hf.storage import read_json
 from prisme_hf.tasks.suite.splits import REGIMES

@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 from prisme_hf.config.loading import load_config
-from prisme_hf.report.evidence import Condition, Evidence
+from prisme_hf.report.scores import Condition, Scores
 from prisme_hf.report.verdicts import standings
 
 FROZEN = Condition("frozen", "none", 0)
@@ -29,10 +29,8 @@ def standing():
         for item, flag in enumerate(row)
     )
     timed = {"rows": [FROZEN._asdict() | {"ratio": 1.0}, OURS._asdict() | {"ratio": 1.2}]}
-    evidence = Evidence(
-        load_config("replication"), True, "", frame, ["test_iid"], {}, {}, [], timed
-    )
-    return {Condition.of(row): row for row in standings(evidence)}
+    scores = Scores(load_config("replication"), True, "", frame, ["test_iid"], {}, {}, [], timed)
+    return {Condition.of(row): row for row in standings(scores)}
 
 
 @pytest.mark.parametrize(

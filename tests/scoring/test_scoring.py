@@ -10,8 +10,7 @@ from torch.nn import functional as F
 from prisme_hf.data.examples import Example
 from prisme_hf.data.prompting import Prompting
 from prisme_hf.data.rows import TokenRows
-from prisme_hf.scoring.generation import predict, predict_together
-from prisme_hf.scoring.language import cross_entropy
+from prisme_hf.scoring.generation import cross_entropy, predict, predict_together
 from prisme_hf.scoring.oracles import TOLERANCE, best_try, consult_oracle
 from prisme_hf.scoring.prediction import summarise
 from prisme_hf.scoring.system import Dial, System

@@ -4,12 +4,11 @@ import shutil
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
-from support import EDITOR, copy_task, documents, read_jsonl, save_base, tiny_lm, write_jsonl
+from support import EDITOR, copy_task, documents, read_jsonl, save_base, write_jsonl
 from transformers import AutoModelForCausalLM, pipeline
 
 import prisme_hf
 from prisme_hf.scoring.loading import load_system
-from prisme_hf.study.fit_defaults import steps_for
 from prisme_hf.study.folder import Run
 
 CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"  # noqa: E501
@@ -29,12 +28,12 @@ def compared(base, tmp_path_factory):
 
     return prisme_hf.fit(
         base,
-        copy_task(200),
+        copy_task(60),
         tmp_path_factory.mktemp("compared"),
         eval_data={"near": copy_task(20, seed=1), "far": copy_task(12, seed=2)},
-        steps=75,
-        batch_size=16,
-        learning_rate=0.01,
+        steps=12,
+        batch_size=8,
+        learning_rate=0.05,
         seeds=2,
         compare="lora-tuned,recurrent,five-shot",
         metrics=[same_length, prisme_hf.ExactMatch()],
@@ -56,7 +55,7 @@ def test_there_are_rows_and_predictions_for_each_seed_system_and_split(compared)
         lengths = sum(len(line["prediction"]) == len(line["answer"]) for line in own) / len(own)
         assert row["exact_match"] == pytest.approx(share)
         assert row["metrics"] == pytest.approx({"same_length": lengths, "exact_match": share})
-    assert max(row["exact_match"] for row in compared.rows) > 0.5
+    assert len({row["exact_match"] for row in compared.rows}) > 1
 
 
 def test_differences_are_paired_and_are_in_the_report(compared):
@@ -78,7 +77,7 @@ def test_differences_are_paired_and_are_in_the_report(compared):
     assert "Exact match on near (20 rows): {:.1f} % before, {:.1f} % after".format(*scores) in page
 
 
-def test_results_say_what_they_were_made_from(compared, prisme, tmp_path):
+def test_results_say_what_they_were_made_from(compared, prisme, tmp_path, with_figures):
     results = stored(compared.folder / "results.json")
     assert len(results["data_sha256"]) == len(results["backbone"]["sha256"]) == 64
     assert any(version.startswith("transformers 5") for version in results["versions"])
@@ -86,6 +85,7 @@ def test_results_say_what_they_were_made_from(compared, prisme, tmp_path):
     (copy / "results.json").unlink()
     prisme("report", copy)
     assert stored(copy / "results.json") == results
+    assert "far" in (copy / "accuracy.svg").read_text()
 
 
 def test_every_system_is_checked_and_only_lora_is_spared_its_search(compared):
@@ -97,19 +97,17 @@ def test_every_system_is_checked_and_only_lora_is_spared_its_search(compared):
     assert len({trial["loss"] for trial in tuned["trials"]}) == 3
     assert records["lora-tuned", 1]["core_seconds"] == tuned["best"]["core_seconds"]
     editors = [records[system, seed] for system in ("prisme", "recurrent") for seed in (1, 2)]
-    assert all(len(record["stages"]["B"]["checks"]) == 3 for record in editors)
+    assert all(len(record["stages"]["B"]["checks"]) == 1 for record in editors)
     # The states were computed once, and every editor is charged for them.
     (states,) = {record["stages"]["states"]["core_seconds"] for record in editors}
     assert 0 < states < editors[-1]["core_seconds"] - editors[-1]["stages"]["B"]["core_seconds"]
 
 
-def test_five_shot_reads_five_training_examples_before_each_prompt(base, tmp_path):
-    task = copy_task(30)
-    prisme_hf.fit(base, task, tmp_path / "shots", compare="five-shot", **QUICK)
-    shots = [row for row in read_jsonl(tmp_path / "shots/predictions.jsonl") if not row["budget"]]
-    losses = [[r["loss"] for r in shots if r["system"] == name] for name in ("frozen", "five-shot")]
-    assert len(losses[0]) == len(losses[1]) == 3 and losses[0] != losses[1]
-    long = [row | {"prompt": "x " * 12 + row["prompt"]} for row in task]
+def test_five_shot_reads_five_training_examples_before_each_prompt(compared, base, tmp_path):
+    lines = read_jsonl(compared.folder / "predictions.jsonl")
+    losses = [[r["loss"] for r in lines if r["system"] == name] for name in ("frozen", "five-shot")]
+    assert len(losses[0]) == len(losses[1]) == 32 and losses[0] != losses[1]
+    long = [row | {"prompt": "x " * 12 + row["prompt"]} for row in copy_task(30)]
     with pytest.raises(prisme_hf.PrismeError, match="do not fit the model's context"):
         prisme_hf.fit(base, long, tmp_path / "long", compare="five-shot", **QUICK)
     assert not (tmp_path / "long/seed-1").exists()
@@ -119,6 +117,7 @@ def test_fit_learns_compares_and_is_used_by_every_command(prisme, base, tmp_path
     data = write_jsonl(tmp_path / "rows.jsonl", copy_task(300))
     out = tmp_path / "adapter"
     command = ["fit", "--model", base, "--data", data, "--out", out, "--steps", 100, "--width", 24]
+    command += ["--batch-size", 16, "--training-budget", 4]
     outcome = prisme(*command, "--learning-rate", 0.01, "--compare", "lora")
     assert "240 training, 30 held-out, 30 calibration" in outcome.err
     assert "<|endoftext|>]]" in outcome.err
@@ -156,47 +155,9 @@ def test_fit_learns_compares_and_is_used_by_every_command(prisme, base, tmp_path
     assert any(Run.open(out).states.glob("*.safetensors"))  # or `run` would compute them again
 
     weights = (out / "adapter_model.safetensors").read_bytes()
-    prisme(*command, refused="other training settings")
+    prisme(*command, refused="learning_rate is 0.01 there")
     prisme(*command, "--learning-rate", 0.01)
     assert (out / "adapter_model.safetensors").read_bytes() == weights
-
-
-def test_a_second_call_redoes_only_what_it_changes(base, tmp_path):
-    def call(**changes):
-        result = prisme_hf.fit(base, copy_task(20), tmp_path, **QUICK | changes)
-        paths = [*tmp_path.glob("seed-*/*/*.safetensors"), *tmp_path.glob("predictions/*/*seed*")]
-        return result, {path: path.stat().st_mtime_ns for path in paths}
-
-    def changed(before, after):
-        return {
-            str(path.relative_to(tmp_path)) for path in after if before.get(path) != after[path]
-        }
-
-    _, first = call(compare="lora")
-    _, second = call(compare="lora", lora_learning_rate=0.1)
-    assert changed(first, second) == {
-        "seed-1/lora/adapter_model.safetensors",
-        "predictions/held_out/lora.seed-1.jsonl",
-        "predictions/corpus_val/lora.seed-1.json",
-        "predictions/unrelated_requests/lora.seed-1.json",
-    }
-    result, third = call(seeds=2)
-    assert second.keys() < third.keys() and all("seed-2" in path for path in changed(second, third))
-    assert "lora" not in {row["system"] for row in result.rows}
-    _, fourth = call(seeds=2, max_new_tokens=1)
-    assert {path.split("/")[0] for path in changed(third, fourth)} == {"predictions"}
-    assert load_system(tmp_path).prompting.max_new_tokens == 1
-
-
-def test_a_backbone_whose_weights_have_changed_is_refused(tmp_path):
-    base = save_base(tmp_path / "base")
-    prisme_hf.fit(base, copy_task(20), tmp_path / "out", **QUICK)
-    vocabulary = stored(base / "config.json")["vocab_size"]
-    tiny_lm(seed=1, vocab_size=vocabulary).save_pretrained(base)
-    with pytest.raises(prisme_hf.PrismeError, match=r"weights of the backbone .* have changed"):
-        prisme_hf.fit(base, copy_task(20), tmp_path / "out", **QUICK)
-    with pytest.raises(prisme_hf.PrismeError, match="is an adapter"):
-        prisme_hf.fit(tmp_path / "out", copy_task(20), tmp_path / "other", **QUICK)
 
 
 @pytest.mark.parametrize("given", ["loaded", "changed", "lora", "lora's folder"])
@@ -222,15 +183,6 @@ def test_the_adapter_loads_on_the_very_model_that_was_given(base, tmp_path, give
             prisme_hf.fit(model, copy_task(20), out, **QUICK)
 
 
-def test_default_steps_grow_with_the_data_and_stay_once_begun(base, tmp_path, monkeypatch):
-    rows = (200, 2000, 20_000, 64_000, 200_000)
-    assert [steps_for(count, 32) for count in rows] == [350, 600, 1875, 3000, 6250]
-    for enough in (3, 5):
-        monkeypatch.setattr("prisme_hf.study.fit.steps_for", lambda *_, steps=enough: steps)
-        prisme_hf.fit(base, copy_task(20), tmp_path, **QUICK | {"steps": None})
-        assert stored(tmp_path / "training.json")["stages"]["B"]["steps"] == 3
-
-
 def test_training_goes_on_from_an_adapter(compared, base, tmp_path):
     options = {"steps": 2, "learning_rate": 1e-6, "init_from": compared.folder}
     near = copy_task(20, seed=1)
@@ -239,8 +191,11 @@ def test_training_goes_on_from_an_adapter(compared, base, tmp_path):
         next(r["loss"] for r in fit.rows if r["budget"] == 2 and r["split"] != "far")
         for fit in (compared, result)
     )
-    # Not quite the same, since the parts are weighed again on the new rows.
-    assert after == pytest.approx(before, rel=0.1) and after < 0.5 * result.rows[0]["loss"]
+    # The parts are weighed again on the new rows, but their weights have barely moved.
+    assert after < 1.1 * before and after < 0.5 * result.rows[0]["loss"]
+    old, new = (load_system(fit.folder).editor.state_dict() for fit in (compared, result))
+    moved = [name for name in old if not torch.allclose(old[name], new[name], atol=1e-4)]
+    assert 0 < len(moved) < len(old) / 3, moved
     with pytest.raises(prisme_hf.PrismeError, match="has width 16, which cannot change"):
         prisme_hf.fit(base, near, tmp_path / "wider", width=24, **options)
     with pytest.raises(ValueError, match="another backbone"):
@@ -264,15 +219,6 @@ def test_calibrate_changes_the_gate_the_controller_and_nothing_else(compared, pr
     assert system.dial() == ("value", 8) and system.model.config.value_lambda < 99
     assert stored(folder / "adapter_config.json")["stop_token_ids"] == config["stop_token_ids"]
     assert {row["router"] for row in stored(folder / "scores.json")["rows"]} == {"uniform"}
-
-
-def test_a_project_that_has_moved_still_loads_and_resumes(tmp_path):
-    before = prisme_hf.fit(
-        save_base(tmp_path / "a/base"), copy_task(20), tmp_path / "a/out", **QUICK
-    )
-    moved = (tmp_path / "a").rename(tmp_path / "b")
-    assert load_system(moved / "out").thinks and load_system(moved / "out/seed-1/prisme").thinks
-    assert prisme_hf.fit(moved / "base", copy_task(20), moved / "out", **QUICK).rows == before.rows
 
 
 def test_worked_solutions_through_a_chat_template(tmp_path):

@@ -1,7 +1,8 @@
+import json
 import shutil
 
 import pytest
-from support import ROOT
+from support import ROOT, SMALL_RUN, read_jsonl
 
 from prisme_hf import PrismeError
 from prisme_hf.config.loading import load_config
@@ -18,7 +19,7 @@ def script(monkeypatch):
 
 def test_a_study_goes_on_from_its_scores_alone(prisme, script, base, tmp_path):
     run, kept, protocol = (tmp_path / name for name in ("run", "kept", "protocol"))
-    settings = ["smoke", "systems=[frozen,prisme]", "seeds=[1,2]", "evaluation.regimes=[iid]"]
+    settings = [*SMALL_RUN, "seeds=[1,2]", "evaluation.latency_items=2"]
     settings += [f"backbone.pretrained={base}", "data.writes_text=true", "--out", run]
     locked = ["--protocol", protocol]
     prisme("run", *settings, "--stage", "data")
@@ -50,6 +51,17 @@ def test_a_study_goes_on_from_its_scores_alone(prisme, script, base, tmp_path):
     prisme("run", run, "--stage", "eval", refused="holds a record and no model")
     prisme("protocol", "deviate", run, "--reason", "None needed.", *locked)
     assert not Protocol(protocol).read()["deviations"][0]["hashes"]
+
+
+def test_a_table_gives_back_every_line_and_keeps_other_systems(script, study, tmp_path):
+    files = sorted(study.glob("predictions/dev_iid/*.seed-1.jsonl"))
+    for some in (files[:2], files[1:]):
+        script.pack({path.name: path.read_bytes() for path in some}, tmp_path / "table")
+    tables = script.unpack(tmp_path / "table")
+    assert list(tables) == [path.name for path in files]
+    for path in files:
+        kept = json.loads(json.dumps(tables[path.name].to_pylist(), default=float))
+        assert kept == [pytest.approx(line, abs=5.1e-5) for line in read_jsonl(path)]
 
 
 def test_scores_are_not_restored_into_another_study(script, study, tmp_path):

@@ -4,6 +4,7 @@ import csv
 import json
 import random
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import prisme_hf
 from prisme_hf.data.prompting import Prompting
 from prisme_hf.tasks.metrics import macro_f1
 from prisme_hf.training.probe import fit_probe
+from prisme_hf.training.states import StateStore
 
 CHAT = "{% for m in messages %}{{ m.content }}<end>{% endfor %}"
 LETTERS = {"<b>": "bcd", "mid": "jkm", "end": "wxy"}
@@ -58,6 +60,12 @@ def test_the_probe_is_a_rival_and_every_row_has_a_macro_f1(fitted):
         ]
         pairs = ([line[key] for line in own] for key in ("prediction", "answer"))
         assert row["macro_f1"] == pytest.approx(macro_f1(*pairs))
+
+
+def test_the_probe_reads_the_editors_states_and_stores_none(fitted, out):
+    (out / "predictions/held_out/linear-probe.seed-0.jsonl").unlink()
+    with mock.patch.object(StateStore, "_write", side_effect=AssertionError):
+        assert prisme_hf.fit(*fitted[0], out, **OPTIONS).rows == fitted[1].rows
 
 
 def test_eval_needs_no_flag_again_and_gives_a_macro_f1(fitted, prisme):

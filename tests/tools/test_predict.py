@@ -4,12 +4,13 @@ import shutil
 from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
-from unittest.mock import Mock
+from unittest.mock import patch
 
 import pytest
+from forking import finished
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, copy_task, finish, free_port, read_jsonl, start, write_jsonl
+from support import ROOT, copy_task, read_jsonl, write_jsonl
 
 import prisme_hf
 from prisme_hf.data.records import JSON
@@ -67,20 +68,17 @@ def test_it_goes_on_where_it_was_stopped_even_if_started_twice(tmp_path, monkeyp
     assert list(tmp_path.iterdir()) == [tmp_path / "out.jsonl"]
 
 
-def test_two_ranks_finish_what_one_began(tmp_path, monkeypatch):
+def test_two_ranks_finish_what_one_began(tmp_path):
     rows = [{"prompt": f"Code: x = {n}."} for n in range(3 * module.CHUNK_ROWS + 1)]
     data = write_jsonl(tmp_path / "rows.jsonl", rows)
     out = tmp_path / "out.jsonl"
     expected = prisme_hf.predict(MODEL, rows, max_new_tokens=1)
     marked = [{"prediction": "from the first run"}] * module.CHUNK_ROWS
     marked = [cells | {"prediction_cut_short": False} for cells in marked]
-    monkeypatch.setattr(module, "_answer", Mock(side_effect=[marked, KeyboardInterrupt]))
-    with pytest.raises(KeyboardInterrupt):
+    stopped = patch.object(module, "_answer", side_effect=[marked, KeyboardInterrupt])
+    with stopped, pytest.raises(KeyboardInterrupt):
         prisme_hf.predict(MODEL, data, out, max_new_tokens=1)
-    launch = ["-m", "accelerate.commands.launch", "--main_process_port", free_port()]
-    launch += ["--config_file", ROOT / "configs/accelerate/cpus.yaml", "-m", "prisme_hf"]
-    command = ["predict", MODEL, "--data", data, "--out", out, "--max-new-tokens", 1]
-    finish(start(*launch, *command, GLOO_SOCKET_IFNAME="lo"))
+    finished(lambda: prisme_hf.predict(MODEL, data, out, max_new_tokens=1), ranks=2)
     first = [row | cells for row, cells in zip(rows, marked, strict=False)]
     assert read_jsonl(out) == first + expected[len(first) :]
     assert sorted(tmp_path.iterdir()) == [out, data]

@@ -8,9 +8,10 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
+from forking import finished, forked
 from safetensors.torch import load_file
-from support import ROOT, finish, read_jsonl, start
-from toy import RECIPE, Toy
+from support import read_jsonl
+from toy import RECIPE, Toy, main
 
 from prisme_hf import PrismeError
 from prisme_hf.errors import InterruptedRunError
@@ -55,10 +56,9 @@ def test_a_signal_checkpoints_first_and_the_resume_is_exact(tmp_path, unbroken, 
 
 
 def test_sigkill_in_the_middle_of_a_write(tmp_path, unbroken):
-    killed = start(ROOT / "tests/toy.py", tmp_path, FAULT="mid-write")
-    killed.communicate()
-    assert killed.returncode == -signal.SIGKILL and list(tmp_path.glob(".*.partial"))
-    assert "resuming after step 4" in finish(start(ROOT / "tests/toy.py", tmp_path))
+    codes, _ = forked(lambda: main(tmp_path), FAULT="mid-write")
+    assert codes == [-signal.SIGKILL] and list(tmp_path.glob(".*.partial"))
+    assert "resuming after step 4" in finished(lambda: main(tmp_path))
     assert_identical(load_file(tmp_path / "final.safetensors"), unbroken)
 
 

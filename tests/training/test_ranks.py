@@ -1,14 +1,17 @@
-"""Real gloo ranks on 127.0.0.1, started by `accelerate launch` with the shipped config."""
+"""Real gloo ranks on 127.0.0.1, forked, or started by `accelerate launch` with a shipped config."""
 
 import json
+import signal
+from functools import partial
 
 import pytest
 import torch
+from forking import finished, forked
 from safetensors.torch import load_file
 from support import ROOT, finish, free_port, read_jsonl, start
-from toy import Toy
+from toy import Toy, main
 
-TOY = ROOT / "tests/toy.py"
+from prisme_hf import ranks
 
 
 def launch(*arguments, port=None, kind="cpus", **environment):
@@ -24,7 +27,7 @@ def launch(*arguments, port=None, kind="cpus", **environment):
 
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
-    finish(launch(TOY, folder := tmp_path_factory.mktemp("two")))
+    finished(partial(main, folder := tmp_path_factory.mktemp("two")), ranks=2)
     return folder
 
 
@@ -72,9 +75,9 @@ def test_a_sharded_backbone_trains_the_same_editor(base, prisme, tmp_path):
 
 
 def test_killing_one_rank_loses_nothing(two_ranks, tmp_path):
-    killed = launch(TOY, tmp_path, FAULT="second-rank")
-    killed.communicate(timeout=200)
-    assert killed.returncode and "resuming after step 4" in finish(launch(TOY, tmp_path))
+    (first, second), _ = forked(partial(main, tmp_path), ranks=2, FAULT="second-rank")
+    assert first and second == -signal.SIGKILL
+    assert "resuming after step 4" in finished(partial(main, tmp_path), ranks=2)
     assert (tmp_path / "final.safetensors").read_bytes() == (
         two_ranks / "final.safetensors"
     ).read_bytes()
@@ -86,6 +89,7 @@ def test_a_study_on_two_machines(prisme, tmp_path):
         "smoke",
         "systems=[frozen,prisme]",
         "evaluation.regimes=[iid]",
+        "evaluation.latency_items=1",
         "--out",
         tmp_path,
     ]
@@ -113,3 +117,8 @@ def test_a_launch_that_connected_nothing_is_refused(prisme, tmp_path):
         2,
         refused="expected 2 connected processes",
     )
+
+
+def test_ranks_outwait_a_first_rank_that_waits_for_another_job(monkeypatch):
+    monkeypatch.setattr(ranks, "PartialState", lambda **options: options)
+    assert ranks.world()["timeout"].total_seconds() > ranks.WAIT_SECONDS

@@ -185,7 +185,7 @@ def eval(
 ) -> None:
     """Score a model at several budgets."""
     from ..data.columns import Columns
-    from ..report.scores import scores_table
+    from ..report.tables import scores_table
     from ..systems.registry import load_plugins
     from ..tasks.metrics import Scorer
     from ..tools.evaluate import Evaluation

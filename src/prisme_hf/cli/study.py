@@ -32,7 +32,7 @@ def run(
     """Run a whole study, or go on where it stopped."""
     from ..config.loading import load_config
     from ..protocol.seal import Protocol
-    from ..study.folder import Run
+    from ..study.folder import Run, is_run
     from ..study.plan import plan
     from ..study.run import run_study
     from ..systems.registry import SUBJECT, Job, load_plugins
@@ -40,8 +40,7 @@ def run(
 
     load_plugins(plugin or ())
     settings = load_config(config, overrides or ())
-    is_run = (Path(config) / "config.yaml").is_file()
-    folder = out or (Path(config) if is_run else Path("runs") / settings.name)
+    folder = out or (Path(config) if is_run(config) else Path("runs") / settings.name)
     if dry_run:
         show(plan(settings))
         return
@@ -111,13 +110,12 @@ def corpus(
     from ..data.corpus import MANIFEST
     from ..storage import read_json
     from ..study.data import build_data
-    from ..study.folder import Run
+    from ..study.run import start_run
 
     settings = load_config(config, overrides or ())
     if settings.corpus is None:
         raise PrismeError(f"{config} has no corpus; name one with corpus.source=NAME_OR_PATH")
-    study = Run.of(out or Path("runs") / settings.name, settings)
-    study.claim()
+    study = start_run(out or Path("runs") / settings.name, settings)
     build_data(study)
     for name, part in read_json(study.corpus / MANIFEST)["parts"].items():
         show(
@@ -155,8 +153,8 @@ def bench(
     json: JsonFile = None,
 ) -> None:
     """Time decoding for each system, router and budget, against the backbone."""
+    from ..report.tables import bench_table
     from ..tools.bench import bench as measure
-    from .listings import bench_table
 
     sizes = {"items": items, "tokens": tokens, "prefill_tokens": prefill_tokens, "repeats": repeats}
     measured = measure(source, overrides or (), fast=fast, prompts=prompt or (), **sizes)

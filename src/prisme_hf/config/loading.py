@@ -48,6 +48,8 @@ def load_suite_spec(overrides: Sequence[str] = ()) -> SuiteSpec:
 
 
 def _overridden(settings: Any, overrides: Sequence[str]) -> StudyConfig:
+    if not overrides:
+        return validated(StudyConfig, settings)
     tree = OmegaConf.create(settings)
     for override in overrides:
         key, is_pair, text = override.partition("=")

@@ -1,7 +1,6 @@
 """A study's settings, checked before anything runs."""
 
 from collections.abc import Iterator
-from itertools import combinations
 from typing import Annotated, Any, Literal, Self
 
 import yaml
@@ -10,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 
 from ..data.corpus import CorpusSpec
 from ..data.tokenizer import SMALLEST_VOCABULARY
-from ..migrate import FORMAT_1_EDITOR, FORMAT_1_STUDY, without_implied
+from ..migrate import hashed_configs
 from ..model.routers import router_class
 from ..model.settings import SETTING_NAMES, STUDY_BUDGETS, EditorSettings, check_budget
 from ..schema import Amount, Count, Section, require_choices
@@ -170,17 +169,9 @@ class StudyConfig(Section):
         return dict(_decisive(self.model_dump(mode="json")))
 
     def digests(self) -> Iterator[str]:
-        """The hash that the lock records; then those that format 1 may have recorded instead.
-
-        Format 1 also hashed any editor setting that a config spelled out at its default.
-        """
-        hashed = dict(_decisive(without_implied(self.model_dump(mode="json"), FORMAT_1_STUDY)))
-        implied = [
-            (f"editor.{k}", v) for k, v in FORMAT_1_EDITOR.items() if self.editor.get(k) == v
-        ]
-        for count in range(len(implied) + 1):
-            for spelled in combinations(implied, count):
-                yield sha256_json(hashed | dict(spelled))
+        """The hash that the lock records; then those that an earlier release may have recorded."""
+        for settings in hashed_configs(self.model_dump(mode="json")):
+            yield sha256_json(dict(_decisive(settings)))
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False)

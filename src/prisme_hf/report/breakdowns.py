@@ -4,29 +4,30 @@ from collections import Counter
 
 import pandas as pd
 
-from .evidence import Evidence
-from .sections import mean_actions, score
-from .table import Table, number
+from .scores import Scores, mean_actions
+from .table import Table, number, percent
 
 _CONFUSIONS = 10
 _WRONG_ANSWERS = 20
 _PROMPT_CHARACTERS = 400
 
 
-def group_table(evidence: Evidence, split: str) -> Table:
+def group_table(scores: Scores, split: str) -> Table:
     """Scores and actions for each value of the user's column."""
-    assert evidence.grouping
-    column, by_split = evidence.grouping
+    assert scores.grouping
+    column, by_split = scores.grouping
     groups = by_split[split]
-    frames = [evidence.select(condition, [split]) for condition in evidence.defaults]
-    ours = evidence.select(evidence.after, [split])
+    frames = [scores.select(condition, [split]) for condition in scores.defaults]
+    ours = scores.select(scores.after, [split])
     is_text = ours["answer"].isna().all()
 
     def within(frame: pd.DataFrame, group: str) -> pd.DataFrame:
         return frame[frame["id"].map(groups) == group]
 
     def scored(frame: pd.DataFrame) -> str:
-        return number(frame["loss"].mean(), 3) if is_text else score(frame.dropna(subset="answer"))
+        if is_text:
+            return number(frame["loss"].mean(), 3)
+        return percent(frame.dropna(subset="answer")["correct"].mean())
 
     rows = [
         [
@@ -37,36 +38,36 @@ def group_table(evidence: Evidence, split: str) -> Table:
         ]
         for group, count in sorted(Counter(groups.values()).items(), key=_numbers_in_order)
     ]
-    columns = [column, "rows", *(condition.system for condition in evidence.defaults), "actions"]
+    columns = [column, "rows", *(condition.system for condition in scores.defaults), "actions"]
     return Table(f"{'Loss' if is_text else 'Exact match (%)'} on {split}, by group", columns, rows)
 
 
-def confusions(evidence: Evidence) -> list[tuple[str, str, int]]:
+def confusions(scores: Scores) -> list[tuple[str, str, int]]:
     """(the right label, the one given, how many rows), the commonest first."""
-    wrong = _wrong(evidence)
+    wrong = _wrong(scores)
     pairs = Counter(zip(wrong["answer"], wrong["prediction"].fillna(""), strict=True))
-    return [(*pair, count) for pair, count in pairs.most_common(_CONFUSIONS) if evidence.labels]
+    return [(*pair, count) for pair, count in pairs.most_common(_CONFUSIONS) if scores.labels]
 
 
-def confusion_table(evidence: Evidence) -> Table:
-    rows = [[right, given, str(count)] for right, given, count in confusions(evidence)]
-    title = f"Commonest confusions on {evidence.splits[0]}"
+def confusion_table(scores: Scores) -> Table:
+    rows = [[right, given, str(count)] for right, given, count in confusions(scores)]
+    title = f"Commonest confusions on {scores.splits[0]}"
     return Table(title, ["right label", "given", "rows"], rows, text_columns=2)
 
 
-def wrong_answers_table(evidence: Evidence) -> Table:
-    wrong = _wrong(evidence)
+def wrong_answers_table(scores: Scores) -> Table:
+    wrong = _wrong(scores)
     rows = [
         [_shortened(item.prompt), item.answer, item.text]
         for item in wrong.head(_WRONG_ANSWERS).itertuples()
     ]
-    note = f"{len(rows)} of the first seed's {len(wrong):,} on {evidence.splits[0]}."
+    note = f"{len(rows)} of the first seed's {len(wrong):,} on {scores.splits[0]}."
     return Table("Wrong answers", ["prompt", "right answer", "given"], rows, note, text_columns=3)
 
 
-def _wrong(evidence: Evidence) -> pd.DataFrame:
+def _wrong(scores: Scores) -> pd.DataFrame:
     """Of the first seed, whose adapter is the one that a fit gives."""
-    frame = evidence.select(evidence.after, evidence.splits[:1]).dropna(subset="answer")
+    frame = scores.select(scores.after, scores.splits[:1]).dropna(subset="answer")
     return frame[(frame["seed"] == frame["seed"].min()) & ~frame["correct"].astype(bool)]
 
 

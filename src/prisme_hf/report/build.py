@@ -2,19 +2,19 @@
 
 import base64
 from dataclasses import asdict, dataclass
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from ..errors import PrismeError
 from ..protocol.seal import Protocol
-from ..scoring.oracles import is_oracle
+from ..scoring.prediction import is_oracle
 from ..systems.registry import BACKBONE, SUBJECT
 from ..terminal import printable
-from . import breakdowns, comparisons, plots, sections, verdicts
-from .evidence import Evidence
+from . import breakdowns, comparisons, plots, suite, verdicts
 from .pages import render
+from .scores import Scores
 from .summary import summary
 from .table import Table
+from .tables import cost_table, language_table, scores_table, systems_table
 
 
 @dataclass(frozen=True)
@@ -33,20 +33,20 @@ class _Findings(NamedTuple):
     items: Table  # prompts and answers, which only the page has
 
 
-def build_report(evidence: Evidence, protocol: Protocol) -> Report:
-    findings = _verdicts(evidence) if evidence.is_preregistered else _comparisons(evidence)
-    tables = [*findings.tables, sections.language_table(evidence)]
-    tables += [sections.systems_table(evidence), sections.cost_table(evidence)]
+def build_report(scores: Scores, protocol: Protocol) -> Report:
+    findings = _verdicts(scores) if scores.is_preregistered else _comparisons(scores)
+    tables = [*findings.tables, language_table(scores)]
+    tables += [systems_table(scores), cost_table(scores)]
     tables = [table for table in tables if table.rows]
-    provenance = _provenance(evidence, protocol)
-    accuracy = plots.accuracy_against_actions(evidence)
+    provenance = _provenance(scores, protocol)
+    accuracy = plots.accuracy_against_actions(scores)
     figures = {
         "Accuracy against actions": accuracy,
-        "Quality against latency": plots.quality_against_latency(evidence),
+        "Quality against latency": plots.quality_against_latency(scores),
     }
     page = render(
         "report.html",
-        name=evidence.config.name,
+        name=scores.config.name,
         headline=findings.headline,
         tables=[*tables, findings.items] if findings.items.rows else tables,
         figures={
@@ -60,94 +60,95 @@ def build_report(evidence: Evidence, protocol: Protocol) -> Report:
         "tables.tex": "\n".join(table.latex() for table in tables),
     }
     results = {
-        "name": evidence.config.name,
+        "name": scores.config.name,
         "headline": findings.headline,
         **findings.results,
-        "rows": evidence.rows,
-        "cross_entropy": evidence.language,
-        "systems": list(evidence.training.values()),
+        "rows": scores.rows,
+        "cross_entropy": scores.language,
+        "systems": list(scores.training.values()),
     }
     return Report(
         results | provenance,
         files | ({"accuracy.svg": accuracy} if accuracy else {}),
         findings.shown,
-        _example_prompt(evidence),
+        _example_prompt(scores),
     )
 
 
-def _verdicts(evidence: Evidence) -> _Findings:
-    judged = verdicts.judge(evidence)
-    attainable = [condition for condition in evidence.conditions if not is_oracle(condition.router)]
+def _verdicts(scores: Scores) -> _Findings:
+    judged = verdicts.judge(scores)
+    attainable = [condition for condition in scores.conditions if not is_oracle(condition.router)]
     tables = [
-        sections.verdict_table(judged),
-        sections.family_table(evidence),
-        sections.results_table(evidence, attainable, intervals=True),
-        *sections.depth_tables(evidence),
-        sections.skills_table(evidence),
+        suite.verdict_table(judged),
+        suite.family_table(scores),
+        suite.results_table(scores, attainable, intervals=True),
+        *suite.depth_tables(scores),
+        suite.skills_table(scores),
     ]
-    headline = verdicts.headline(evidence, judged)
-    featured = sections.results_table(evidence, sections.featured(evidence))
+    headline = verdicts.headline(scores, judged)
+    featured = suite.results_table(scores, suite.featured(scores))
     results = {
-        "exploratory": evidence.is_exploratory,
+        "exploratory": scores.is_exploratory,
         "verdicts": [asdict(verdict) for verdict in judged],
-        "standings": verdicts.standings(evidence),
-        "guesses": evidence.guesses,
+        "standings": verdicts.standings(scores),
+        "guesses": scores.guesses,
     }
-    items = sections.examples_table(evidence)
+    items = suite.examples_table(scores)
     return _Findings(headline, tables, [tables[0], featured, *headline], results, items)
 
 
-def _comparisons(evidence: Evidence) -> _Findings:
-    if not evidence.attainable(SUBJECT):
+def _comparisons(scores: Scores) -> _Findings:
+    if not scores.attainable(SUBJECT):
         raise PrismeError(f"{SUBJECT} is not scored yet; run `--stage eval` first")
-    compared = comparisons.compare(evidence)
-    main = comparisons.at_default_dial(evidence, compared)
+    compared = comparisons.compare(scores)
+    main = comparisons.at_default_dial(scores, compared)
     leading = comparisons.leading(main)
     lora = leading.get("lora") or leading.get("lora-tuned")
-    seconds = {
-        system: fmean(sections.seconds(record) for record in records)
-        for system in evidence.config.systems
-        if (records := evidence.records(system)) and records[0]["stages"]
-    }
     results = {
         "comparisons": compared,
-        "seconds": seconds,
+        "seconds": scores.seconds,
         "lora_difference": lora and asdict(comparisons.interval_of(lora)),
-        "unrelated_requests": list(evidence.unrelated),
+        "unrelated_requests": list(scores.unrelated),
     }
-    groups = [breakdowns.group_table(evidence, s) for s in evidence.splits if evidence.grouping]
+    each_seed = scores.rows if len(scores.config.seeds) > 1 else []
+    groups = [breakdowns.group_table(scores, s) for s in scores.splits if scores.grouping]
     tables = [
-        *(comparisons.split_table(evidence, split) for split in evidence.splits),
+        *(_split_table(scores, split) for split in scores.splits),
         *groups,
-        breakdowns.confusion_table(evidence),
+        breakdowns.confusion_table(scores),
         comparisons.difference_table(main),
-        comparisons.seed_table(evidence),
+        scores_table(each_seed, "Each seed", by_seed=True),
     ]
-    lines = summary(evidence, main)
-    wrong = breakdowns.wrong_answers_table(evidence)
+    lines = summary(scores, main)
+    wrong = breakdowns.wrong_answers_table(scores)
     return _Findings(lines, tables, [*map(printable, lines), *groups], results, wrong)
 
 
-def _provenance(evidence: Evidence, protocol: Protocol) -> dict[str, Any]:
-    records = list(evidence.training.values())
+def _split_table(scores: Scores, split: str) -> Table:
+    rows = (scores.over_seeds(condition, split) for condition in scores.conditions)
+    return scores_table([row for row in rows if row])
+
+
+def _provenance(scores: Scores, protocol: Protocol) -> dict[str, Any]:
+    records = list(scores.training.values())
     versions = {f"{name} {v}" for record in records for name, v in record["versions"].items()}
     provenance = {
-        "seeds": sorted(record["seed"] for record in evidence.records(SUBJECT)),
+        "seeds": sorted(record["seed"] for record in scores.records(SUBJECT)),
         "hardware": sorted({record["hardware"] for record in records}),
-        "timed_on": evidence.latency and evidence.latency["hardware"],
+        "timed_on": scores.latency and scores.latency["hardware"],
         "versions": sorted(versions),
-        "data_sha256": evidence.data_sha256,
-        "backbone": next((record.get("backbone") for record in evidence.records(BACKBONE)), None),
+        "data_sha256": scores.data_sha256,
+        "backbone": next((record.get("backbone") for record in scores.records(BACKBONE)), None),
     }
-    if evidence.is_preregistered:
+    if scores.is_preregistered:
         provenance |= {"protocol": protocol.state, "deviations": protocol.read()["deviations"]}
     return provenance
 
 
-def _example_prompt(evidence: Evidence) -> str | None:
+def _example_prompt(scores: Scores) -> str | None:
     """A development item of the suite, with a chain to follow."""
-    if not evidence.is_preregistered:
+    if not scores.is_preregistered:
         return None
-    frame = evidence.frame[evidence.frame["split"].str.startswith("dev")]
+    frame = scores.predictions[scores.predictions["split"].str.startswith("dev")]
     chains = frame[(frame["family"] == "bind") & (frame["depth"] == 3)]
     return next(iter([*chains["prompt"].head(1), *frame["prompt"].head(1)]), None)

@@ -10,23 +10,22 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..scoring.oracles import is_oracle
-from .evidence import Condition, Evidence
-from .sections import mean_actions
+from ..scoring.prediction import is_oracle
+from .scores import Condition, Scores, mean_actions
 
 Point = tuple[float, float]
 _STYLE = {"svg.hashsalt": "prisme", "axes.spines.top": False, "axes.spines.right": False}
 
 
-def accuracy_against_actions(evidence: Evidence) -> str | None:
-    if evidence.frame["answer"].isna().all():  # plain text
+def accuracy_against_actions(scores: Scores) -> str | None:
+    if scores.predictions["answer"].isna().all():  # plain text
         return None
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure((10, 3.8), layout="constrained")
-        panels = figure.subplots(1, len(evidence.splits), sharey=True, squeeze=False)[0]
-        for axes, split in zip(panels, evidence.splits, strict=True):
-            _draw(axes, evidence, [split], lambda _, frame: mean_actions(frame))
-            if guesses := evidence.guesses[split].values():
+        panels = figure.subplots(1, len(scores.splits), sharey=True, squeeze=False)[0]
+        for axes, split in zip(panels, scores.splits, strict=True):
+            _draw(axes, scores, [split], lambda _, frame: mean_actions(frame))
+            if guesses := scores.guesses[split].values():
                 axes.axhline(100 * fmean(guesses), color="grey", linestyle=":", label="best guess")
             axes.set(title=split, xlabel="actions per token")
         panels[0].set(ylabel="exact match (%)", ylim=(0, 100))
@@ -39,17 +38,17 @@ def accuracy_against_actions(evidence: Evidence) -> str | None:
         return _svg(figure)
 
 
-def quality_against_latency(evidence: Evidence) -> str | None:
-    if not (evidence.latency and evidence.pooled):
+def quality_against_latency(scores: Scores) -> str | None:
+    if not (scores.latency and scores.pooled):
         return None
 
     def ratio(condition: Condition, _: pd.DataFrame) -> float | None:
-        return timing["ratio"] if (timing := evidence.timing(condition)) else None
+        return timing["ratio"] if (timing := scores.timing(condition)) else None
 
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure((10, 4.2), layout="constrained")
         axes = figure.subplots()
-        edge = frontier(_draw(axes, evidence, evidence.pooled, ratio))
+        edge = frontier(_draw(axes, scores, scores.pooled, ratio))
         axes.step(
             *zip(*edge, strict=True), where="post", color="black", linewidth=0.7, label="frontier"
         )
@@ -71,14 +70,14 @@ def frontier(points: list[Point]) -> list[Point]:
 
 def _draw(
     axes: Axes,
-    evidence: Evidence,
+    scores: Scores,
     splits: list[str],
     cost: Callable[[Condition, pd.DataFrame], float | None],
 ) -> list[Point]:
     """A line for each schedule and a mark for each other system. Oracles are never drawn."""
     series: dict[str, list[Point]] = defaultdict(list)
-    for condition in evidence.conditions:
-        frame = evidence.select(condition, splits)
+    for condition in scores.conditions:
+        frame = scores.select(condition, splits)
         if (
             len(frame)
             and not is_oracle(condition.router)

@@ -3,33 +3,32 @@
 from statistics import fmean
 from typing import Any
 
+from ..scoring.prediction import Score
 from ..systems.registry import BACKBONE, SUBJECT, spec_of
 from .breakdowns import confusions
-from .comparisons import interval_of, leading, over_seeds
-from .evidence import Condition, Evidence
-from .scores import Row
-from .sections import seconds
+from .comparisons import interval_of, leading
+from .scores import Condition, Scores
 from .table import number, percent
 
 _NOTABLE_CUT_SHORT = 0.05
 
 
-def summary(evidence: Evidence, comparisons: list[dict[str, Any]]) -> list[str]:
+def summary(scores: Scores, comparisons: list[dict[str, Any]]) -> list[str]:
     """`comparisons` are those of the adapter as it answers by default."""
     return [
-        *(line for split in evidence.splits for line in _before_and_after(evidence, split)),
-        *_confusion(evidence),
-        *_thinking(evidence),
-        *_rivals(evidence, comparisons),
-        *_other_requests(evidence),
-        *_other_text(evidence),
-        *_cost(evidence),
+        *(line for split in scores.splits for line in _before_and_after(scores, split)),
+        *_confusion(scores),
+        *_thinking(scores),
+        *_rivals(scores, comparisons),
+        *_other_requests(scores),
+        *_other_text(scores),
+        *_cost(scores),
     ]
 
 
-def _before_and_after(evidence: Evidence, split: str) -> list[str]:
-    before = over_seeds(evidence, Condition(BACKBONE, "none", 0), split)
-    after = over_seeds(evidence, evidence.after, split)
+def _before_and_after(scores: Scores, split: str) -> list[str]:
+    before = scores.over_seeds(Condition(BACKBONE, "none", 0), split)
+    after = scores.over_seeds(scores.after, split)
     if not (before and after):
         return []
     name = "Loss" if after["exact_match"] is None else "Exact match"
@@ -38,7 +37,7 @@ def _before_and_after(evidence: Evidence, split: str) -> list[str]:
         return [f"{first} after."]
     low, high = (percent(after[f"exact_match_{side}"]) for side in ("low", "high"))
     lines = [f"{first} after (95 % interval: {low} to {high})."]
-    if evidence.labels:
+    if scores.labels:
         old, new = (percent(row["macro_f1"]) for row in (before, after))
         lines.append(f"Macro-F1: {old} % before, {new} % after.")
     for metric, value in after.get("metrics", {}).items():
@@ -50,19 +49,19 @@ def _before_and_after(evidence: Evidence, split: str) -> list[str]:
     return lines
 
 
-def _confusion(evidence: Evidence) -> list[str]:
+def _confusion(scores: Scores) -> list[str]:
     return [
         f"Commonest confusion: {given!r} for {right!r}, in {count} row{'s' * (count > 1)}."
-        for right, given, count in confusions(evidence)[:1]
+        for right, given, count in confusions(scores)[:1]
     ]
 
 
-def _thinking(evidence: Evidence) -> list[str]:
-    split = evidence.splits[0]
-    schedule = evidence.config.evaluation.schedules[0]
-    fixed = [c for c in evidence.attainable(SUBJECT) if c.router == schedule and c.budget]
-    rows = [row for c in sorted(fixed) if (row := over_seeds(evidence, c, split))]
-    default = over_seeds(evidence, evidence.after, split)
+def _thinking(scores: Scores) -> list[str]:
+    split = scores.splits[0]
+    schedule = scores.config.evaluation.schedules[0]
+    fixed = [c for c in scores.attainable(SUBJECT) if c.router == schedule and c.budget]
+    rows = [row for c in sorted(fixed) if (row := scores.over_seeds(c, split))]
+    default = scores.over_seeds(scores.after, split)
     if len(rows) < 2 or not default:
         return []
     least, *_, most = rows
@@ -72,16 +71,16 @@ def _thinking(evidence: Evidence) -> list[str]:
     )
     if default["mean_actions"] is None:
         return [line]
-    chosen = (record["stages"]["D"]["chosen"]["value"] for record in evidence.records(SUBJECT))
+    chosen = (record["stages"]["D"]["chosen"]["value"] for record in scores.records(SUBJECT))
     is_fixed = all(each["settings"].get("value_actions") for each in chosen)
     reason = ": a fixed budget, since choosing for each token did no better" * is_fixed
     return [f"{line} By default it takes {number(default['mean_actions'], 1)}{reason}."]
 
 
-def _rivals(evidence: Evidence, comparisons: list[dict[str, Any]]) -> list[str]:
+def _rivals(scores: Scores, comparisons: list[dict[str, Any]]) -> list[str]:
     """Unwelcome ones first. That the model was worse before has been said."""
     lines = []
-    default_of = {condition.system: condition for condition in evidence.defaults}
+    default_of = {condition.system: condition for condition in scores.defaults}
     for system, row in leading(comparisons).items():
         is_loss = row["metric"] == "loss"
         bounds = [bound * (-1 if is_loss else 1) for bound in (row["low"] or 0, row["high"] or 0)]
@@ -89,7 +88,7 @@ def _rivals(evidence: Evidence, comparisons: list[dict[str, Any]]) -> list[str]:
         outcome = ("beats", "cannot be told from", "trails")[rank]
         interval = interval_of(row)
         gap = f"{interval.format(digits=3)} nats" if is_loss else f"{interval.format(100)} points"
-        theirs = over_seeds(evidence, default_of[system], row["split"])
+        theirs = scores.over_seeds(default_of[system], row["split"])
         if theirs and (system, outcome) != (BACKBONE, "trails"):
             name = spec_of(system).title or system
             figures = f"it has {_score(theirs)} on {row['split']}, and PRISME minus it is {gap}"
@@ -97,11 +96,11 @@ def _rivals(evidence: Evidence, comparisons: list[dict[str, Any]]) -> list[str]:
     return [line for _, line in sorted(lines)]
 
 
-def _other_requests(evidence: Evidence) -> list[str]:
-    rows = evidence.unrelated
+def _other_requests(scores: Scores) -> list[str]:
+    rows = scores.unrelated
     shares = {
         system: f"{percent(fmean(own))} %"
-        for system in evidence.config.systems
+        for system in scores.config.systems
         if (own := [row["share"] for row in rows if row["system"] == system])
     }
     if SUBJECT not in shares:
@@ -112,30 +111,26 @@ def _other_requests(evidence: Evidence) -> list[str]:
     ]
 
 
-def _other_text(evidence: Evidence) -> list[str]:
+def _other_text(scores: Scores) -> list[str]:
     losses = {
         condition.system: fmean(own)
-        for condition in evidence.defaults
-        if (own := [r["cross_entropy"] for r in evidence.language if Condition.of(r) == condition])
+        for condition in scores.defaults
+        if (own := [r["cross_entropy"] for r in scores.language if Condition.of(r) == condition])
     }
     if not {BACKBONE, SUBJECT} <= losses.keys():
         return []
     before = losses.pop(BACKBONE)
     changes = {system: f"{100 * (loss / before - 1):+z.2f} %" for system, loss in losses.items()}
-    text = "the held-out corpus" if evidence.config.corpus else "text that the backbone wrote"
+    text = "the held-out corpus" if scores.config.corpus else "text that the backbone wrote"
     return [f"Other text: the loss on {text} changed by {_ours_first(changes)}."]
 
 
-def _cost(evidence: Evidence) -> list[str]:
-    times = {
-        system: f"{fmean(map(seconds, records)):,.0f} s"
-        for system in evidence.config.systems
-        if (records := evidence.records(system)) and records[0]["stages"]
-    }
+def _cost(scores: Scores) -> list[str]:
+    times = {system: f"{seconds:,.0f} s" for system, seconds in scores.seconds.items()}
     return [
         f"Cost: training took {_ours_first(times)}, and up to {record['peak_memory_mb']:,.0f} MB. "
         f"The adapter has {record['added_parameters']:,} parameters."
-        for record in evidence.records(SUBJECT)[:1]
+        for record in scores.records(SUBJECT)[:1]
     ]
 
 
@@ -144,7 +139,7 @@ def _ours_first(figures: dict[str, str]) -> str:
     return f"{figures[SUBJECT]} ({others})" if others else figures[SUBJECT]
 
 
-def _score(row: Row) -> str:
+def _score(row: Score) -> str:
     """Plain text has only a loss."""
     is_text = row["exact_match"] is None
     return f"{number(row['loss'], 3)} nats" if is_text else f"{percent(row['exact_match'])} %"

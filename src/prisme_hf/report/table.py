@@ -1,7 +1,7 @@
 """A table of text, and its forms for the terminal, Markdown and LaTeX. Cells stay text in all."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import rich.table
@@ -11,6 +11,8 @@ from tabulate import LATEX_ESCAPE_RULES, tabulate
 
 from ..terminal import printable
 
+NOTHING = "-"
+
 
 @dataclass(frozen=True)
 class Table:
@@ -19,6 +21,15 @@ class Table:
     rows: Sequence[Sequence[str]]
     note: str = ""
     text_columns: int = 1  # the rest hold numbers, and align right
+
+    @classmethod
+    def of(
+        cls, title: str, lines: Sequence[Mapping[str, str]], note: str = "", text_columns: int = 1
+    ) -> "Table":
+        """From each line's cells, by column."""
+        columns = list(dict.fromkeys(column for line in lines for column in line))
+        rows = [[line.get(column, NOTHING) for column in columns] for line in lines]
+        return cls(title, columns, rows, note, text_columns)
 
     def __rich__(self) -> rich.table.Table:
         table = rich.table.Table(
@@ -52,9 +63,11 @@ class Table:
         return tabulate(cells, header, style, colalign=sides, disable_numparse=True)
 
 
-def percent(share: float | None) -> str:
-    return number(None if share is None else 100 * share, 1)
+def percent(share: float | None, low: float | None = None, high: float | None = None) -> str:
+    """With its interval, if it is given one."""
+    shown = number(None if share is None else 100 * share, 1)
+    return shown if low is None else f"{shown} [{percent(low)}, {percent(high)}]"
 
 
 def number(value: float | None, digits: int = 2) -> str:
-    return "-" if value is None or value != value else f"{value:,.{digits}f}"
+    return NOTHING if value is None or value != value else f"{value:,.{digits}f}"

@@ -1,4 +1,4 @@
-"""The study's claims, each put to its rule with the run's evidence."""
+"""The study's claims, each put to its rule with the run's scores."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from ..scoring.operations import Operations
-from ..scoring.oracles import is_oracle
+from ..scoring.prediction import is_oracle
 from ..scoring.statistics import Interval, seed_interval
 from ..systems.registry import BACKBONE, SUBJECT, spec_of
 from . import decisions
 from .decisions import Status
-from .evidence import Condition, Evidence
+from .scores import Condition, Scores
 
 
 @dataclass(frozen=True)
@@ -25,35 +25,35 @@ class Verdict:
     numbers: dict[str, Any] = field(default_factory=dict)
 
 
-def judge(evidence: Evidence) -> list[Verdict]:
-    ours = _on_trial(evidence)
+def judge(scores: Scores) -> list[Verdict]:
+    ours = _on_trial(scores)
     verdicts = []
-    others = [*evidence.config.systems, *(c.system for c in evidence.conditions)]
+    others = [*scores.config.systems, *(c.system for c in scores.conditions)]
     for system in dict.fromkeys(others):
         if system == SUBJECT:
-            routers = evidence.config.evaluation.schedules
-            settings = [c for c in evidence.attainable(system) if c.budget and c.router in routers]
+            routers = scores.config.evaluation.schedules
+            settings = [c for c in scores.attainable(system) if c.budget and c.router in routers]
             name = "its best fixed schedule"
         else:
-            settings = [c for c in evidence.attainable(system) if c.budget or c.router == "none"]
+            settings = [c for c in scores.attainable(system) if c.budget or c.router == "none"]
             name = system
-        verdicts += _compare(evidence, ours, _rivals(evidence, ours, settings), system, name)
-    return [*verdicts, _routing(evidence, ours), _preservation(evidence)]
+        verdicts += _compare(scores, ours, _rivals(scores, ours, settings), system, name)
+    return [*verdicts, _routing(scores, ours), _preservation(scores)]
 
 
-def standings(evidence: Evidence) -> list[dict[str, Any]]:
+def standings(scores: Scores) -> list[dict[str, Any]]:
     """How each condition stands against the one on trial, even while its verdict is withheld."""
-    ours = _on_trial(evidence)
+    ours = _on_trial(scores)
     rows = []
-    for theirs in (c for c in evidence.conditions if not is_oracle(c.router)):
-        lead = evidence.lead(ours, theirs) if ours and ours != theirs else None
-        timing = evidence.timing(theirs)
+    for theirs in (c for c in scores.conditions if not is_oracle(c.router)):
+        lead = scores.lead(ours, theirs) if ours and ours != theirs else None
+        timing = scores.timing(theirs)
         figures = {"lead": lead and asdict(lead), "latency": timing and timing["ratio"]}
         rows.append(theirs._asdict() | figures)
     return rows
 
 
-def headline(evidence: Evidence, verdicts: list[Verdict]) -> list[str]:
+def headline(scores: Scores, verdicts: list[Verdict]) -> list[str]:
     """The report's first lines, unwelcome ones first."""
     lines = []
     for verdict in verdicts:
@@ -77,38 +77,36 @@ def headline(evidence: Evidence, verdicts: list[Verdict]) -> list[str]:
                 lines.append(
                     f"{name} {outcome} PRISME: PRISME minus it is {spread.format(100)} points."
                 )
-    if evidence.is_exploratory:
+    if scores.is_exploratory:
         lines.append("These are development splits, so every verdict is exploratory.")
     return lines
 
 
-def _on_trial(evidence: Evidence) -> Condition | None:
+def _on_trial(scores: Scores) -> Condition | None:
     """PRISME with its controller or, where that was not scored, at its best."""
-    candidates = [c for c in evidence.attainable(SUBJECT) if c.budget]
-    return next((c for c in candidates if c.router == "value"), None) or evidence.best(candidates)
+    candidates = [c for c in scores.attainable(SUBJECT) if c.budget]
+    return next((c for c in candidates if c.router == "value"), None) or scores.best(candidates)
 
 
-def _rivals(
-    evidence: Evidence, ours: Condition | None, settings: list[Condition]
-) -> list[Condition]:
+def _rivals(scores: Scores, ours: Condition | None, settings: list[Condition]) -> list[Condition]:
     """`COMPARATOR_RULE`'s two settings, which may be one and the same."""
     as_deep = [c for c in settings if ours and c.budget == ours.budget]
     alike = [c for c in as_deep if ours and c.router == ours.router] or as_deep
-    return list(dict.fromkeys(filter(None, (evidence.best(settings), evidence.best(alike)))))
+    return list(dict.fromkeys(filter(None, (scores.best(settings), scores.best(alike)))))
 
 
 def _compare(
-    evidence: Evidence, ours: Condition | None, rivals: list[Condition], system: str, name: str
+    scores: Scores, ours: Condition | None, rivals: list[Condition], system: str, name: str
 ) -> list[Verdict]:
     rules = {
         f"Meaningful effect over {name}": decisions.meaningful_effect,
         f"Dominates {name}": decisions.dominance,
     }
-    gap = evidence.gap(SUBJECT) or evidence.gap(system)
-    if gap or not (ours and rivals and evidence.pooled):
+    gap = scores.gap(SUBJECT) or scores.gap(system)
+    if gap or not (ours and rivals and scores.pooled):
         reason = gap or "nothing to compare was chosen on `calibration`"
         return [Verdict(claim, "withheld", reason, comparator=system) for claim in rules]
-    meetings = sorted((_meet(evidence, ours, r) for r in rivals), key=lambda m: m.quality.mean)
+    meetings = sorted((_meet(scores, ours, r) for r in rivals), key=lambda m: m.quality.mean)
     verdicts = []
     for claim, rule in rules.items():
         each = [(meeting, rule(meeting.quality, meeting.latency)) for meeting in meetings]
@@ -127,10 +125,10 @@ class _Meeting(NamedTuple):
     numbers: dict[str, Any]
 
 
-def _meet(evidence: Evidence, ours: Condition, theirs: Condition) -> _Meeting:
-    quality, within = evidence.difference(ours, theirs)
-    with_items = evidence.crossed_difference(ours, theirs)
-    latency = evidence.latency_ratio(ours, theirs)
+def _meet(scores: Scores, ours: Condition, theirs: Condition) -> _Meeting:
+    quality, within = scores.difference(ours, theirs)
+    with_items = scores.crossed_difference(ours, theirs)
+    latency = scores.latency_ratio(ours, theirs)
     figures = f"{ours} minus {theirs}: "
     if len(within) > 1 and with_items:
         figures += f"{quality.format(100)} points ({with_items.format(100)} with new items too)"
@@ -147,65 +145,63 @@ def _meet(evidence: Evidence, ours: Condition, theirs: Condition) -> _Meeting:
     return _Meeting(quality, latency, figures, numbers)
 
 
-def _routing(evidence: Evidence, ours: Condition | None) -> Verdict:
+def _routing(scores: Scores, ours: Condition | None) -> Verdict:
     """Decided on answer tokens, since skipping an easy stop token is no sign of good routing."""
     claim = "H3: learned routing beats schedules"
-    if (gap := evidence.gap(SUBJECT)) or not (ours and ours.router == "value" and evidence.pooled):
+    if (gap := scores.gap(SUBJECT)) or not (ours and ours.router == "value" and scores.pooled):
         return Verdict(claim, "withheld", gap or "the value router was not scored")
-    if not len(evidence.select(ours, ["calibration"])):
+    if not len(scores.select(ours, ["calibration"])):
         return Verdict(claim, "withheld", "no schedule was chosen on `calibration`")
-    figures, with_stop = _against_schedules(evidence, ours, with_stop=True)
+    figures, with_stop = _against_schedules(scores, ours, with_stop=True)
     figures = f"with the stop token, {figures}"
     numbers = {"loss": asdict(with_stop)}
-    if evidence.select(ours)["loss_without_stop"].isna().any():
+    if scores.select(ours)["loss_without_stop"].isna().any():
         reason = "these predictions lack the loss on answer tokens; delete them and score again"
         return Verdict(claim, "withheld", reason, figures, numbers=numbers)
-    deciding, loss = _against_schedules(evidence, ours, with_stop=False)
+    deciding, loss = _against_schedules(scores, ours, with_stop=False)
     figures = f"loss on answer tokens at matched operations, {deciding}; {figures}"
     numbers["loss_without_stop"] = asdict(loss)
     return Verdict(claim, *decisions.routing(loss), figures, numbers=numbers)
 
 
-def _against_schedules(
-    evidence: Evidence, ours: Condition, with_stop: bool
-) -> tuple[str, Interval]:
+def _against_schedules(scores: Scores, ours: Condition, with_stop: bool) -> tuple[str, Interval]:
     """The controller's loss less that of the schedule which did best on `calibration`."""
-    operations = Operations(**evidence.records(SUBJECT)[0]["operations"])
+    operations = Operations(**scores.records(SUBJECT)[0]["operations"])
     column = "loss" if with_stop else "loss_without_stop"
 
     def excess_loss(router: str, splits: list[str] | None) -> list[float]:
         """Per seed, against a mix of budgets with the controller's mean cost."""
-        ladder = [c for c in evidence.attainable(SUBJECT) if c.router == router or c.budget == 0]
+        ladder = [c for c in scores.attainable(SUBJECT) if c.router == router or c.budget == 0]
         ladder.sort(key=lambda condition: condition.budget)
         costs = [operations.extra(router, c.budget, c.budget) for c in ladder]
         losses = pd.concat(
-            [evidence.select(c, splits).groupby("seed")[column].mean() for c in ladder], axis=1
+            [scores.select(c, splits).groupby("seed")[column].mean() for c in ladder], axis=1
         )
         excess = []
-        for seed, own in evidence.select(ours, splits).groupby("seed"):
+        for seed, own in scores.select(ours, splits).groupby("seed"):
             actions = own["actions"].sum() + with_stop * own["stop_actions"].sum()
             tokens = own["tokens"].sum() + with_stop * own["stop_actions"].count()
             cost = operations.extra(ours.router, ours.budget, actions / max(1, tokens))
             excess.append(float(own[column].mean() - np.interp(cost, costs, losses.loc[seed])))
         return excess
 
-    routers = evidence.config.evaluation.schedules
+    routers = scores.config.evaluation.schedules
     rival = max(routers, key=lambda router: np.mean(excess_loss(router, ["calibration"])))
     loss = seed_interval(excess_loss(rival, None))
     return f"{ours} minus {rival}: {loss.format(digits=4)}", loss
 
 
-def _preservation(evidence: Evidence) -> Verdict:
+def _preservation(scores: Scores) -> Verdict:
     claim = "H5: budget 0 preserves the backbone"
     frozen, zero = (
         [
             row["cross_entropy"]
-            for row in evidence.language
+            for row in scores.language
             if row["system"] == system and row["budget"] == 0
         ]
         for system in (BACKBONE, SUBJECT)
     )
-    if (gap := evidence.gap(SUBJECT)) or not (frozen and zero):
+    if (gap := scores.gap(SUBJECT)) or not (frozen and zero):
         return Verdict(claim, "withheld", gap or "this run has no corpus")
     worst = max(zero, key=lambda value: abs(value - frozen[0]))
     figures = f"cross-entropy {worst:.4f} against {frozen[0]:.4f}"

@@ -1,21 +1,21 @@
-"""Greedy answers to examples, with the loss of their references, for many editors and dials."""
+"""Greedy answers, and the teacher-forced loss of known text, for many editors and dials."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ..data.examples import Example
 from ..data.prompting import require_fit
 from ..data.rows import Indices, TokenRows
 from ..model.backbone import context_length
 from ..ranks import map_shared
-from ..training.forcing import tokens_at_once
+from ..training.forcing import batch_tokens, score_tokens, tokens_at_once
 from .decoding import Generation
 from .engine import Batch
-from .language import forced_losses
 from .prediction import Prediction
 from .system import Dial, System
 
@@ -61,6 +61,28 @@ def predict_together(
     return [[by_example[n][at] for n in range(len(examples))] for at in range(len(answerers))]
 
 
+@torch.no_grad()
+def cross_entropy(
+    system: System, text: TokenRows, dials: Sequence[Dial]
+) -> dict[Dial, dict[str, float]]:
+    """Nats and actions per token."""
+
+    def run(group: Indices) -> list[tuple[float, float]]:
+        openings, scored = zip(*map(text.halves, group.tolist()), strict=True)
+        generations = [[system.ask(opening, dial, 0) for opening in openings] for dial in dials]
+        batch = Batch(system.backbone, [each for own in generations for each in own])
+        by_dial = _forced(batch, generations, scored)
+        return [(float(losses.sum()), float(actions.sum())) for losses, actions in by_dial]
+
+    tokens = int(text.answer_lengths.sum())
+    sums = map_shared(run, text.by_length(batch_tokens(system.backbone)))
+    totals = torch.tensor(sums, dtype=torch.float64).sum(0)
+    return {
+        dial: {"cross_entropy": loss / tokens, "mean_actions": actions / tokens, "tokens": tokens}
+        for dial, (loss, actions) in zip(dials, totals.tolist(), strict=True)
+    }
+
+
 def _predict_batch(
     answerers: Sequence[Answerer], examples: Sequence[Example], rows: TokenRows
 ) -> list[list[Prediction]]:
@@ -70,7 +92,8 @@ def _predict_batch(
         for answerer in answerers
     ]
     batch = Batch(answerers[0][0].backbone, [each for own in generations for each in own])
-    losses = _reference_losses(batch, generations, references)
+    lengths = list(map(len, references))
+    losses = [own.split(lengths) for own, _ in _forced(batch, generations, references)]
     batch.finish()
     return [
         [_prediction(system, *each) for each in zip(examples, own, own_losses, strict=True)]
@@ -85,17 +108,29 @@ def _ask(system: System, dial: Dial, example: Example, prompt_ids: list[int]) ->
     return generation if dial.budget else replace(generation, gate=None)
 
 
-def _reference_losses(
-    batch: Batch, generations: Sequence[list[Generation]], references: Sequence[list[int]]
-) -> list[Sequence[Tensor]]:
-    """Each answerer's loss on each token of each reference, from a batch that has just begun."""
+def _forced(
+    batch: Batch, generations: Sequence[list[Generation]], answers: Sequence[list[int]]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each answerer, the loss and the actions of every token of every answer.
+
+    The batch has just begun, and stays as it is. The backbone reads the answers only once.
+    """
     thinkings = [own[0].thinking for own in generations]
     editors = {thinking.editor for thinking in thinkings if thinking.editor}
-    rows = [batch.rows[generation] for generation in generations[0]]
+    prompts = [batch.rows[generation] for generation in generations[0]]
     texts = copy.copy(batch.texts)
-    texts.select(rows, [editors] * len(rows))
-    by_answerer = forced_losses(texts, batch.hidden[rows], references, thinkings)
-    return [losses.split(list(map(len, references))) for losses, _ in by_answerer]
+    texts.select(prompts, [editors] * len(prompts))
+    # The prompt's last token predicts the answer's first.
+    states = batch.hidden[prompts].view(len(prompts), 1, -1)
+    targets = pad_sequence([torch.tensor(answer) for answer in answers], True, -1).to(states.device)
+    real = targets >= 0
+    if targets.shape[1] > 1:
+        states = torch.cat([states, texts.extend(targets[:, :-1].where(real[:, 1:], -1))], 1)
+    rows, places = real.nonzero().unbind(1)
+    for thinking in thinkings:
+        edited, actions = texts.think(thinking, rows, places - targets.shape[1], states[real])
+        losses, _ = score_tokens(texts.lm, edited, targets[real])
+        yield losses.cpu(), actions
 
 
 def _prediction(

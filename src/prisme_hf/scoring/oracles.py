@@ -30,10 +30,6 @@ _TRIES_AT_ONCE = 32
 _RIVAL_TOKENS = 256
 
 
-def is_oracle(router: str) -> bool:
-    return router.startswith("oracle")
-
-
 @torch.no_grad()
 def consult_oracle(
     system: System, examples: Sequence[Example], steps: int

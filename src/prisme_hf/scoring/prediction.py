@@ -1,4 +1,4 @@
-"""One system's answer to one example, and many of them as a row of results."""
+"""One system's answer to one example, and the score of many."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,9 +30,15 @@ class Prediction:
 
 
 Predictions = Mapping[Dial, Sequence[Prediction]]
+Score = dict[str, Any]  # one of `rows` in results: a system, its dial, a seed, a split and figures
 
 
-def summarise(predictions: Sequence[Prediction], has_labels: bool = False) -> dict[str, Any]:
+def is_oracle(router: str) -> bool:
+    """Its predictions saw the target, so they are ceilings and never results."""
+    return router.startswith("oracle")
+
+
+def summarise(predictions: Sequence[Prediction], has_labels: bool = False) -> Score:
     """Actions are per generated token. A figure that the predictions cannot give is None."""
     losses = [p.loss for p in predictions if p.loss is not None]
     summary = {"items": len(predictions), "loss": fmean(losses) if losses else None}

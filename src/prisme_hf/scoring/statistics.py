@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ CONFIDENCE = 0.95
 RESAMPLES = 10_000
 _RESAMPLED_VALUES = 5_000_000  # held at once
 
-Scores = Mapping[Any, float] | ArrayLike
+ByItem = Mapping[Any, float] | ArrayLike
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Interval:
 
 
 def paired_bootstrap(
-    a: Scores, b: Scores, *, seed: int = 0, resamples: int = RESAMPLES
+    a: ByItem, b: ByItem, *, seed: int = 0, resamples: int = RESAMPLES
 ) -> Interval:
     """The mean of a - b over items, with a percentile bootstrap interval.
 
@@ -114,13 +115,14 @@ def median_interval(values: ArrayLike) -> Interval:
     return Interval(middle, float(low), float(high), len(array))
 
 
+@cache
 def share_interval(correct: int, count: int) -> tuple[float, float]:
     """Wilson's interval for one system's accuracy."""
     low, high = stats.binomtest(correct, count).proportion_ci(CONFIDENCE, "wilson")
     return float(low), float(high)
 
 
-def _paired_differences(a: Scores, b: Scores) -> NDArray[np.float64]:
+def _paired_differences(a: ByItem, b: ByItem) -> NDArray[np.float64]:
     first, second = _by_id(a), _by_id(b)
     if (first is None) != (second is None):
         raise PrismeError("give both systems' scores with item ids, or neither")

@@ -18,6 +18,7 @@ from ..data.columns import Columns
 from ..data.prompting import Prompting, require_fit
 from ..data.rows import TokenRows
 from ..errors import PrismeError
+from ..migrate import filled, require_same_tokens
 from ..model import PrismeAdapterConfig
 from ..model.backbone import context_length, require_supported
 from ..model.settings import SHAPE_NAMES
@@ -33,8 +34,8 @@ from ..scoring.loading import (
     load_words,
     resolve_name,
 )
+from ..scoring.prediction import Score
 from ..scoring.statistics import Interval
-from ..storage import sha256_json
 from ..systems.registry import BACKBONE, SUBJECT, check_systems
 from ..tasks.metrics import Metric, Scorer
 from ..tasks.partition import HELD_OUT
@@ -42,12 +43,13 @@ from ..tasks.sources import Source, source_name
 from ..tasks.user import ONE_LINE, UserTask
 from ..terminal import say
 from ..training.states import DEFAULT_CAP_GB
-from . import fit_folder
-from .fit_base import BASE, Base, find_base
-from .fit_defaults import FEWEST_STEPS, steps_for, training_sections
-from .folder import FIT_STATES, Run, require_ours
+from .export import export
+from .fit_base import Base, find_base
+from .fit_defaults import FEWEST_STEPS, default_sections, steps_for
+from .folder import Run
 from .probing import scored_jobs
 from .report import grouping, write_report
+from .resuming import claim, stored_config
 from .run import run_stages
 
 MAX_SEEDS = 100
@@ -58,7 +60,7 @@ class FitResult:
     """`rows` are held-out scores, in the form of a run's results; `frozen` is the model before."""
 
     folder: Path
-    rows: list[dict[str, Any]]
+    rows: list[Score]
     seconds: dict[str, float]  # of training one seed, by system
     lora_difference: Interval | None = None  # PRISME at its default dial, minus LoRA
     comparisons: list[dict[str, Any]] = field(default_factory=list)
@@ -124,63 +126,67 @@ def fit(
     rivals = compare.replace(",", " ").split() if isinstance(compare, str) else compare or ()
     splits = _named_splits(eval_data)
     columns = earlier.columns(Columns(prompt_column, answer_column, prompt_template))
-    separator = on_first_rank(lambda: fit_folder.separator(out, earlier.separator or None))
     if answer_pattern is None and earlier.answer_pattern != ONE_LINE:  # which the data decides
         answer_pattern = earlier.answer_pattern
-    editor = on_first_rank(lambda: fit_folder.editor_defaults(out)) | editor
+    spec = {
+        "data": source_name(data),
+        "eval_data": {name: source_name(source) for name, source in splits.items()},
+        "max_examples": max_examples,
+        "prompt_column": prompt_column,
+        "answer_column": answer_column,
+        "prompt_template": columns.template,
+        "all_turns": all_turns,
+        "answer_pattern": answer_pattern,
+        "max_new_tokens": max_new_tokens,
+        "chat": earlier.chat if start and chat is None else chat,
+        "separator": earlier.separator or None,
+        "encoding": encoding,
+        "earlier_columns": columns.trained,
+        "earlier_labels": earlier.labels,
+    }
+    recipe = {"batch_size": batch_size, "learning_rate": learning_rate}
     chosen = {
         "name": "fit",
         "seeds": list(range(seed, seed + seeds)),
         "systems": list(dict.fromkeys([BACKBONE, SUBJECT, *rivals])),
-        "task": {
-            "data": source_name(data),
-            "eval_data": {name: source_name(source) for name, source in splits.items()},
-            "max_examples": max_examples,
-            "prompt_column": prompt_column,
-            "answer_column": answer_column,
-            "prompt_template": columns.template,
-            "all_turns": all_turns,
-            "answer_pattern": answer_pattern,
-            "max_new_tokens": max_new_tokens,
-            "chat": earlier.chat if start and chat is None else chat,
-            "separator": separator,
-            "encoding": encoding,
-            "earlier_columns": columns.trained,
-            "earlier_labels": earlier.labels,
-        },
+        "task": spec,
         "backbone": {"pretrained": name, "seed": seed, "dtype": dtype or earlier.dtype},
         "editor": editor,
         "init_from": start,
-        "lora": {"learning_rate": lora_learning_rate},
-        "evaluation": {"schedules": ["uniform"], "adaptive": ["value"]},
+        "adapter_training": recipe if steps is None else recipe | {"steps": steps},
+        "lora": {"learning_rate": lora_learning_rate} if "lora" in rivals else {},
         "states_cap_gb": states_cap_gb,
     }
 
-    def configured(steps: int) -> StudyConfig:
-        sections = training_sections(steps, batch_size, learning_rate, editor["prisme_format"] != 1)
-        return validated(StudyConfig, chosen | sections)
+    def configured(defaults: dict[str, Any]) -> StudyConfig:
+        return validated(StudyConfig, filled(chosen, defaults))
 
-    config = configured(FEWEST_STEPS if steps is None else steps)
-    check_systems(config)
+    has_gate = editor.get("prisme_format") != 1
+    config = configured(default_sections(FEWEST_STEPS, batch_size, has_gate))
+    check_systems(config)  # settings are refused before any data is read
     assert config.task
-    task = UserTask(
-        out / "data" / "task", config.task, config.data, Scorer(metrics), (data, splits)
-    )
+    sources = (data, splits)
+    task = UserTask(out / "data" / "task", config.task, config.data, Scorer(metrics), sources)
     enough = steps_for(len(task.examples["training"]), batch_size)
+    config = configured(default_sections(steps or enough, batch_size, has_gate))
     if group_by:
         grouping(task, group_by)  # to refuse an unknown column before any training
-    if steps is None:
-        config = configured(on_first_rank(lambda: fit_folder.begun(out)).get("steps", enough))
-        task.use = config.data
+    if stored := on_first_rank(lambda: stored_config(out)):
+        if not stored.task:
+            raise PrismeError(f"{out} holds a run on the suite; choose a new folder")
+        # What the caller does not choose stays as it began, whatever today's defaults are.
+        spec["separator"] = stored.task.separator
+        config = configured(stored.model_dump(exclude={"task"}))
+    assert config.task
+    task.spec = config.task
+    task.use = config.data
     if isinstance(base, Base):
-        on_first_rank(lambda: require_ours(out, fit_folder.REQUEST, but=BASE))
         on_first_rank(base.store)
     rows = _checked_rows(task, config)
-    request = fit_folder.request(config, sha256_json([part.digest() for part in rows.values()]))
-    config = on_first_rank(lambda: fit_folder.adopt(out, config, request, len(rows["training"])))
-    run = Run(out, config, task, Path(states_dir or out / FIT_STATES))
+    require_same_tokens(out, [part.digest() for part in rows.values()])
+    run = Run(out, config, task, Path(states_dir) if states_dir else None)
+    on_first_rank(lambda: claim(run))
     with claimed(out):
-        on_first_rank(lambda: fit_folder.prepare(run, request))
         run_stages(run)
         return on_first_rank(lambda: _conclude(run, group_by))
 
@@ -245,7 +251,7 @@ def _checked_rows(task: UserTask, config: StudyConfig) -> dict[str, TokenRows]:
 
 def _conclude(run: Run, group_by: str | None) -> FitResult:
     report = write_report(run, group_by=group_by)
-    fit_folder.export(run)
+    export(run)
     results = report.results
     difference = results["lora_difference"]
     return FitResult(

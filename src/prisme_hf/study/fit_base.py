@@ -27,8 +27,8 @@ from ..scoring.loading import (
 )
 from ..storage import replacing
 from ..terminal import say
+from .folder import BASE
 
-BASE = "base"  # the folder of a fit that holds a backbone which exists nowhere else
 _IS_AN_EDITOR = (
     "the model is an adapter of PRISME; name its base as the model, and it as --init-from"
 )

@@ -23,12 +23,12 @@ def steps_for(rows: int, batch_size: int) -> int:
     return max(fewest, min(_PASSES * one_pass, _AMPLE_STEPS), one_pass)
 
 
-def training_sections(
-    steps: int, batch_size: int, learning_rate: float, has_gate: bool
-) -> dict[str, dict[str, Any]]:
+def default_sections(steps: int, batch_size: int, has_gate: bool) -> dict[str, Any]:
     """Of a study's config."""
     draws = max(1, min(steps * batch_size, 10**9))
     return {
+        "editor": {"training_budgets": TRAINING_BUDGETS},
+        "evaluation": {"schedules": ["uniform"], "adaptive": ["value"]},
         # The states of rows that training never draws would be wasted.
         "data": {
             "adapter_items": draws,
@@ -39,8 +39,6 @@ def training_sections(
         },
         "adapter_training": {
             "steps": steps,
-            "batch_size": batch_size,
-            "learning_rate": learning_rate,
             "length_pool": 4,
             "check_every": max(25, steps // _CHECKS),
             "patience": _PATIENCE,

@@ -1,5 +1,6 @@
-"""The run folder: where everything is, and whose it is."""
+"""The run folder: where everything is."""
 
+import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,9 +10,8 @@ from ..config.loading import CONFIG, load_config
 from ..config.study import StudyConfig
 from ..data.prompting import Prompting
 from ..errors import PrismeError
-from ..model.settings import FORMAT
 from ..scoring.loading import holds_weights, load_tokenizer
-from ..storage import exclusive, read_json, write_text
+from ..storage import read_json
 from ..systems.inputs import Inputs
 from ..systems.registry import BACKBONE, Job, jobs_of, require_plain_name
 from ..tasks.metrics import Scorer
@@ -21,56 +21,38 @@ from ..tasks.user import UserTask
 
 TRAINING = "training.json"  # beside a model: its size, its exposure and its stages' records
 SCORES = "scores.json"  # beside a model: its own rows of results, which its card quotes
-FIT_STATES = "work/states"  # a fit keeps them out of the adapter's way
+BASE = "base"  # the folder of a backbone that `fit` was given, and which exists nowhere else
 
 
 @dataclass(frozen=True)
 class Run:
+    """A study in its folder. `fit` makes one too, whose config has a `task`."""
+
     folder: Path
     config: StudyConfig
     task: Task
-    states: Path
+    states_dir: Path | None = None  # if they are shared with other runs
 
     @classmethod
     def of(cls, folder: Path, config: StudyConfig, scorer: Scorer | None = None) -> "Run":
-        states = folder / (FIT_STATES if (folder / FIT_STATES).exists() else "states")
-        return cls(folder, config, _task(folder, config, scorer or Scorer()), states)
+        return cls(folder, config, _task(folder, config, scorer or Scorer()))
 
     @classmethod
-    def open(cls, folder: Path) -> "Run":
-        if not (folder / CONFIG).is_file():
+    def open(cls, folder: Path, scorer: Scorer | None = None) -> "Run":
+        if not is_run(folder):
             raise PrismeError(f"{folder} is not a run folder: it has no {CONFIG}")
-        return cls.of(folder, load_config(folder / CONFIG))
+        return cls.of(folder, load_config(folder / CONFIG), scorer)
 
     @classmethod
     def holding(cls, model: Path) -> "Run | None":
         """The run in which a model's folder lies, if any."""
         parents = model.resolve().parents[:2]
-        runs = (cls.open(p) for p in parents if (p / CONFIG).is_file() and (p / "data").is_dir())
-        return next(runs, None)
+        return next((cls.open(p) for p in parents if is_run(p) and (p / "data").is_dir()), None)
 
-    @classmethod
-    def going_on(cls, folder: Path, config: StudyConfig, scorer: Scorer | None = None) -> "Run":
-        """A config that began a run with an earlier editor still means that run."""
-        stored = load_config(folder) if (folder / CONFIG).is_file() else config
-        then = config.model_copy(update={"editor": stored.editor})
-        is_that = stored.editor["prisme_format"] != FORMAT and stored.decisive() == then.decisive()
-        return cls.of(folder, then if is_that else config, scorer)
-
-    def claim(self) -> None:
-        """Start the run in an empty folder, or check that the folder holds this very run."""
-        require_ours(self.folder, CONFIG)
-        with exclusive(self.folder, wait_seconds=60):
-            if not (self.folder / CONFIG).exists():
-                write_text(self.folder / CONFIG, self.config.to_yaml())
-        before = load_config(self.folder / CONFIG).decisive()
-        now = self.config.decisive()
-        if changed := sorted(key for key in before | now if before.get(key) != now.get(key)):
-            key = "name" if "name" in changed else changed[0]
-            raise PrismeError(
-                f"{self.folder} holds a run with another config ({key} is {before.get(key)!r} "
-                f"there, and {now.get(key)!r} here); undo the change, or choose a new folder"
-            )
+    @property
+    def states(self) -> Path:
+        """On a user's task they lie out of the way of the adapter at the top."""
+        return self.states_dir or self.folder / ("work/states" if self.config.task else "states")
 
     @cached_property
     def jobs(self) -> list[Job]:
@@ -151,7 +133,7 @@ class Run:
         return self.folder / "predictions" / f"corpus_{part}" / f"{job}.json"
 
     def unrelated(self, job: Job) -> Path:
-        """Its answers to unrelated requests. A fit from before they were asked has none."""
+        """Its answers to unrelated requests."""
         return self.folder / "predictions" / "unrelated_requests" / f"{job}.json"
 
     def scores(self, job: Job, test: bool) -> dict[str, Path]:
@@ -161,11 +143,8 @@ class Run:
         return paths | ({part: self.language(part, job)} if self.has_text else {})
 
 
-def require_ours(folder: Path, marker: str, but: str = "") -> None:
-    """Refuse a folder that holds anything `but` that entry, unless `marker` is in it."""
-    names = [path.name for path in folder.iterdir() if path.name != but] if folder.is_dir() else []
-    if folder.is_file() or (marker not in names and any(not n.startswith(".") for n in names)):
-        raise PrismeError(f"{folder} already holds other files; choose a new or empty folder")
+def is_run(folder: str | os.PathLike[str]) -> bool:
+    return (Path(folder) / CONFIG).is_file()
 
 
 def _task(folder: Path, config: StudyConfig, scorer: Scorer) -> Task:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..config.loading import CONFIG, load_config, presets
+from ..config.loading import load_config, presets
 from ..config.study import StudyConfig
 from ..errors import PrismeError
 from ..protocol.seal import Protocol
@@ -19,7 +19,7 @@ from ..tasks.suite.generate import generate_split
 from ..tasks.suite.splits import SPLIT_NAMES, SuiteSpec, is_test
 from ..terminal import say
 from ..training.states import weights_digest
-from .folder import SCORES, TRAINING, Run
+from .folder import SCORES, TRAINING, Run, is_run
 
 REMEMBERED = "protocol.json"  # in a run that has read test data: under which protocol
 _RULE = "comparator rule"
@@ -56,7 +56,7 @@ def study_hashes(
 
 
 def run_folder(source: str | os.PathLike[str] | None) -> Path | None:
-    return Path(source) if source and (Path(source) / CONFIG).is_file() else None
+    return Path(source) if source and is_run(source) else None
 
 
 def system_hashes(run: Run, jobs: Sequence[Job] | None = None) -> dict[str, str]:

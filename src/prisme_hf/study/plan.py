@@ -3,16 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
 from ..config.study import StudyConfig
-from ..model.formats import make_editor
-from ..model.settings import EditorSettings
 from ..report.table import Table
-from ..systems.registry import check_systems, spec_of
-from ..systems.sizing import TOKENS_PER_ITEM, planned_parameters
-from ..systems.spec import Cost
-from ..training.states import bytes_per_token
+from ..systems.registry import Cost, check_systems, spec_of
+from ..systems.sizing import TOKENS_PER_ITEM, planned_editor, planned_parameters
+from ..training.states import gigabytes
 
 BYTES_PER_ITEM = 200
 # Sustained rates assumed for the estimates: planning figures, not measurements.
@@ -60,15 +55,22 @@ def _system_line(config: StudyConfig, name: str, backbone: int) -> _Line:
     return _Line(stage, name, len(spec.seeds(config)) if spec.is_seeded else 1, cost, disk)
 
 
-def _states_line(config: StudyConfig, backbone: int) -> _Line:
+def planned_states(config: StudyConfig) -> tuple[int, float]:
+    """The tokens whose states stages B to D read, and the gigabytes that those would take."""
+    use = config.data
     recipe = config.adapter_training
-    tokens = config.data.adapter_items * TOKENS_PER_ITEM
-    tokens += config.data.adapter_windows * recipe.text_length if recipe.text_rows else 0
+    # The controller's items are withheld from the suite's training split.
+    items = min(use.adapter_items + use.controller_items, config.suite.train_items)
+    items += min(use.calibration_items, config.suite.calibration_items)
+    windows = use.adapter_windows + use.controller_windows if recipe.text_rows else 0
+    tokens = items * TOKENS_PER_ITEM + windows * recipe.text_length
     width = config.backbone.width
-    settings = EditorSettings(**config.editor)
-    settings.resolve(width)
-    taps = make_editor(settings, torch.empty(1, width, device="meta")).taps  # formats differ
-    disk = min(1e9 * config.states_cap_gb, tokens * bytes_per_token(taps, width))
+    return tokens, gigabytes(tokens, planned_editor(config, width).taps, width)
+
+
+def _states_line(config: StudyConfig, backbone: int) -> _Line:
+    tokens, size = planned_states(config)
+    disk = 1e9 * min(config.states_cap_gb, size)
     return _Line("B", "stored states", 1, Cost(0, 0, tokens, 2 * backbone * tokens), disk)
 
 

@@ -10,9 +10,8 @@ from ..data.examples import Example
 from ..data.files import read_records
 from ..data.prompting import Prompting
 from ..errors import PrismeError
-from ..report.evidence import BY_ITEM, OVERALL
-from ..scoring.oracles import is_oracle
-from ..scoring.prediction import Prediction, Predictions
+from ..report.scores import BY_ITEM, OVERALL
+from ..scoring.prediction import Prediction, Predictions, is_oracle
 from ..scoring.system import NO_DIAL
 from ..storage import FORMAT, check_format, read_json, write_json, write_jsonl
 from ..systems.registry import Job

@@ -6,12 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..data.examples import Example
+from ..data.rows import TokenRows
 from ..ranks import on_first_rank
 from ..scoring.loading import load_lm
 from ..scoring.prediction import Prediction
 from ..scoring.system import NO_DIAL
 from ..systems.registry import Job
+from ..tasks.task import Part
 from ..training.probe import MAX_ROWS, PROBE, fit_probe, mean_states
 from ..training.states import StateStore
 from .folder import Run
@@ -42,22 +43,22 @@ def _fit_and_answer(run: Run, splits: Sequence[str]) -> None:
     labels = [label.strip() for label in inputs.prompting.labels]
     number_of = {label: number for number, label in enumerate(labels)}
 
-    def features(examples: list[Example]) -> Tensor:
-        taps = run.config.editor["taps"]
-        rows = inputs.encode(examples)
-        return mean_states(StateStore(lm, rows, run.states, run.config.states_cap_gb, taps))
+    def features(rows: TokenRows, cap_gb: float) -> Tensor:
+        return mean_states(StateStore(lm, rows, run.states, cap_gb, run.config.editor["taps"]))
 
-    def labelled(examples: list[Example]) -> tuple[Tensor, Tensor]:
-        """A validation row may have an answer that no training row has."""
+    def labelled(part: Part) -> tuple[Tensor, Tensor]:
+        """From the editor's stored states. A validation row may have an answer of its own."""
+        examples = inputs.examples[part][:MAX_ROWS]
         numbers = torch.tensor([number_of.get(e.answer.strip(), -1) for e in examples])
         is_known = numbers >= 0
-        return features(examples)[is_known], numbers[is_known].to(lm.device)
+        means = features(inputs.rows(part)[:MAX_ROWS], run.config.states_cap_gb)
+        return means[is_known], numbers[is_known].to(lm.device)
 
-    validation = labelled(inputs.examples["validation"])
-    probe = fit_probe(*labelled(inputs.examples["training"][:MAX_ROWS]), validation, len(labels))
+    probe = fit_probe(*labelled("training"), labelled("validation"), len(labels))
     for split in splits:
         examples = run.task.split(split)
-        chances, numbers = probe(features(examples)).softmax(-1).max(-1)
+        means = features(inputs.encode(examples), cap_gb=0)  # read once, so not worth storing
+        chances, numbers = probe(means).softmax(-1).max(-1)
         predictions = []
         for example, number, chance in zip(
             examples, numbers.tolist(), chances.tolist(), strict=True

@@ -9,8 +9,8 @@ from ..data.records import Record, column_key, text_of
 from ..errors import PrismeError, unknown
 from ..protocol.seal import Protocol
 from ..report.build import Report, build_report
-from ..report.evidence import Evidence, Grouping
-from ..scoring.oracles import is_oracle
+from ..report.scores import Grouping, Scores
+from ..scoring.prediction import is_oracle
 from ..scoring.unrelated import count_unchanged
 from ..storage import read_json, write_json, write_text
 from ..systems.registry import SUBJECT, Job
@@ -23,7 +23,7 @@ MAX_GROUPS = 200
 
 
 def write_report(run: Run, protocol: Protocol | None = None, group_by: str | None = None) -> Report:
-    report = build_report(_evidence(run, group_by), protocol_of(run, protocol or Protocol()))
+    report = build_report(_scores(run, group_by), protocol_of(run, protocol or Protocol()))
     for name, text in report.files.items():
         write_text(run.folder / name, text)
     write_json(run.folder / "results.json", report.results)
@@ -68,18 +68,18 @@ def _unrelated(run: Run) -> list[dict[str, Any]]:
     return rows
 
 
-def _evidence(run: Run, group_by: str | None) -> Evidence:
+def _scores(run: Run, group_by: str | None) -> Scores:
     frame = read_predictions(run)
     present = list(frame["split"].unique())
     splits = run.task.reported_splits(present)
     part = "test" if run.task.is_preregistered and splits[0].startswith("test") else "val"
     language = [run.language(part, job) for job in run.jobs]
     asked = run.model(Job(SUBJECT, run.config.seeds[0])) / prompting.FILE
-    return Evidence(
+    return Scores(
         config=run.config,
         is_preregistered=run.task.is_preregistered,
         data_sha256=run.task.digest(),
-        frame=frame,
+        predictions=frame,
         splits=splits,
         guesses={split: run.task.guesses(split) for split in splits},
         training={job: record for job in run.jobs if (record := run.training(job))},

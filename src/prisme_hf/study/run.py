@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..config.study import StudyConfig
+from ..migrate import editor_meant
 from ..protocol.seal import Protocol
 from ..ranks import WAIT_SECONDS, on_first_rank, require_world_size, world
 from ..report.build import Report
@@ -16,8 +17,9 @@ from .folder import Run
 from .latency import measure_latency
 from .probing import score_probe
 from .report import write_report
+from .resuming import claim, require_same_weights, stored_config
 from .score import score_systems
-from .train import require_same_backbone, train_system
+from .train import train_system
 
 STAGES = ("data", "A", "B", "C", "D", "eval", "bench", "report")
 
@@ -43,12 +45,19 @@ def run_study(
     if test:
         protocol.require_unsealed("test data")
     require_world_size(world_size)
-    run = Run.going_on(folder, config, scorer)
-    on_first_rank(run.claim)
+    run = start_run(folder, config, scorer)
     say(f"{config.name} in {folder}: {world().num_processes} process(es) on {world().device.type}")
     stages = stages or STAGES
     run_stages(run, stages, seeds, systems, protocol if test else None)
     return on_first_rank(lambda: write_report(run, protocol)) if "report" in stages else None
+
+
+def start_run(folder: Path, config: StudyConfig, scorer: Scorer | None = None) -> Run:
+    if stored := on_first_rank(lambda: stored_config(folder)):
+        config = config.model_copy(update={"editor": editor_meant(config.editor, stored.editor)})
+    run = Run.of(folder, config, scorer)
+    on_first_rank(lambda: claim(run))
+    return run
 
 
 def run_stages(
@@ -62,7 +71,7 @@ def run_stages(
     if "data" in stages:
         on_first_rank(lambda: build_data(run))
     if set(stages) - {"data", "report"}:
-        on_first_rank(lambda: require_same_backbone(run))
+        on_first_rank(lambda: require_same_weights(run))
     jobs = [job for job in run.jobs if job.system in systems or not systems]
     jobs = [job for job in jobs if job.seed in seeds or not (seeds and job.spec.is_seeded)]
     if "A" in stages and systems and BACKBONE not in systems:

@@ -11,8 +11,7 @@ from ..data.examples import Example
 from ..errors import PrismeError
 from ..protocol.seal import Protocol
 from ..ranks import on_first_rank
-from ..scoring.generation import predict_together
-from ..scoring.language import cross_entropy
+from ..scoring.generation import cross_entropy, predict_together
 from ..scoring.loading import load_lm, load_model
 from ..scoring.oracles import consult_oracle
 from ..scoring.system import System

@@ -14,7 +14,7 @@ from ..ranks import claimed, on_first_rank
 from ..resources import bundled
 from ..scoring.loading import identify
 from ..storage import replacing, write_json
-from ..systems.registry import Job
+from ..systems.registry import Job, Setup, Stages
 from ..systems.sizing import (
     MATCH_TOLERANCE,
     count_parameters,
@@ -22,13 +22,13 @@ from ..systems.sizing import (
     decoder_parameters,
     editor_parameters,
 )
-from ..systems.spec import Setup, Stages
 from ..training.checkpoint import CHECKPOINT
 from ..training.clock import Cap
 from ..training.loop import TrainingJob
 from ..training.peak_memory import PeakMemory
 from .environment import environment
 from .folder import TRAINING, Run
+from .resuming import outside_weights
 
 
 def train_system(run: Run, job: Job, until: str, wait_seconds: float = 0) -> None:
@@ -68,16 +68,6 @@ def train_system(run: Run, job: Job, until: str, wait_seconds: float = 0) -> Non
         on_first_rank(save)
 
 
-def require_same_backbone(run: Run) -> None:
-    """A pretrained backbone lies outside the run, where its weights could change."""
-    recorded = (run.training(run.jobs[0]) or {}).get("backbone")
-    if recorded and recorded["sha256"] != identify(run.backbone)["sha256"]:
-        raise PrismeError(
-            f"the weights of the backbone {run.backbone} have changed since {run.folder} was "
-            "begun; restore them, or choose a new folder"
-        )
-
-
 def _setup(run: Run, job: Job, until: str) -> Setup:
     config = run.config
     is_stage_a = job.spec.stages == ("A",)
@@ -115,8 +105,8 @@ def _provenance(run: Run, job: Job) -> dict[str, Any]:
     config = run.config
     pretrained = config.backbone.pretrained
     provenance = {"base_model": pretrained, "data_sha256": run.task.digest(), **environment()}
-    if pretrained and job == run.jobs[0]:
-        provenance["backbone"] = identify(pretrained)
+    if job == run.jobs[0]:
+        provenance |= {role: identify(name) for role, name in outside_weights(config).items()}
     if pretrained and Path(pretrained).is_dir():
         provenance["base_model_from_run"] = os.path.relpath(pretrained, run.folder.resolve())
     if credit := run.task.credit():

@@ -1,12 +1,6 @@
-"""The systems that a study compares. Each module here that defines one registers it."""
+"""The systems that a study compares. Importing their modules registers them."""
 
-import pkgutil
-from importlib import import_module
+from . import baselines, prisme
+from .registry import SystemSpec, register_system
 
-from .registry import register_system
-from .spec import SystemSpec
-
-__all__ = ["SystemSpec", "register_system"]
-
-for _module in pkgutil.iter_modules(__path__):
-    import_module(f".{_module.name}", __name__)
+__all__ = ["SystemSpec", "baselines", "prisme", "register_system"]

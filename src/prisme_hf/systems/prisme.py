@@ -1,4 +1,4 @@
-"""The sparse editor and its controller: stages B to D."""
+"""The systems that have an editor and a controller: stages B to D."""
 
 from dataclasses import asdict
 from typing import Any
@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from ..config.study import StudyConfig
 from ..data.written import cost_of_writing
 from ..errors import PrismeError
+from ..migrate import STORED_ADAPTER
 from ..model import PrismeForCausalLM
 from ..model.controller import Forecast
 from ..model.conversion import to_adapter
@@ -27,11 +28,9 @@ from ..training.sharding import load_sharded
 from ..training.stage_b import train_editor
 from ..training.states import StateStore
 from ..training.stream import Stream
-from .registry import register_system
+from .registry import Cost, Setup, Stages, SystemSpec, register_system
 from .sizing import editor_parameters, planned_tokens
-from .spec import Cost, Setup, Stages, SystemSpec
 
-STORED_ADAPTER = "adapter"  # in a work folder: the editor that its checkpoints belong to
 TYPICAL_CONTEXT = 40  # tokens of a suite prompt, for operation counts
 ANSWER_TOKENS = 2  # of a suite item, for estimates
 SCRIPTED_ACTIONS = 2  # of an untrained controller, when it is timed
@@ -182,3 +181,27 @@ class Prisme(SystemSpec):
         return {"states": cost | {"complete": True}} | train_editor(
             model, stream, stores, setup.job
         )
+
+
+@register_system
+class Dense(Prisme):
+    """The dense editor: PRISME's weights, but every action writes all 16 slots."""
+
+    name = "dense"
+    title = "The dense editor"
+    kind = "dense"
+    has_oracles = False
+
+
+@register_system
+class Recurrent(Dense):
+    """The recurrent adapter: one state and no slots, with as many parameters as PRISME."""
+
+    name = "recurrent"
+    title = "The recurrent adapter"
+    kind = "recurrent"
+
+    def dials(self, config: StudyConfig) -> list[Dial]:
+        """Routers that differ only in their pairs of slots are all one to it."""
+        repeats = {"random", "fixed", "value-stop"} - {config.evaluation.schedules[0]}
+        return [dial for dial in super().dials(config) if dial.router not in repeats]

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, PreTrainedConfig
 
 from ..config.study import StudyConfig
+from ..model.editor import Editor
 from ..model.formats import make_editor
 from ..model.settings import EditorSettings
 from ..training.recipe import Recipe
@@ -22,11 +23,15 @@ def count_parameters(module: nn.Module) -> int:
     return sum(math.prod(weight.shape) for weight in unpacked)
 
 
-def editor_parameters(config: StudyConfig, hidden_size: int, kind: str = "sparse") -> int:
-    """The controller included."""
+def planned_editor(config: StudyConfig, hidden_size: int, kind: str = "sparse") -> Editor:
     settings = replace(EditorSettings(**config.editor), editor=kind)
     settings.resolve(hidden_size)
-    return count_parameters(make_editor(settings, torch.empty(1, hidden_size, device="meta")))
+    return make_editor(settings, torch.empty(1, hidden_size, device="meta"))
+
+
+def editor_parameters(config: StudyConfig, hidden_size: int, kind: str = "sparse") -> int:
+    """The controller included."""
+    return count_parameters(planned_editor(config, hidden_size, kind))
 
 
 def decoder_config(config: StudyConfig, vocab_size: int | None = None) -> PreTrainedConfig:

@@ -7,7 +7,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from ..config.loading import CONFIG
 from ..data.columns import Columns
 from ..data.examples import Example
 from ..data.prompting import compile_pattern
@@ -18,10 +17,10 @@ from ..protocol.seal import Protocol
 from ..ranks import on_first_rank
 from ..scoring.generation import predict
 from ..scoring.loading import holds_weights, load_system
-from ..scoring.prediction import Prediction, Predictions, summarise
+from ..scoring.prediction import Prediction, Predictions, Score, summarise
 from ..scoring.system import LADDER, Dial, System
 from ..storage import read_json
-from ..study.folder import TRAINING, Run
+from ..study.folder import TRAINING, Run, is_run
 from ..study.lock import protocol_for, remember
 from ..study.predictions import import_predictions, store_metrics, store_predictions
 from ..study.score import read_split
@@ -50,11 +49,11 @@ class Evaluation:
     scorer: Scorer = field(default_factory=Scorer)
     dtype: str | None = None
 
-    def rows(self) -> list[dict[str, Any]]:
-        """One row of results for each split and dial."""
+    def rows(self) -> list[Score]:
+        """One score for each split and dial."""
         self._check()
         path = Path(self.source)
-        if (path / CONFIG).is_file() and not (self.into or holds_weights(path)):
+        if is_run(path) and not (self.into or holds_weights(path)):
             run = Run.open(path)  # a run stands for its PRISME models
             folders = [run.model(job) for job in run.jobs if job.system == SUBJECT]
             return [row for folder in folders for row in replace(self, source=str(folder)).rows()]
@@ -65,7 +64,7 @@ class Evaluation:
             for dial, group in predictions.items()
         ]
 
-    def _summary(self, predictions: Sequence[Prediction]) -> dict[str, Any]:
+    def _summary(self, predictions: Sequence[Prediction]) -> Score:
         pairs = [(p.prediction or "", p.answer) for p in predictions if p.answer is not None]
         summary = summarise(predictions, not self._is_file and bool(self._system.prompting.labels))
         if not (pairs and self.scorer.metrics):
@@ -146,7 +145,7 @@ class Evaluation:
     def _run(self) -> Run | None:
         """A run's own model is scored on that run's suite."""
         if self.into:
-            return Run.of(self.into, Run.open(self.into).config, self.scorer)
+            return Run.open(self.into, self.scorer)
         run = Run.holding(Path(self.source))
         return run if run and run.task.is_preregistered else None
 

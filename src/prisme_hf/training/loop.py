@@ -15,7 +15,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from ..errors import DivergedError, InterruptedRunError, PrismeError
-from ..migrate import FORMAT_1_RECIPE, without_implied
+from ..migrate import hashed_recipes
 from ..ranks import on_first_rank, world
 from ..storage import sha256_json
 from ..terminal import progress as progress_bar
@@ -188,11 +188,8 @@ def _starting_state(objective: Objective, recipe: Recipe, checkpoint: Path) -> T
     weights = objective.trained_weights()
     first_batch = objective.draw(0).digest.hex()
     settings = recipe.model_dump(mode="json", exclude={"checkpoint_seconds"})
-    settings = without_implied(settings, FORMAT_1_RECIPE)
-    # Format 1 hashed a default as it is written in `Recipe`: 0, say, and not 0.0.
-    defaults = Recipe().model_dump()
-    as_written = {k: defaults[k] if v == defaults[k] else v for k, v in settings.items()}
-    fingerprints = [sha256_json([s, first_batch, list(weights)]) for s in (settings, as_written)]
+    forms = hashed_recipes(settings, Recipe().model_dump())
+    fingerprints = [sha256_json([form, first_batch, list(weights)]) for form in forms]
     progress = Progress(fingerprints[0], recipe.steps)
     state = TrainingState(progress, weights, make_optimiser(objective, recipe))
     if recipe.average_steps:

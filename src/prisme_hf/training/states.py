@@ -31,9 +31,9 @@ def weights_digest(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def bytes_per_token(taps: int, hidden_size: int) -> int:
-    """Of stored states, which are in 16 bits."""
-    return 2 * taps * hidden_size
+def gigabytes(tokens: int, taps: int, hidden_size: int) -> float:
+    """Of stored states: each token has `taps` layers, in 16 bits."""
+    return tokens * taps * hidden_size * 2 / 1e9
 
 
 class StateStore:
@@ -52,10 +52,9 @@ class StateStore:
         self.dtype = torch.bfloat16 if lm.dtype == torch.bfloat16 else torch.float16
         ends = (rows.lengths - 1).cumsum()
         self.starts = ends - (rows.lengths - 1)
-        token_bytes = bytes_per_token(*self.shape)
-        room = 0 if in_lockstep() else cap_gb * 1e9 // token_bytes
+        room = 0 if in_lockstep() else cap_gb / gigabytes(1, *self.shape)
         self.stored_rows = int(np.searchsorted(ends, room, "right"))
-        self.stored_gb = 1e-9 * token_bytes * int(rows.lengths[: self.stored_rows].sum())
+        self.stored_gb = gigabytes(int(rows.lengths[: self.stored_rows].sum()), *self.shape)
         if cap_gb and self.stored_rows < len(rows):
             say(
                 f"the states of {len(rows) - self.stored_rows:,} of {len(rows):,} rows lie past "

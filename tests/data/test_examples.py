@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001 - Turkish letters and typographic quotes are what is tested
 import csv
 import gzip
 import io
@@ -84,6 +85,20 @@ def test_windows_1252_is_read_even_where_two_bytes_look_like_utf_8(tmp_path, cap
     assert "read as Windows-1252" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Où est ma carte ? J’ai reçu un prélèvement étrange",
+        "Ich möchte mein Konto schließen",
+        "Não consigo fazer a transferência",
+        "Jeg vil gerne ændre på min købsgrænse",
+        "It’s £5 for 3 m³ – why?",
+    ],
+)
+def test_western_text_needs_no_flag(text):
+    assert decode(text.encode("cp1252"), "a.csv") == text
+
+
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff"), min_size=1))
 @example("\x91")
 @example("¿¡Qué!? “é”")
@@ -97,6 +112,9 @@ def test_valid_utf_8_is_never_taken_for_anything_else(text):
         ("cp1251", "Где моя новая карта", "карта"),
         ("gbk", "我的卡在哪里", "卡片"),
         ("cp1250", "Chcę zamknąć konto, bo może być za późno", "opłata"),
+        ("cp1250", "Gdzie jest moja karta i jaka jest opłata", "karta"),
+        ("cp1254", "Kartım nerede, şifremi değiştirmek istiyorum", "kart"),
+        ("cp1250", "Chci zrušit účet", "karta"),
         ("cp932", "私のカードはどこですか", "カード"),
     ],
 )

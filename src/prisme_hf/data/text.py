@@ -6,16 +6,18 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import chardet
 import charset_normalizer
 
 from ..errors import PrismeError
 from ..terminal import say
 
 _UNICODE = ["utf_8", "utf_16", "utf_32"]
-_MOST_NOISE = 0.05  # by the library's measure, on which Western prose scores 0
+_JUDGED_BYTES = 10_000  # on each side of the first that is not ASCII
 _REMEDY = (
-    "save it as UTF-8, or name its encoding with --encoding: cp1250 for Polish or Czech, cp1251 "
-    "for Russian, gbk or cp950 for Chinese, cp932 for Japanese, cp1252 for Western languages"
+    "save it as UTF-8, or name its encoding with --encoding: cp1250 for Polish or Czech, cp1254 "
+    "for Turkish, cp1251 for Russian, gbk or cp950 for Chinese, cp932 for Japanese, cp1252 for "
+    "Western languages"
 )
 
 
@@ -58,7 +60,18 @@ def _reading(raw: bytes, path: Path, named: str | None = None) -> charset_normal
     match = min(matches, key=lambda match: match.encoding not in _UNICODE, default=None)
     if match is not None and (named or match.encoding in _UNICODE):
         return match
-    if match is None or match.chaos > _MOST_NOISE:
+    if match is None or not _is_western(raw):
         raise PrismeError(f"{path} is not text in UTF-8, UTF-16 or {other}; {_REMEDY}")
     say(f"{path} is not valid UTF-8, and is read as Windows-1252; --encoding names another")
     return match
+
+
+def _is_western(raw: bytes) -> bool:
+    """Polish or Turkish bytes are valid Windows-1252 too, and only a model of languages can tell.
+
+    Its guess is never used to read a file, since a wrong one would go unnoticed.
+    """
+    first = len(raw) - len(raw.lstrip(bytes(range(128))))
+    sample = raw[max(0, first - _JUDGED_BYTES) : first + _JUDGED_BYTES]
+    guess = chardet.detect(sample)["encoding"] or "ascii"
+    return sample.decode(guess, "replace") == sample.decode("cp1252", "replace")

@@ -77,10 +77,10 @@ import sys, pathlib, _prisme_entry
 from prisme_hf.tasks.suite.folder import SuiteSpec, write_suite
 write_suite(pathlib.Path(sys.argv[1]), SuiteSpec(**{SMALL_SUITE.model_dump()}))
 """
-    for seed in "12":
-        finish(start("-c", program, tmp_path / seed, PYTHONHASHSEED=seed))
+    finish(start("-c", program, tmp_path / "1", PYTHONHASHSEED="random"))
+    write_suite(tmp_path / "2", SMALL_SUITE)
     first, second = (
-        {path.name: path.read_bytes() for path in (tmp_path / seed).iterdir()} for seed in "12"
+        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in "12"
     )
     assert first == second and len(first) == 7
 

@@ -1,1 +1,1 @@
-"""The suite, the corpus, the tokenizer and users' files."""
+"""From users' files to token rows; the corpus; and text that the backbone writes."""

@@ -10,10 +10,8 @@ from typing import NamedTuple
 from ..errors import PrismeError
 from ..terminal import say
 from .conversations import read_list, read_turns
-from .examples import Example, Messages, good_answers
-from .marks import is_marked_bad, row_marks
+from .examples import Example, Messages, as_new_word, good_answers, says_no
 from .records import Record, column_key, text_of
-from .spacing import as_new_word
 
 # The names of (prompt columns, answer columns). The first form that a record has is its own.
 FORMS = (
@@ -24,6 +22,9 @@ FORMS = (
 )
 CONVERSATIONS = ("messages", "conversations")
 COMPLETION = "completion"  # it continues its prompt letter for letter, unlike an answer
+# A row is not learned from if one of these says no, as TRL and LLaMA-Factory write it.
+_ROW_MARKS = ("weight", "train", "kto tag")
+_YES_OR_EMPTY = ("true", "1", "1.0", "none", "")
 
 
 class Layout(NamedTuple):
@@ -47,10 +48,6 @@ class Columns:
     def __post_init__(self) -> None:
         if self.template is not None and (self.prompt or not self._template_keys()):
             raise PrismeError("a prompt template names a {column}, and replaces --prompt-column")
-
-    def or_template(self, saved: str | None) -> "Columns":
-        """With a model's own template, unless the user has said where the prompt is."""
-        return self if self.prompt or self.template else replace(self, template=saved)
 
     def layouts(self, keys: Collection[str]) -> list[Layout]:
         """Every way in which `keys` could be read."""
@@ -85,12 +82,12 @@ class Columns:
         examples = []
         bad = []
         unread: dict[str, None] = {}
-        marks = row_marks(records) if self.has_answers else []
+        marks = _row_marks(records) if self.has_answers else []
         for number, record in enumerate(records):
             used: set[str] = set()
             blank = Example(str(number), "", "", record.where, row=record.fields)
             example = self._to_example(blank, record, used)
-            if example is None or is_marked_bad(record.fields, _applicable(marks, used)):
+            if example is None or _is_marked_bad(record, marks, used):
                 bad.append(record.where)
             else:
                 examples.append(example)
@@ -182,10 +179,18 @@ class Columns:
         return [column_key(name) for _, name, _, _ in parts if name]
 
 
-def _applicable(marks: list[str], used: set[str]) -> list[str]:
+def _row_marks(records: Sequence[Record]) -> list[str]:
+    """The columns that may mark a row as bad. A `label` is one only if it always says yes or no."""
+    labels = {str(record.fields.get("label")).strip().lower() for record in records}
+    is_verdict = all(says_no(label) or label in _YES_OR_EMPTY for label in labels)
+    return [*_ROW_MARKS, "label"] if is_verdict else list(_ROW_MARKS)
+
+
+def _is_marked_bad(record: Record, marks: list[str], used: set[str]) -> bool:
     """A `label` judges a response. Beside any other answer, it is likelier the text's class."""
     has_response = not used.isdisjoint((COMPLETION, "answer", "response", *CONVERSATIONS))
-    return [mark for mark in marks if mark not in used and (mark != "label" or has_response)]
+    own = (mark for mark in marks if mark not in used and (mark != "label" or has_response))
+    return any(says_no(record.fields.get(mark)) for mark in own)
 
 
 def _accepted_answers(record: Record, key: str) -> list[str]:

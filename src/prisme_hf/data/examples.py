@@ -1,13 +1,21 @@
-"""One example: a prompt and its answer."""
+"""One example: a prompt and its answer.
 
+Data takes three forms on its way to a model. A `Record` is a line of the user's file, an `Example`
+is what that line means, and `TokenRows` are examples as a model reads them.
+"""
+
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .marks import is_marked_bad
-
 Message = dict[str, Any]  # a role and its content, and perhaps tool calls or reasoning
 Messages = list[Message]
+
+# A turn is not learned from if one of these says no, as OpenAI, Axolotl and SWIFT write it.
+TURN_MARKS = ("weight", "train", "training", "loss")
+# Thai, Lao, Tibetan, Burmese, Khmer, kana and Chinese characters, with their punctuation.
+UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff00-\uff9f\U00020000-\U0003ffff"
 
 
 @dataclass(frozen=True)
@@ -59,4 +67,13 @@ class Example:
 def good_answers(turns: Messages) -> list[int]:
     """Where the assistant answers something, in a turn that is not marked as bad."""
     answers = (n for n, turn in enumerate(turns) if n and turn["role"] == "assistant")
-    return [n for n in answers if not is_marked_bad(turns[n])]
+    return [n for n in answers if not any(says_no(turns[n].get(mark)) for mark in TURN_MARKS)]
+
+
+def says_no(mark: object) -> bool:
+    return str(mark).strip().lower() in ("false", "0", "0.0")
+
+
+def as_new_word(answer: str) -> str:
+    """With the space that makes it tokenise like its mention in a text, if its script has any."""
+    return answer if re.match(rf"[\s{UNSPACED}]|\Z", answer) else f" {answer}"

@@ -17,8 +17,9 @@ import pyarrow.parquet
 from ..errors import PrismeError, unknown
 from ..terminal import say
 from .records import JSON, HeaderTest, Record, arrow_records, column_key, make_record, within_limit
-from .spreadsheets import read_table, read_workbook
+from .tables import read_table
 from .text import decode
+from .workbooks import read_workbook
 
 MAX_FILE_BYTES = 2**31  # once decompressed
 JSON_KINDS = (".jsonl", ".ndjson", ".json")

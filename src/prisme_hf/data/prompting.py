@@ -1,6 +1,7 @@
 """How examples become tokens, and generations become answers. Saved with what was trained."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -20,9 +21,8 @@ from .chat import (
     with_special_tokens_as_text,
 )
 from .columns import Columns, Layout
-from .examples import Example, Messages
+from .examples import Example, Messages, as_new_word
 from .rows import TokenRows
-from .spacing import as_new_word
 
 FILE = "prompting.json"
 PATTERN_PRESETS = {
@@ -36,6 +36,9 @@ PATTERN_PRESETS |= {"gsm8k": PATTERN_PRESETS["####"], "\\boxed{}": PATTERN_PRESE
 _WORKED_SOLUTIONS = ("####", "gsm8k", "boxed", "\\boxed{}")
 _GROUPED_NUMBER = re.compile(r"[-+]?\$?\d{1,3}(,\d{3})+(\.\d+)?")
 _ENCODE_ROWS = 10_000
+_SEPARATOR = "\nAnswer:"
+_ENDS_IN_A_SIGN = re.compile(r"[:\uff1a=>\u2192]\s*\Z")
+_NEARLY_ALL = 0.9
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
@@ -46,6 +49,17 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
             f"the answer pattern {pattern!r} is neither a regular expression ({error}) "
             f"nor a preset: {', '.join(PATTERN_PRESETS)}"
         ) from None
+
+
+def separator_for(prompts: Sequence[str]) -> str:
+    """Nothing if the prompts already end in a cue: a sign such as a colon, or the same word.
+
+    Without one, a model takes a text's last character, such as its full stop, for the cue.
+    """
+    cued = sum(bool(_ENDS_IN_A_SIGN.search(prompt)) for prompt in prompts)
+    last_words = Counter(prompt.split()[-1] for prompt in prompts)
+    alike = max(last_words.values(), default=0)
+    return "" if max(cued, alike) >= _NEARLY_ALL * len(prompts) else _SEPARATOR
 
 
 def greedy_config(stops: Sequence[int]) -> GenerationConfig:
@@ -98,7 +112,8 @@ class Prompting:
         """How to read a file for this model: as the user says, and otherwise as in training."""
         has_two = self.prompt_column or self.prompt_template  # unlike a conversation, or plain text
         trained = Layout(self.prompt_column, self.answer_column) if has_two else None
-        return replace(given.or_template(self.prompt_template), trained=trained)
+        template = given.template or (None if given.prompt else self.prompt_template)
+        return replace(given, template=template, trained=trained)
 
     def separated(self, example: Example) -> Example:
         """A plain prompt that ends in the separator, once, and the answer that follows that."""

@@ -7,7 +7,6 @@ from itertools import islice
 from typing import Any
 
 import pyarrow
-import pyarrow.parquet
 
 from ..errors import PrismeError
 

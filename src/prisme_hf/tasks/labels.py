@@ -4,8 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from ..data.examples import Example
-from ..data.marks import TURN_MARKS
+from ..data.examples import TURN_MARKS, Example
 
 MAX_LABELS = 1000
 _FEWEST_ROWS_A_LABEL = 3  # on average

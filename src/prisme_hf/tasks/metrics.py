@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ..data.spacing import UNSPACED
+from ..data.examples import UNSPACED
 from ..errors import PrismeError
 
 # A function of (prediction, reference); an `evaluate` metric; its name; or FILE.py:FUNCTION.

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
@@ -14,6 +15,7 @@ from ..schema import Amount, Count, Section, require_choices
 from .metrics import Scorer
 from .suite.splits import TRAINED_FAMILIES
 
+MANIFEST = "manifest.json"  # written last of what a run keeps of its task
 VALIDATION_ITEMS = 500  # at most
 
 Part = Literal[
@@ -56,12 +58,13 @@ class DataUse(Section):
 class Task(ABC):
     """Examples to learn from, named splits to score, how to prompt, and how to score."""
 
+    folder: Path
     dataset: str  # what a model's card calls the splits
     is_preregistered: bool  # if so, systems must match in size, and the report gives verdicts
     scorer: Scorer
 
-    @abstractmethod
-    def is_built(self) -> bool: ...
+    def is_built(self) -> bool:
+        return (self.folder / MANIFEST).exists()
 
     @abstractmethod
     def build(self) -> None:

@@ -11,8 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..data.columns import COMPLETION, Columns, Layout
 from ..data.examples import Example
-from ..data.prompting import Prompting, compile_pattern
-from ..data.spacing import separator_for
+from ..data.prompting import Prompting, compile_pattern, separator_for
 from ..errors import PrismeError, unknown
 from ..protocol.seal import Protocol
 from ..schema import Count, Section
@@ -21,9 +20,8 @@ from .labels import extended
 from .metrics import Scorer
 from .partition import HELD_OUT, partition
 from .sources import Source, read_examples, read_source
-from .task import VALIDATION_ITEMS, DataUse, Part, Task
+from .task import MANIFEST, VALIDATION_ITEMS, DataUse, Part, Task
 
-MANIFEST = "manifest.json"
 ONE_LINE = "first-line"  # the answer pattern, where no answer has a second
 # Some chat templates print the date. With today's, a run's tokens would change overnight.
 _TRAINING_DATE = "2026-01-15"
@@ -52,9 +50,7 @@ class TaskSpec(Section):
     answer_pattern: str | None = None
     max_new_tokens: Count | None = None
     chat: bool | None = None
-    separator: str | None = (
-        None  # after a plain prompt; by default one, unless prompts end in a cue
-    )
+    separator: str | None = None  # after a plain prompt; by default one, unless it ends in a cue
     encoding: str | None = None
     # Of an adapter that is trained further: its columns, and the answers that it already knows.
     earlier_columns: Layout | None = None
@@ -117,9 +113,6 @@ class UserTask(Task):
     def shares_validation(self) -> bool:
         has_spare_steps = self.use.adapter_items > len(self.examples["training"])
         return self.use.shares_validation and has_spare_steps
-
-    def is_built(self) -> bool:
-        return (self.folder / MANIFEST).exists()
 
     def build(self) -> None:
         sizes = {name: len(examples) for name, examples in self.examples.items()}

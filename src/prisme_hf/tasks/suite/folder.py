@@ -9,10 +9,10 @@ from ...migrate import FORMAT_1_SUITE, without_implied
 from ...protocol.seal import Protocol
 from ...storage import read_json, replacing, sha256_file, write_json
 from ...terminal import progress
+from ..task import MANIFEST
 from .generate import Item, canonical_lines, generate_split, generate_splits
 from .splits import SPLIT_NAMES, SuiteSpec, is_test
 
-MANIFEST = "manifest.json"
 SUITE_VERSION = 1
 
 

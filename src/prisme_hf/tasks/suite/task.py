@@ -13,8 +13,8 @@ from ...errors import PrismeError
 from ...protocol.seal import Protocol
 from ...storage import read_json, sha256_json
 from ..metrics import Scorer
-from ..task import VALIDATION_ITEMS, DataUse, Part, Task
-from .folder import MANIFEST, read_split, write_suite
+from ..task import MANIFEST, VALIDATION_ITEMS, DataUse, Part, Task
+from .folder import read_split, write_suite
 from .splits import REGIMES, SuiteSpec, is_test
 
 
@@ -32,9 +32,6 @@ class SuiteTask(Task):
 
     dataset = "PRISME suite"
     is_preregistered = True
-
-    def is_built(self) -> bool:
-        return (self.folder / MANIFEST).exists()
 
     def build(self) -> None:
         write_suite(self.folder, self.spec)

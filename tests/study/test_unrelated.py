@@ -3,13 +3,13 @@
 import shutil
 from dataclasses import replace
 from importlib import import_module
-from importlib.resources import files
 
 import pytest
 import torch
 from support import EDITOR, ROOT, copy_task
 
 import prisme_hf
+from prisme_hf.data.written import packaged_lines
 from prisme_hf.scoring.loading import load_system
 from prisme_hf.scoring.unrelated import ANSWER_TOKENS, REQUESTS, answer_unrelated, count_unchanged
 from prisme_hf.storage import read_json
@@ -29,10 +29,8 @@ def fitted(base, tmp_path_factory):
 
 
 def test_the_requests_are_not_those_that_the_gate_trains_against():
-    trained, held_out = (
-        set(files("prisme_hf.data").joinpath(name).read_text("utf-8").splitlines())
-        for name in ("requests.txt", "unrelated_requests.txt")
-    )
+    trained = set(packaged_lines("requests.txt"))
+    held_out = set(packaged_lines("unrelated_requests.txt"))
     assert len(held_out) == REQUESTS and not held_out & trained
 
 

@@ -50,6 +50,10 @@ class TokenRows:
     def __getitem__(self, rows: slice | Indices) -> "TokenRows":
         return TokenRows(self.ids, self.starts[rows], self.lengths[rows], self.prompt_lengths[rows])
 
+    def __add__(self, other: "TokenRows") -> "TokenRows":
+        both = (self, other)
+        return self.from_pairs([rows.halves(row) for rows in both for row in range(len(rows))])
+
     def row(self, index: int) -> NDArray[np.integer]:
         return self.ids[self.starts[index] : self.starts[index] + self.lengths[index]]
 

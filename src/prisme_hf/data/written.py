@@ -1,6 +1,7 @@
 """Text that an editor must leave alone. The backbone writes it, so nobody need supply a corpus."""
 
 import time
+from collections.abc import Sequence
 from importlib.resources import files
 from itertools import cycle
 from pathlib import Path
@@ -18,6 +19,7 @@ from ..storage import FORMAT, replacing
 from .prompting import Prompting
 from .rows import TokenRows
 
+REQUESTS = "requests.txt"  # model-written; the gate trains against them
 ROWS = 80
 HELD_OUT_ROWS = 24  # of these, for the report
 LENGTH = 40  # tokens
@@ -58,15 +60,20 @@ def write_ordinary_text(
         )
 
 
+def packaged_lines(file: str) -> list[str]:
+    """A list of texts, in which a line break is written as in Python."""
+    lines = files(__package__).joinpath(file).read_text("utf-8").splitlines()
+    return [line.replace("\\n", "\n") for line in lines]
+
+
 def request_prompts(
-    file: str,
+    requests: Sequence[str],
     lm: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     prompting: Prompting,
     answer_tokens: int,
 ) -> list[list[int]]:
-    """One of the package's lists of requests, asked in the task's form, with room for answers."""
-    requests = files(__package__).joinpath(file).read_text("utf-8").splitlines()
+    """Asked in the task's form, with room for answers."""
     if not (prompting.chat or prompting.script or prompting.separator):
         requests = [form.format(text) for form, text in zip(cycle(_PLAIN_FORMS), requests)]
     room = (context_length(lm) or 10**9) - answer_tokens
@@ -76,7 +83,8 @@ def request_prompts(
 def _answered_requests(
     lm: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompting: Prompting
 ) -> TokenRows:
-    prompts = request_prompts("requests.txt", lm, tokenizer, prompting, _ANSWER_TOKENS)
+    requests = packaged_lines(REQUESTS)
+    prompts = request_prompts(requests, lm, tokenizer, prompting, _ANSWER_TOKENS)
     ids = pad_sequence(list(map(torch.tensor, prompts)), True, -1, "left").to(lm.device)
     mask = (ids >= 0).long()
     cache = {CACHE: DynamicCache(config=lm.config)}

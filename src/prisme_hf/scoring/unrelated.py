@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
-from ..data.written import request_prompts
+from ..data.written import packaged_lines, request_prompts
 from ..ranks import map_shared
 from .decoding import Generation
 from .engine import Batch
@@ -22,16 +22,22 @@ Answers = list[list[int]]  # the tokens of each
 
 
 def answer_unrelated(systems: Sequence[System], count: int = REQUESTS) -> list[Answers]:
-    """Each one's greedy answers to the first requests. They share a backbone and its passes."""
+    """Each one's greedy answers to the first requests, asked in the task's form."""
     first = systems[0]
+    requests = packaged_lines("unrelated_requests.txt")[:count]
     prompts = request_prompts(
-        "unrelated_requests.txt", first.backbone, first.tokenizer, first.prompting, ANSWER_TOKENS
-    )[:count]
+        requests, first.backbone, first.tokenizer, first.prompting, ANSWER_TOKENS
+    )
+    return answer_prompts(systems, prompts)
+
+
+def answer_prompts(systems: Sequence[System], prompts: Sequence[list[int]]) -> list[Answers]:
+    """The systems share a backbone and its passes."""
 
     def answer(start: int) -> list[Answers]:
         batch = prompts[start : start + _BATCH_REQUESTS]
         generations = [[_ask(system, prompt) for prompt in batch] for system in systems]
-        Batch(first.backbone, list(chain(*generations))).finish()
+        Batch(systems[0].backbone, list(chain(*generations))).finish()
         return [[generation.ids for generation in own] for own in generations]
 
     batches = map_shared(answer, range(0, len(prompts), _BATCH_REQUESTS))

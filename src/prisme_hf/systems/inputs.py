@@ -13,6 +13,7 @@ from ..data.corpus import open_part
 from ..data.examples import Example
 from ..data.prompting import Prompting, require_fit
 from ..data.rows import TokenRows
+from ..data.variants import Variants
 from ..data.written import read_ordinary_text, read_requests
 from ..errors import PrismeError
 from ..protocol.seal import Protocol
@@ -42,15 +43,19 @@ class Inputs:
         return self.task.parts()
 
     def rows(self, part: Part) -> TokenRows:
+        """For training, where some conversations are given an opening."""
         if part not in self._rows:
-            self._rows[part] = self.encode(self.examples[part])
+            examples = self.examples[part]
+            rows = (
+                self._variants.with_openings(examples) if self._variants else self.encode(examples)
+            )
+            require_fit(examples, rows.lengths.tolist(), self._context)
+            self._rows[part] = rows
         return self._rows[part]
 
     def encode(self, examples: list[Example]) -> TokenRows:
         rows = self.prompting.encode(self.tokenizer, examples)
-        shape = decoder_config(self.config).get_text_config()
-        context = getattr(shape, "max_position_embeddings", None)
-        require_fit(examples, rows.lengths.tolist(), context)
+        require_fit(examples, rows.lengths.tolist(), self._context)
         return rows
 
     def backbone_rows(self) -> TrainingRows:
@@ -68,12 +73,14 @@ class Inputs:
         return TrainingRows(self.rows("controller"), None, withheld)
 
     def other_text(self) -> dict[str, TokenRows | None]:
-        """What an editor's gate is taught to leave alone, beside any corpus."""
+        """What only an editor's gate learns from: it opens on `reworded`, and shuts on the rest."""
         if not self.config.data.writes_text:
             return {}
-        # The study's new wordings are requests too, and its editor must not be shut out of those.
-        requests = read_requests(self.written) if self.config.task else None
-        return {"ordinary": read_ordinary_text(self.written, False), "requests": requests}
+        ordinary = read_ordinary_text(self.written, held_out=False)
+        if not (variants := self._variants):
+            return {"ordinary": ordinary}
+        requests = variants.other_requests()
+        return {"ordinary": ordinary, "requests": requests, "reworded": variants.reworded()}
 
     def seen_by_controller(self) -> NDArray[np.bool_]:
         """Which of the calibration rows it learns from."""
@@ -88,6 +95,20 @@ class Inputs:
         if not len(windows):
             raise PrismeError(f"the corpus is too small: {part}.bin has only {len(ids)} tokens")
         return windows[: self.config.evaluation.text_windows]
+
+    @cached_property
+    def _context(self) -> int | None:
+        shape = decoder_config(self.config).get_text_config()
+        return getattr(shape, "max_position_embeddings", None)
+
+    @cached_property
+    def _variants(self) -> Variants | None:
+        # The study's new wordings are requests too, and its editor must not be shut out of those.
+        has_requests = self.config.task and self.config.data.writes_text
+        if not (has_requests and (requests := read_requests(self.written))):
+            return None
+        task = self.examples["training"]
+        return Variants(task, requests, self.prompting, self.tokenizer, self._context)
 
     def _with_depths(self, part: Part, text: TokenRows | None) -> TrainingRows:
         depths = np.array([example.tags.get("depth", 1) for example in self.examples[part]])

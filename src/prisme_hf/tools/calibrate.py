@@ -14,6 +14,8 @@ from ..config.study import CONTROLLER_RECIPE
 from ..data.columns import Columns
 from ..data.examples import Example
 from ..data.prompting import Prompting, require_fit
+from ..data.rows import TokenRows
+from ..data.variants import Variants
 from ..data.written import read_ordinary_text, read_requests, write_ordinary_text
 from ..errors import PrismeError
 from ..model.backbone import context_length
@@ -71,19 +73,25 @@ def _require_answers(examples: Sequence[Example], prompting: Prompting) -> None:
 
 def _train(system: System, examples: Sequence[Example], recipe: Recipe) -> dict[str, Any]:
     parts = halves(examples)
-    rows = [system.prompting.encode(system.tokenizer, part) for part in parts]
-    for part, encoded in zip(parts, rows, strict=True):
-        require_fit(part, encoded.lengths.tolist(), context_length(system.backbone))
+    context = context_length(system.backbone)
+    for part in parts:
+        require_fit(part, system.prompting.encode(system.tokenizer, part).lengths.tolist(), context)
     model = system.model
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         written = scratch / "written.safetensors"
         write_ordinary_text(written, model.backbone, system.tokenizer, system.prompting)
-        rows += filter(None, [read_ordinary_text(written, False), read_requests(written)])
-        learned, unseen, *others = (
-            StateStore(model.backbone, part, scratch, 0, model.editor.taps) for part in rows
-        )
-        fit_gate(model, learned, unseen, others)
+        requests = read_requests(written)
+        assert requests
+        variants = Variants(parts[0], requests, system.prompting, system.tokenizer, context)
+
+        def states(rows: TokenRows) -> StateStore:
+            return StateStore(model.backbone, rows, scratch, 0, model.editor.taps)
+
+        learned, unseen = (states(variants.with_openings(part)) for part in parts)
+        others = [read_ordinary_text(written, held_out=False), variants.other_requests()]
+        reworded = states(rows) if (rows := variants.reworded()) else None
+        fit_gate(model, learned, unseen, list(map(states, others)), reworded)
         objective = ControllerObjective(model, TrainingRows(learned.rows), recipe, 1, learned)
         train(objective, recipe, TrainingJob(scratch, "controller"))
         return choose_thresholds(model, unseen)

@@ -14,42 +14,66 @@ from .states import StateStore
 _SAMPLE_TOKENS = 2048  # of each kind of text
 _READ_TOKENS = 16_384  # at most, to find them
 _TOLERATED = 0.002  # the share of unseen answer tokens that may find the gate less than open
-_RIDGE = 6.5e-7  # for each input, so that few inputs are held back no more than many
+_RIDGE = 4e-6  # for each input, so that few inputs are held back no more than many
+_REWORDED_SHARE = 0.3  # of the loss for being shut
+# Nothing is generated in a prompt, and its tokens can look just like those that an answer copies.
+_PROMPT_SHARE = 0.04  # of the loss for being open
 _ITERATIONS = 40
 
 
 @torch.no_grad()
 def fit_gate(
-    model: PrismeForCausalLM, examples: StateStore, unseen: StateStore, others: Sequence[StateStore]
+    model: PrismeForCausalLM,
+    examples: StateStore,
+    unseen: StateStore,
+    others: Sequence[StateStore],
+    reworded: StateStore | None = None,
 ) -> None:
-    """Open on the answers of `examples`; shut on their prompts, and on all the text of `others`.
+    """Open on the answers of `examples` and `reworded`; shut on prompts, and on all of `others`.
 
     Where those are hard to tell apart the task comes first, as judged on its `unseen` rows.
     """
     if not hasattr(model.editor, "relevance"):
         return
     answers, prompts = _inputs(model, examples)
-    shut_on = [prompts, *(kind for store in others for kind in _inputs(model, store))]
-    shut_on = [kind for kind in shut_on if len(kind)]
+    other_answers, other_prompts = zip(*(_inputs(model, store) for store in others), strict=True)
+    open_on = _sharing(1 - _REWORDED_SHARE if reworded else 1, [answers])
+    open_on += _sharing(_REWORDED_SHARE, [_inputs(model, reworded)[0]]) if reworded else []
+    shut_on = _sharing(1 - _PROMPT_SHARE, other_answers)
+    shut_on += _sharing(_PROMPT_SHARE, [prompts, *other_prompts])
+
+    # In units of its own spread, a mean over many tokens weighs as much as one token's features.
+    # The gate then goes by the whole request, and holds steady through an answer.
+    scale = (torch.cat([kind for _, kind in open_on + shut_on]).var(0) + 1e-3).rsqrt()
     weight = answers.new_zeros(answers.shape[1], requires_grad=True)
     bias = answers.new_zeros((), requires_grad=True)
     optimiser = torch.optim.LBFGS(
         [weight, bias], max_iter=_ITERATIONS, line_search_fn="strong_wolfe"
     )
 
+    def relevance(inputs: Tensor) -> Tensor:
+        return inputs @ (weight * scale) + bias
+
     def loss() -> Tensor:
         optimiser.zero_grad()
-        total = F.softplus(OPEN_ABOVE - answers @ weight - bias).mean()
-        for kind in shut_on:
-            total = total + F.softplus(kind @ weight + bias - SHUT_BELOW).mean() / len(shut_on)
-        total = total + _RIDGE * len(weight) * weight.square().sum()
+        total = _RIDGE * len(weight) * weight.square().sum()
+        for share, kind in open_on:
+            total = total + share * F.softplus(OPEN_ABOVE - relevance(kind)).mean()
+        for share, kind in shut_on:
+            total = total + share * F.softplus(relevance(kind) - SHUT_BELOW).mean()
         total.backward()
         return total.detach()
 
     optimiser.step(loss)
-    lowest = (_inputs(model, unseen)[0] @ weight + bias).quantile(_TOLERATED, interpolation="lower")
-    model.editor.relevance.weight.copy_(weight)
+    lowest = relevance(_inputs(model, unseen)[0]).quantile(_TOLERATED, interpolation="lower")
+    model.editor.relevance.weight.copy_(weight * scale)
     model.editor.relevance.bias.copy_(bias + (OPEN_ABOVE - lowest).clamp(min=0))
+
+
+def _sharing(total: float, kinds: Sequence[Tensor]) -> list[tuple[float, Tensor]]:
+    """Each kind of token that is there, with an equal share of `total`."""
+    present = [kind for kind in kinds if len(kind)]
+    return [(total / len(present), kind) for kind in present]
 
 
 def _inputs(model: PrismeForCausalLM, store: StateStore) -> list[Tensor]:

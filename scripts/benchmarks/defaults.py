@@ -4,9 +4,9 @@ python scripts/benchmarks/defaults.py other-requests TASKS/restaurants
 python scripts/benchmarks/defaults.py later-turns TASKS/restaurants
 python scripts/benchmarks/defaults.py labels TASKS/banking --rows 600
 
-A task's folder is the panel's. The first two commands share one fit. Each writes its scores to a
-file in `--results`. The wordings, system prompts and small talk below are model-written, and
-training sees none of them but the first wording.
+A task's folder is the panel's. The first two commands share one fit, kept in `--out`.
+Each writes its scores to a file in `--results`. `labels` needs scikit-learn. The wordings, system
+prompts and small talk below are model-written, and training sees only the first wording.
 """
 
 import argparse

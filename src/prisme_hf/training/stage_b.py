@@ -45,6 +45,6 @@ def train_editor(
         teach_labels(editor, stores["examples"], unseen)
     trust = {"trust": weigh(model, unseen)} if has_parts else {}
     if others := [stores[name] for name in ("text", "ordinary", "requests") if name in stores]:
-        fit_gate(model, stores["examples"], unseen, others)
+        fit_gate(model, stores["examples"], unseen, others, stores.get("reworded"))
     on_first_rank(clock.record)
     return records | {"settling": clock.read() | {"complete": True} | trust}

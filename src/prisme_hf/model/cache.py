@@ -1,7 +1,7 @@
 """The editor's state, as one extra layer of a transformers cache."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,9 @@ from transformers.cache_utils import DynamicLayer
 
 from .editor import Editor
 from .features import Features
+from .gate import SHUT_BELOW
 from .memory import Memory
+from .routers import Router
 
 
 class Tokens(NamedTuple):
@@ -18,11 +20,17 @@ class Tokens(NamedTuple):
 
     ids: Tensor
     features: Features
-    real: Tensor  # not padding
-    starts: Tensor  # the first of a packed text
+    real: Tensor | None = None  # not padding; by default all
+    starts: Tensor | None = None  # the first of a packed text; by default none
 
-    def memorised(self, editor: Editor, head_rows: Tensor, earlier: Memory | None = None) -> Memory:
-        return editor.memorise(head_rows, self.ids, self.features, self.real, self.starts, earlier)
+    def in_full(self) -> tuple[Tensor, Features, Tensor, Tensor]:
+        real = torch.ones_like(self.ids, dtype=torch.bool) if self.real is None else self.real
+        return self.ids, self.features, real, real & False if self.starts is None else self.starts
+
+
+def _joined(pieces: list[Tokens]) -> list[Tensor]:
+    parts = zip(*(piece.in_full() for piece in pieces), strict=True)
+    return [torch.cat(each, 1) if len(each) > 1 else each[0] for each in parts]
 
 
 class Share(NamedTuple):
@@ -32,24 +40,29 @@ class Share(NamedTuple):
     rows: list[int]
 
 
-class EditorCache(DynamicLayer):
-    """`memory` holds the tokens noted so far, and `waiting` the later ones.
+def row_index(rows: list[int]) -> slice | list[int]:
+    """Of sorted rows. A slice is far quicker than a list."""
+    return slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else rows
 
-    Tokens wait while the budget is 0, which therefore runs no editor code at all. The layer grows
-    even inside a static cache: the editor runs outside the backbone's compiled graph, and a
-    sliding-window cache could not say how long the text may become.
+
+class EditorCache(DynamicLayer):
+    """The `memory` of the tokens noted so far, and the later ones, which wait.
+
+    Tokens wait while the budget is 0, which therefore runs no editor code at all, and on a CPU
+    while the gate is shut. The layer grows even inside a static cache: the editor runs outside the
+    backbone's compiled graph, and a sliding window could not say how long the text may become.
     """
 
     is_compileable = True
-    memory: Memory | None
-    waiting: Tokens | None
+    _memory: Memory | None
+    _kernel: Any  # holds the memory instead, for as long as tokens come one at a time
     _is_one_text: bool | None
 
-    def __init__(self, share: Share | None = None) -> None:
+    def __init__(self, share: Share | None = None, memory: Memory | None = None) -> None:
         super().__init__()
         self.share = share
         self.is_initialized = True
-        self.reset()
+        self._hold(memory, [])
 
     @classmethod
     def within(cls, cache: Cache, past_length: int, share: Share | None) -> "EditorCache":
@@ -65,51 +78,104 @@ class EditorCache(DynamicLayer):
             )
         return layer
 
-    def is_one_text(self) -> bool:
-        """Whether the first row's memory is one text with no padding. A GPU is asked only once."""
-        if self._is_one_text is None and self.memory:
-            self._is_one_text = int(self.memory.positions[0, -1]) == self.memory.length - 1
-        return bool(self._is_one_text)
+    @property
+    def memory(self) -> Memory | None:
+        return self._kernel.memory() if self._kernel else self._memory
 
     def postpone(self, tokens: Tokens) -> None:
-        self.waiting = self._after_waiting(tokens)
+        if self._kernel:
+            self._hold(self.memory, self._waiting)
+        self._wait(tokens)
 
-    def remember(self, editor: Editor, head_rows: Tensor, tokens: Tokens) -> Memory:
+    def remember(self, editor: Editor, head_rows: Tensor, *tokens: Tokens) -> Memory:
         """Note the waiting tokens and these, and return the memory of the whole text."""
-        self.memory = self._after_waiting(tokens).memorised(editor, head_rows, self.memory)
-        self.waiting = None
-        self._is_one_text = None
-        return self.memory
+        memory = self.memory
+        if new := [*self._waiting, *tokens]:
+            memory = editor.memorise(head_rows, *_joined(new), earlier=memory)
+            self._hold(memory, [])
+        assert memory
+        return memory
 
-    def _after_waiting(self, tokens: Tokens) -> Tokens:
-        if self.waiting is None:
-            return tokens
-        return Tokens(*(torch.cat(pair, 1) for pair in zip(self.waiting, tokens, strict=True)))
+    def step(self, editor: Editor, head_rows: Tensor, tokens: Tokens) -> None:
+        """Add one real token to each text."""
+        if not editor.is_fused():
+            is_one_text = None if self._waiting else self._is_one_text
+            self.remember(editor, head_rows, tokens)
+            self._is_one_text = is_one_text
+            return
+        if self._memory and not self._waiting:
+            self._kernel, self._memory = editor.kernel(editor, self._memory), None
+        if self._kernel and not self._kernel.add(head_rows, tokens.ids, tokens.features):
+            self._wait(tokens)
+        elif self._kernel and not self._waiting:
+            self._length += 1
+        else:  # what has waited is read sooner together
+            self.remember(editor, head_rows, tokens)
+
+    def think(
+        self, hidden: Tensor, router: Router, budget: int, rows: Sequence[int] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """h', [rows, 1, d], and the actions, [rows, 1], of each row's last token."""
+        if self._waiting:  # its gate is shut, or the budget is 0
+            return hidden, torch.zeros(len(hidden), 1, dtype=torch.long, device=hidden.device)
+        rows = range(len(hidden)) if rows is None else rows
+        last = self._length - 1
+        if self._kernel and self._kernel.follows(router):
+            return self._kernel.think(rows, [last] * len(rows), hidden, router, budget)
+        editor = router.editor
+        memory = self.memory
+        assert memory
+        columns = torch.full((len(rows),), last, device=hidden.device)
+        if hidden.is_cpu or len(memory.positions) > 1 or not self.is_one_text():
+            at = columns.new_tensor(rows), columns
+            edited, actions = editor.think(memory, *at, hidden[:, 0], router, budget)
+        else:
+            start = editor.begin(memory, 0 * columns, columns, hidden[:, 0])
+            is_open = start.relevance > SHUT_BELOW
+            edited, actions = editor.spend(memory, start, router, budget, counts=is_open)
+        return edited[:, None], actions[:, None]
+
+    def is_one_text(self) -> bool:
+        """Whether the first row's memory is one text with no padding. A GPU is asked only once."""
+        if self._is_one_text is None and (memory := self.memory):
+            self._is_one_text = int(memory.positions[0, -1]) == memory.length - 1
+        return bool(self._is_one_text)
+
+    def _wait(self, tokens: Tokens) -> None:
+        self._waiting.append(tokens)
+        self._length += tokens.ids.shape[1]
+
+    def _hold(self, memory: Memory | None, waiting: list[Tokens]) -> None:
+        self._memory = memory
+        self._waiting = waiting
+        self._length = sum(each.ids.shape[1] for each in waiting) + (memory.length if memory else 0)
+        self._kernel = self._is_one_text = None
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> None:
-        self.memory = self.memory and self.memory.map(change)
-        self.waiting = self.waiting and Tokens(*map(change, self.waiting))
-        self._is_one_text = None
+        waiting = [Tokens(*map(change, _joined(self._waiting)))] if self._waiting else []
+        self._hold(self.memory and self.memory.map(change), waiting)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy goes on by itself, and takes none of the editor's weights along."""
+        own = {"_memory": self.memory, "_waiting": list(self._waiting), "_kernel": None}
+        return vars(self) | own
 
     # What transformers asks of every layer.
 
     def reset(self) -> None:
-        self.memory = None
-        self.waiting = None
-        self._is_one_text = None
+        self._hold(None, [])
 
     def get_seq_length(self) -> int:
-        noted = self.memory.length if self.memory else 0
-        return noted + (self.waiting.ids.shape[1] if self.waiting else 0)
+        return self._length
 
     def crop(self, tokens_to_remove: int) -> None:
-        kept = max(0, self.get_seq_length() - abs(tokens_to_remove))
-        noted = min(kept, self.memory.length if self.memory else 0)
-        waiting = self.waiting or ()
-        self.memory = (
-            self.memory.map(lambda part: part[:, :noted]) if self.memory and noted else None
-        )
-        self.waiting = Tokens(*(p[:, : kept - noted] for p in waiting)) if kept > noted else None
+        kept = max(0, self._length - abs(tokens_to_remove))
+        memory = self.memory
+        noted = min(kept, memory.length if memory else 0)
+        waiting = []
+        if kept > noted:
+            waiting = [Tokens(*(part[:, : kept - noted] for part in _joined(self._waiting)))]
+        self._hold(memory.map(lambda part: part[:, :noted]) if memory and noted else None, waiting)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if self.share:  # a beam's parent has the same prompt, and so the same adapter

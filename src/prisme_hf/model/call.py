@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .cache import Share, Tokens
+from .cache import Share, Tokens, row_index
 from .features import Features
 
 
@@ -22,15 +22,17 @@ class Call(NamedTuple):
 
     def of_rows(self, adapter: str, rows: list[int]) -> "Call":
         """One adapter's part of a batch that several share."""
-        positions = self._text_positions()
+        own = row_index(rows)
         kept = self.logits_to_keep
+        is_described = not self.is_generated  # or no mask and no positions are needed
+        positions = self._text_positions() if is_described else None
         return Call(
-            self.ids[rows],
-            self.hidden[rows],
-            lambda taps: self.features(taps)[rows],
-            None if self.mask is None else self._plain_mask()[rows],
-            None if positions is None else positions.expand_as(self.ids)[rows],
-            kept[rows] if isinstance(kept, Tensor) and kept.ndim == 2 else kept,
+            self.ids[own],
+            self.hidden[own],
+            lambda taps: self.features(taps)[own],
+            self._plain_mask()[own] if is_described and self.mask is not None else None,
+            None if positions is None else positions.expand_as(self.ids)[own],
+            kept[own] if isinstance(kept, Tensor) and kept.ndim == 2 else kept,
             self.is_generated,
             Share(adapter, rows),
         )
@@ -47,11 +49,11 @@ class Call(NamedTuple):
         return Tokens(ids, self.features(taps), real, starts.to(hidden.device))
 
     def is_decoding_step(self) -> bool:
-        """One real token that goes on with its text, and whose logits are wanted."""
-        if self.ids.numel() != 1 or not isinstance(self.logits_to_keep, int):
+        """One real token for each text, which goes on with it, and whose logits are wanted."""
+        if self.ids.shape[1] != 1 or not isinstance(self.logits_to_keep, int):
             return False
         return self.is_generated or (  # which saves waiting for a GPU
-            (self.mask is None or bool(self._plain_mask()[0, -1]))
+            (self.mask is None or bool(self._plain_mask()[:, -1].all()))
             and (self.positions is None or bool(self.positions.all()))
         )
 

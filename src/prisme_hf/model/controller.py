@@ -11,8 +11,8 @@ from .workspace import Workspace, rms
 
 SIGNALS = 2  # follow a thought: how far its action moved the marks, on average and at most
 # A few telling numbers must be heard among hundreds, by which rows could be learned by heart.
-_SIGNAL_GAIN = 8
-_THOUGHT_GAIN = 0.3
+SIGNAL_GAIN = 8
+THOUGHT_GAIN = 0.3
 
 
 class Forecast(NamedTuple):
@@ -89,12 +89,10 @@ class MarksController(Controller):
     ) -> Tensor:
         both = torch.stack([total, last_edit], 1)
         lengths = both[..., : self.width].norm(dim=-1)
-        signals = _SIGNAL_GAIN * both[..., self.width : self.width + SIGNALS].flatten(1)
+        signals = SIGNAL_GAIN * both[..., self.width : self.width + SIGNALS].flatten(1)
         # The glance speaks only until the marks do.
         thoughts = [rms(context) * (lengths[:, :1] == 0), rms(total[:, : self.width])]
-        features = torch.cat(
-            [_THOUGHT_GAIN * torch.cat(thoughts, -1), lengths.log1p(), signals], -1
-        )
+        features = torch.cat([THOUGHT_GAIN * torch.cat(thoughts, -1), lengths.log1p(), signals], -1)
         return self.read(features) + self.step
 
 

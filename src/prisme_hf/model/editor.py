@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ class ActionResult(NamedTuple):
     source: Tensor
     target: Tensor
     work: Tensor  # [tokens, columns]: how much it did at each; for one token, the last is its own
+    counts: Tensor | None = None  # for which tokens it does, where stopped ones go on acting
 
 
 class Editor(nn.Module):
@@ -34,7 +35,7 @@ class Editor(nn.Module):
     taps: int  # how many of the backbone's layers it reads
     is_centred: Tensor
     controller: Controller
-    can_step = False  # whether one token's work asks no device for a value
+    kernel: ClassVar[Any] = None  # the same equations, fused for a CPU: see kernel.py
 
     def __init__(self, settings: EditorSettings) -> None:
         super().__init__()
@@ -112,13 +113,26 @@ class Editor(nn.Module):
             yield replace(start, index=index)
 
     def actions(
-        self, memory: Memory, workspace: Workspace, router: Router, budget: int
+        self,
+        memory: Memory,
+        workspace: Workspace,
+        router: Router,
+        budget: int,
+        counts: Tensor | None = None,
     ) -> Iterator[ActionResult]:
-        """Action after action. A token that stops leaves the batch, and costs nothing more."""
+        """Action after action. A token that stops leaves the batch, and costs nothing more.
+
+        An accelerator works ahead of Python, and every decision read back makes it wait. So given
+        `counts`, a flag for each token, only the first is read; later a token's flag just drops.
+        """
         fixed = None
         while workspace.step < budget:
             source, target, acts = router.route(workspace, budget)
-            if acts is not None and not acts.all():
+            if acts is not None and counts is not None:
+                counts = counts & acts
+                if workspace.step == 0 and not counts.any():
+                    return
+            elif acts is not None and not acts.all():
                 going = acts.nonzero()[:, 0]
                 if not len(going):
                     return
@@ -129,7 +143,7 @@ class Editor(nn.Module):
             fixed = fixed or self.fixed_terms(memory, workspace)
             result = self.act(workspace, fixed, source, target)
             workspace = result.workspace
-            yield result
+            yield result._replace(counts=counts)
 
     def think(
         self,
@@ -144,6 +158,8 @@ class Editor(nn.Module):
 
         A token whose gate is shut takes no action, except in training, which may open it.
         """
+        if self.is_fused() and self.kernel.follows(router):
+            return self.kernel(self, memory).think(rows, columns, hidden, router, budget)
         memory, columns = memory.without_gaps(rows, columns)
         thinking = torch.arange(len(rows), device=rows.device)
         if not (self.training and torch.is_grad_enabled()):
@@ -153,16 +169,7 @@ class Editor(nn.Module):
 
         def spend(index: Tensor) -> tuple[Tensor, Tensor]:
             start = self.begin(memory, rows[index], columns[index], hidden[index])
-            total = start.total
-            actions = torch.zeros_like(index)
-            for result in self.actions(memory, replace(start, index=index), router, budget):
-                now = result.workspace
-                at = torch.searchsorted(index, now.index)
-                total = total.index_copy(0, at, now.total)
-                actions = actions.index_fill(0, at, now.step)
-            if not actions.any():
-                return start.hidden, actions
-            return self.edited(start, total).where(actions[:, None] > 0, start.hidden), actions
+            return self.spend(memory, replace(start, index=index), router, budget)
 
         chunks = thinking.split(self.tokens_at_once(memory.length))
         if len(chunks) > 1 and torch.is_grad_enabled():
@@ -172,3 +179,32 @@ class Editor(nn.Module):
         edited, actions = (torch.cat(parts) for parts in zip(*spent, strict=True))
         counts = torch.zeros_like(rows).index_copy(0, thinking, actions)
         return hidden.index_copy(0, thinking, edited), counts
+
+    def spend(
+        self,
+        memory: Memory,
+        start: Workspace,
+        router: Router,
+        budget: int,
+        counts: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """h' and the number of actions, of tokens that have begun. `counts` is as in `actions`."""
+        total = start.total
+        actions = torch.zeros_like(start.index)
+        result = None
+        for result in self.actions(memory, start, router, budget, counts):
+            now = result.workspace
+            if result.counts is None:
+                at = torch.searchsorted(start.index, now.index)
+                total = total.index_copy(0, at, now.total)
+                actions = actions.index_fill(0, at, now.step)
+            else:
+                total = now.total.where(result.counts[:, None], total)
+                actions = actions + result.counts
+        if result is None:
+            return start.hidden, actions
+        return self.edited(start, total).where(actions[:, None] > 0, start.hidden), actions
+
+    def is_fused(self) -> bool:
+        """Whether the kernel can stand in for the equations, here and now."""
+        return self.kernel is not None and self.kernel.serves(self)

@@ -31,7 +31,6 @@ class Format3Memory(MarkMemory, GlanceMemory):
 
 
 class Format3Editor(Editor):
-    can_step = True
     probe: LabelProbe | None
 
     def __init__(self, settings: EditorSettings, head_weight: Tensor) -> None:

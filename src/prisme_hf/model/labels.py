@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 STEPS = 16  # of a label's tokens get votes
-_LEAST_CHANCE = 1e-4
+LEAST_CHANCE = 1e-4
 
 
 class LabelProbe(nn.Module):
@@ -28,4 +28,4 @@ class LabelProbe(nn.Module):
         chances = (scores + self.bias).softmax(-1)[..., None] * (after == ids[:, None, None])
         votes = chances.new_zeros(len(ids), answers)
         votes = votes.index_add(1, places.clamp(min=0).flatten(), chances.flatten(1))
-        return (votes / _LEAST_CHANCE).log1p()
+        return (votes / LEAST_CHANCE).log1p()

@@ -18,7 +18,7 @@ from .workspace import norm, unit
 
 NEIGHBOURS = PIECES  # tokens that are mixed first, so that a word's pieces become one thing
 _MOST_ANSWER_TOKENS = 256
-_LARGEST_DEVIATION = 8  # a text's first token has channels that are hundreds of deviations out
+LARGEST_DEVIATION = 8  # a text's first token has channels that are hundreds of deviations out
 # Of the mean variance. It keeps directions that a sample happens to lack from being blown up.
 _VARIANCE_FLOOR = 0.3
 _SAMPLED_HEAD_ROWS = 16_384
@@ -115,7 +115,7 @@ class Reader(nn.Module):
         scale = self.feature_scale.to(dtype)
         shift = (-self.feature_mean * self.feature_scale).to(dtype)
         features = torch.addcmul(shift, norm(features.to(dtype)), scale)
-        return features.clamp_(-_LARGEST_DEVIATION, _LARGEST_DEVIATION).flatten(-2)
+        return features.clamp_(-LARGEST_DEVIATION, LARGEST_DEVIATION).flatten(-2)
 
     def digest(self, standardised: Tensor) -> Tensor:
         """All that the marks get of the features: [..., code size]."""

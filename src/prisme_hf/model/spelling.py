@@ -12,7 +12,7 @@ from torch import Tensor
 TABLE_ROWS = 8
 PIECES = 4  # a longer word is known by its last so many
 
-_MASK = 2**30 - 1
+MASK = 2**30 - 1
 _BASE = 0x2F0B4C47  # odd, so that no character drops out of a hash
 
 
@@ -33,7 +33,7 @@ def spelling_table(tokenizer: Any) -> Tensor:
         lowered = word.lower()
         # The name `A` is not the article.
         alone = _hash(word if len(word) == 1 else lowered)
-        power = pow(_BASE, len(lowered), _MASK + 1)
+        power = pow(_BASE, len(lowered), MASK + 1)
         is_apart = pieces[: len(anchor)] == anchor and len(pieces) > len(anchor)
         first_piece = pieces[len(anchor)] if is_apart else token
         rows.append([_hash(lowered), power, alone, _joins(text[0]), _joins(text[-1]), first_piece])
@@ -57,8 +57,8 @@ def words_of(table: Tensor, last_ids: Tensor, is_there: Tensor) -> tuple[Tensor,
     hashes, powers, alone, joins_left, joins_right, first_piece = facts
     is_joined = (joins_left[..., :-1] * joins_right[..., 1:]).cumprod(-1)
     earlier = (hashes[..., 1:] * powers[..., :-1].cumprod(-1) * is_joined).sum(-1, keepdim=True)
-    word = ((hashes[..., :1] + earlier) & _MASK).where(is_joined[..., :1] > 0, alone[..., :1])
-    word = word.where(is_known[..., :1], ids + _MASK + 1)
+    word = ((hashes[..., :1] + earlier) & MASK).where(is_joined[..., :1] > 0, alone[..., :1])
+    word = word.where(is_known[..., :1], ids + MASK + 1)
 
     sorted_words, sorted_ids = table[6:]
     places = torch.searchsorted(sorted_words, word.int()) + torch.arange(2, device=ids.device)
@@ -71,7 +71,7 @@ def words_of(table: Tensor, last_ids: Tensor, is_there: Tensor) -> tuple[Tensor,
 def _hash(text: str) -> int:
     value = 0
     for character in text:
-        value = (value * _BASE + ord(character)) & _MASK
+        value = (value * _BASE + ord(character)) & MASK
     return value
 
 

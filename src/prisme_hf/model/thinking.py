@@ -12,13 +12,12 @@ from transformers import Cache, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .backbone import final_state, finish, logits_of, nearest_tokens
-from .cache import EditorCache
+from .cache import EditorCache, Tokens
 from .call import Call, wanted_positions
 from .editor import Editor
 from .features import features_of, layers_for
 from .routers import Head, RandomRouter, Router, router_class
 from .settings import check_budget
-from .stepping import Step, can_step, think_step
 from .versions import CACHE
 
 
@@ -196,18 +195,20 @@ def _edit_rows(
     hidden = call.hidden
     if len(names) != len(hidden):
         raise ValueError(f"adapter_names has {len(names)} names for {len(hidden)} rows")
-    wanted = wanted_positions(hidden, call.logits_to_keep)
-    actions = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
     call = call._replace(features=memoised(call.features))
+    edited = list(hidden.split(1))
+    actions = list(torch.zeros_like(call.ids, device=hidden.device).split(1))
     for name, editor in editors.items():
         rows = [row for row, named in enumerate(names) if named == name]
         own = call.of_rows(name, rows)
-        edited, taken = _edit(replace(parts, editor=editor), cache, past_length, own, *dial)
-        at = torch.tensor(rows, device=hidden.device)
-        hidden = hidden.index_copy(0, at, edited)
-        places = wanted_positions(edited, own.logits_to_keep)
-        actions[at] = actions[at].put(places, taken)
-    return hidden, actions.take(wanted)
+        states, taken = _edit(replace(parts, editor=editor), cache, past_length, own, *dial)
+        if taken.shape != states.shape[:2] or not isinstance(own.logits_to_keep, int):
+            places = wanted_positions(states, own.logits_to_keep)
+            taken = taken.new_zeros(states.shape[:2]).put(places, taken)
+        for row, *results in zip(rows, states.split(1), taken.split(1), strict=True):
+            edited[row], actions[row] = results
+    wanted = wanted_positions(hidden, call.logits_to_keep)
+    return torch.cat(edited), torch.cat(actions).take(wanted)
 
 
 @torch.compiler.disable  # how many tokens act depends on the data
@@ -223,20 +224,24 @@ def _edit(
     hidden = call.hidden
     past_length = int(past_length)
     assert isinstance(editor, Editor)
-    head_rows = parts.lm.get_output_embeddings().weight.detach()
+    head_rows = parts.lm.get_output_embeddings().weight
+    head_rows = head_rows.detach() if torch.is_grad_enabled() else head_rows
     router, budget = _read_dial(editor, partial(logits_of, parts.lm), budget, router_name, hidden)
     layer = None if cache is None else EditorCache.within(cache, past_length, call.share)
-    if budget and layer and call.is_decoding_step() and can_step(editor, layer):
-        assert layer.memory
-        step = Step(layer.memory, head_rows, call.ids.to(hidden.device), call.features(editor.taps))
-        layer.memory, edited, actions = think_step(router, budget, step)
-        return edited.view_as(hidden), actions
+    is_learning = editor.training and torch.is_grad_enabled()
+    if layer and not is_learning and call.is_decoding_step():
+        tokens = Tokens(call.ids.to(hidden.device), call.features(editor.taps))
+        if budget:
+            layer.step(editor, head_rows, tokens)
+        else:
+            layer.postpone(tokens)
+        return layer.think(hidden, router, budget)
 
     tokens = call.tokens(editor.taps)
+    ids, features, real, starts = tokens.in_full()
     wanted = wanted_positions(hidden, call.logits_to_keep)
-    is_learning = editor.training and torch.is_grad_enabled()
     if is_learning and not editor.is_centred:  # in someone else's training loop
-        editor.centre(head_rows, tokens.ids[tokens.real], tokens.features[tokens.real])
+        editor.centre(head_rows, ids[real], features[real])
     if budget == 0:
         actions = torch.zeros_like(wanted)
         if layer:
@@ -245,9 +250,9 @@ def _edit(
         memory = (
             layer.remember(editor, head_rows, tokens)
             if layer
-            else tokens.memorised(editor, head_rows)
+            else editor.memorise(head_rows, ids, features, real, starts)
         )
-        real = tokens.real.flatten()
+        real = real.flatten()
         flat = hidden.flatten(0, 1)
         at = (torch.zeros_like(real).index_fill_(0, wanted.flatten(), True) & real).nonzero()[:, 0]
         rows = at // hidden.shape[1]

@@ -35,7 +35,7 @@ class Batch:
         by_prompt = _grouped(generations, lambda generation: tuple(generation.prompt_ids))
         editors = self._seat(by_prompt.values(), with_gates=True)
         states = self.texts.start(list(by_prompt), editors)
-        self.hidden = states[:, -1].clone()  # of each text's last token
+        self.hidden = states[:, -1:].clone()  # of each text's last token
         for generation in generations:
             if generation.measures_prompt:
                 self._measure_prompt(generation, states[self.rows[generation]])
@@ -53,7 +53,7 @@ class Batch:
             by_text = _grouped(running, lambda each: (self.rows[each], each.tokens[-1].id))
             parents, newest = zip(*by_text, strict=True)
             self.texts.select(list(parents), self._seat(by_text.values()))
-            self.hidden = self.texts.extend(torch.tensor(newest)[:, None])[:, -1]
+            self.hidden = self.texts.extend(torch.tensor(newest)[:, None])
             self._add_tokens(list(self.rows))
 
     def finish(self) -> None:
@@ -98,12 +98,12 @@ class Batch:
         ordered: list[Generation] = []
         thoughts = []
         for thinking, group in _grouped(generations, lambda each: each.thinking).items():
-            rows = self._rows_of(group)
-            last = torch.full_like(rows, -1)
-            thoughts.append(self.texts.think(thinking, rows, last, self.hidden[rows]))
+            rows = [self.rows[generation] for generation in group]
+            hidden = torch.stack([self.hidden[row] for row in rows])
+            thoughts.append(self.texts.think_at_end(thinking, rows, hidden))
             ordered += group
         if ordered:
-            edited, actions = map(torch.cat, zip(*thoughts, strict=True))
+            edited, actions = (torch.cat(each)[:, 0] for each in zip(*thoughts, strict=True))
             outcomes = zip(ordered, self._logits(edited), actions.tolist(), strict=True)
             for generation, (logits, best), count in outcomes:
                 generation.add_token(logits, best, count)

@@ -1,6 +1,7 @@
 """A batch of growing texts: the backbone's cache, and each editor's memory of its own texts."""
 
 import copy
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import takewhile
@@ -13,12 +14,12 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, PreTrainedModel
 
 from ..model.backbone import decoder_of, final_state, logits_of
-from ..model.cache import EditorCache, Tokens
+from ..model.cache import EditorCache, Tokens, row_index
 from ..model.editor import Editor
 from ..model.features import features_of, layers_for
 from ..model.gate import SHUT_BELOW
 from ..model.memory import Memory
-from ..model.routers import router_class
+from ..model.routers import Router, router_class
 from ..model.versions import CACHE
 from . import padding
 
@@ -37,7 +38,7 @@ class _Remembered(NamedTuple):
     """What one editor holds."""
 
     rows: list[int]  # of the texts that it reads, in order
-    memory: Memory | None
+    cache: EditorCache
 
 
 class Texts:
@@ -54,7 +55,10 @@ class Texts:
         other = Texts(self.lm)
         other.cache = copy.deepcopy(self.cache)
         other.mask = self.mask
-        other._remembered = dict(self._remembered)
+        other._remembered = {
+            editor: _Remembered(rows, copy.copy(cache))
+            for editor, (rows, cache) in self._remembered.items()
+        }
         return other
 
     def __len__(self) -> int:
@@ -66,7 +70,8 @@ class Texts:
 
     def start(self, prompts: Sequence[Sequence[int]], editors: Sequence[set[Editor]]) -> Tensor:
         """Read each prompt, for its `editors`. Returns the final states: [texts, columns, d]."""
-        self._remembered = {editor: _Remembered([0], None) for editor in set().union(*editors)}
+        every = set().union(*editors)
+        self._remembered = {editor: _Remembered([0], EditorCache()) for editor in every}
         states = []
         if shared := self._shared_opening(prompts):
             opening = self.extend(torch.tensor([prompts[0][:shared]]))
@@ -87,6 +92,7 @@ class Texts:
         """Add tokens, [texts, tokens], with -1 for padding. Returns their final states."""
         ids = ids.to(self.lm.device)
         real = ids >= 0
+        is_step = ids.shape[1] == 1 and bool(real.all())
         ids = ids.clamp(min=0)
         self.mask = torch.cat([self.mask, real], 1)
         taps = {editor.taps for editor in self._remembered}
@@ -100,13 +106,13 @@ class Texts:
         )
         features = {count: features_of(self.lm, decoded, count) for count in taps}
         head_rows = self.lm.get_output_embeddings().weight
-        for editor, (rows, memory) in self._remembered.items():
-            tokens = Tokens(ids, features[editor.taps], real, starts=torch.zeros_like(real))
-            if len(rows) < len(self):
-                tokens = Tokens(*(part[rows] for part in tokens))
-            layer = EditorCache()
-            layer.memory = memory
-            self._remembered[editor] = _Remembered(rows, layer.remember(editor, head_rows, tokens))
+        for editor, (rows, cache) in self._remembered.items():
+            own = row_index(rows)
+            new = ids[own], features[editor.taps][own]
+            if is_step:
+                cache.step(editor, head_rows, Tokens(*new))
+            else:
+                cache.remember(editor, head_rows, Tokens(*new, real[own]))
         return final_state(self.lm, decoded)
 
     def select(self, parents: list[int], editors: Sequence[Collection[Editor]]) -> None:
@@ -117,13 +123,14 @@ class Texts:
                 self.cache.reorder_cache(torch.tensor(parents, device=self.lm.device))
                 self._drop_empty_columns()
         kept = {}
-        for editor, (earlier, memory) in self._remembered.items():
+        for editor, (earlier, cache) in self._remembered.items():
             if rows := [row for row, own in enumerate(editors) if editor in own]:
                 place_of = {row: place for place, row in enumerate(earlier)}
                 places = [place_of[parents[row]] for row in rows]
-                if memory and places != list(range(len(earlier))):
-                    memory = padding.without_empty_columns(memory.map(itemgetter(places)))
-                kept[editor] = _Remembered(rows, memory)
+                if cache.get_seq_length() and places != list(range(len(earlier))):
+                    memory = self._memory(editor).map(itemgetter(places))
+                    cache = EditorCache(memory=padding.without_empty_columns(memory))
+                kept[editor] = _Remembered(rows, cache)
         self._remembered = kept
 
     def _drop_empty_columns(self) -> None:
@@ -139,13 +146,13 @@ class Texts:
 
     def join(self, other: "Texts") -> None:
         """Add the texts of `other` after these."""
-        for editor, (rows, memory) in other._remembered.items():
+        for editor, (rows, cache) in other._remembered.items():
             rows = [len(self) + row for row in rows]
             if ours := self._remembered.get(editor):
-                assert ours.memory and memory
                 rows = ours.rows + rows
-                memory = padding.stacked_memory(ours.memory, memory)
-            self._remembered[editor] = _Remembered(rows, memory)
+                memories = self._memory(editor), other._memory(editor)
+                cache = EditorCache(memory=padding.stacked_memory(*memories))
+            self._remembered[editor] = _Remembered(rows, cache)
         padding.append_rows(self.cache, other.cache)
         self.mask = padding.stacked([self.mask, other.mask])
 
@@ -153,11 +160,21 @@ class Texts:
         self, thinking: Thinking, rows: Tensor, columns: Tensor, hidden: Tensor
     ) -> tuple[Tensor, Tensor]:
         """h' and the number of actions, for the tokens at (`rows`, `columns`); `rows` is sorted."""
-        editor, router_name, budget = thinking
+        editor, _, budget = thinking
         if editor is None:
             return hidden, torch.zeros_like(rows)
-        router = router_class(router_name)(editor, partial(logits_of, self.lm))
-        return editor.think(*self._in_memory(editor, rows, columns), hidden, router, budget)
+        at = self._in_memory(editor, rows, columns)
+        return editor.think(*at, hidden, self._router(thinking), budget)
+
+    def think_at_end(
+        self, thinking: Thinking, rows: list[int], hidden: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """As `think`, for the last token of these texts: [rows, 1, d] and [rows, 1]."""
+        if thinking.editor is None:
+            return hidden, hidden.new_zeros(len(rows), 1, dtype=torch.long)
+        own, cache = self._remembered[thinking.editor]
+        places = [bisect_left(own, row) for row in rows]
+        return cache.think(hidden, self._router(thinking), thinking.budget, places)
 
     def is_gate_open(self, editor: Editor, rows: Tensor) -> Tensor:
         """At the last token of these texts."""
@@ -165,11 +182,18 @@ class Texts:
         memory, columns = memory.without_gaps(rows, columns)
         return editor.relevance_of(memory, rows, columns) > SHUT_BELOW
 
+    def _router(self, thinking: Thinking) -> Router:
+        assert thinking.editor
+        return router_class(thinking.router)(thinking.editor, partial(logits_of, self.lm))
+
+    def _memory(self, editor: Editor) -> Memory:
+        head_rows = self.lm.get_output_embeddings().weight
+        return self._remembered[editor].cache.remember(editor, head_rows)
+
     def _in_memory(
         self, editor: Editor, rows: Tensor, columns: Tensor
     ) -> tuple[Memory, Tensor, Tensor]:
-        own, memory = self._remembered[editor]
-        assert memory is not None
-        if len(own) < len(self):
+        if len(own := self._remembered[editor].rows) < len(self):
             rows = torch.searchsorted(rows.new_tensor(own), rows.contiguous())
+        memory = self._memory(editor)
         return memory, rows, memory.length + columns

@@ -36,15 +36,20 @@ class Probe:
         return F.linear((features - self.mean) / self.spread, self.weight, self.bias)
 
 
-def mean_states(states: StateStore) -> Tensor:
-    """[rows, taps x d]. The first token is left out: as attention's sink, its state is huge."""
-    rows = states.rows
+def mean_states(states: StateStore, editor: Format3Editor | None = None) -> Tensor:
+    """Over each prompt: [rows, taps x d]. With an `editor`, of what its own probe reads.
+
+    Raw states leave the first token out: as attention's sink, its state is huge.
+    """
+    rows = states.rows[:MAX_ROWS] if editor else states.rows
     means: dict[int, Tensor] = {}
     for group in rows.by_length(_BATCH_TOKENS):
         features = states[rows.batch(group).to(states.lm.device)]
+        features = editor.reader.standardised(features) if editor else features.flatten(2)
         for row, own in zip(group.tolist(), features, strict=True):
             end = int(rows.prompt_lengths[row])
-            means[row] = own[min(1, end - 1) : end].float().mean(0).flatten()
+            start = max(0, end - editor.settings.window) if editor else min(1, end - 1)
+            means[row] = own[start:end].float().mean(0)
     return torch.stack([means[row] for row in range(len(rows))])
 
 
@@ -74,16 +79,8 @@ def teach_labels(editor: Format3Editor, examples: StateStore, validation: StateS
     labels = labels_in(examples.rows)
 
     def labelled(store: StateStore) -> tuple[Tensor, Tensor]:
-        rows = store.rows[:MAX_ROWS]
-        numbers = [labels.get(tuple(rows.halves(row)[1]), -1) for row in range(len(rows))]
-        means = torch.zeros(len(rows), editor.reader.feature_mean.numel(), device=store.lm.device)
-        for group in rows.by_length(_BATCH_TOKENS):
-            batch = rows.batch(group).to(store.lm.device)
-            end = batch.scored.int().argmax(1, keepdim=True)  # the prompt's last token
-            back = end - torch.arange(batch.mask.shape[1], device=end.device)
-            shares = ((back >= 0) & (back < editor.settings.window)).float()
-            features = editor.reader.standardised(store[batch])
-            means[batch.rows] = ((shares / shares.sum(1, keepdim=True))[:, None] @ features)[:, 0]
+        means = mean_states(store, editor)
+        numbers = [labels.get(tuple(store.rows.halves(row)[1]), -1) for row in range(len(means))]
         wanted = torch.tensor(numbers, device=means.device)
         return means[wanted >= 0], wanted[wanted >= 0]
 

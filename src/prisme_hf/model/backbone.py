@@ -53,7 +53,7 @@ def context_length(lm: PreTrainedModel) -> int | None:
     return getattr(text_config(lm), "max_position_embeddings", None)
 
 
-class _Decoded(BaseModelOutputWithPast):
+class Decoded(BaseModelOutputWithPast):
     """A decoder's output, with None for the extras that some architectures pass along."""
 
     cross_attentions = router_logits = shared_kv_states = None
@@ -87,7 +87,7 @@ def finish(lm: PreTrainedModel, decoded: Any, **kwargs: Any) -> Any:
 def logits_of(lm: PreTrainedModel, hidden: Tensor) -> Tensor:
     """[tokens, d] to [tokens, vocabulary]."""
     hidden = hidden.to(lm.get_output_embeddings().weight.dtype)
-    return finish(lm, _Decoded(last_hidden_state=hidden[None])).logits[0]
+    return finish(lm, Decoded(last_hidden_state=hidden[None])).logits[0]
 
 
 @torch.no_grad()

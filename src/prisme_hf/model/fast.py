@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
-from .backbone import _Decoded, decoder_name, decoder_of
+from .backbone import Decoded, decoder_name, decoder_of
 from .compiling import Compiled, fused
 from .int8 import in_int8
 from .private import with_submodule
@@ -101,7 +101,7 @@ class _FastDecoder(_StandIn):
             ids, positions = (_plain(t) for t in (input_ids, kwargs.get("position_ids")))
             layers = kwargs.get("output_hidden_states")
             final, inner = _decoder_step(self.stepper(), own, ids, positions, layers)
-            return _Decoded(last_hidden_state=final, hidden_states=inner, **{CACHE: cache})
+            return Decoded(last_hidden_state=final, hidden_states=inner, **{CACHE: cache})
         return self.stock(input_ids=input_ids, **kwargs)
 
 

@@ -11,11 +11,11 @@ from ..data.written import cost_of_writing
 from ..errors import PrismeError
 from ..migrate import STORED_ADAPTER
 from ..model import PrismeForCausalLM
-from ..model.controller import Forecast
 from ..model.conversion import to_adapter
 from ..model.format_3 import Format3Editor
 from ..model.settings import FORMAT, SHAPE_NAMES
 from ..ranks import in_lockstep, on_first_rank
+from ..scoring.latency import script_controller
 from ..scoring.loading import load_model, read_lm
 from ..scoring.operations import Operations
 from ..scoring.system import Dial
@@ -33,7 +33,6 @@ from .sizing import editor_parameters, planned_tokens
 
 TYPICAL_CONTEXT = 40  # tokens of a suite prompt, for operation counts
 ANSWER_TOKENS = 2  # of a suite item, for estimates
-SCRIPTED_ACTIONS = 2  # of an untrained controller, when it is timed
 
 
 @register_system
@@ -124,11 +123,7 @@ class Prisme(SystemSpec):
         the controller does all its work, and is wired to stop after two actions."""
         model = self._attach(config, backbone, seed=0)
         model.config.update({"entropy_threshold": 0.0, "norm_threshold": 0.0})
-
-        def script(_: Any, inputs: tuple[Any, ...], forecast: Forecast) -> Forecast:
-            return forecast._replace(mean=forecast.mean + (inputs[0] < SCRIPTED_ACTIONS))
-
-        model.editor.controller.register_forward_hook(script)
+        script_controller(model.editor.controller)
         return model
 
     def _settings(self, config: StudyConfig, seed: int) -> dict[str, Any]:

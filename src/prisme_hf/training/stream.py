@@ -33,9 +33,6 @@ class TrainingRows:
         return [self.examples] if self.text is None else [self.examples, self.text]
 
 
-Material = TrainingRows  # its name in the first release
-
-
 @dataclass(frozen=True)
 class MicroBatch:
     """One forward pass. Over a step's parts on all ranks, weighted losses add up to its loss."""

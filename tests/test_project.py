@@ -50,8 +50,7 @@ def test_imports_point_down():
 
 
 def test_imports_form_no_circle():
-    graph = {module: imported for module, imported in imports().items() if module[0] != "model"}
-    TopologicalSorter(graph).prepare()  # whose error names the circle
+    TopologicalSorter(imports()).prepare()  # whose error names the circle
 
 
 def test_help_loads_no_heavy_library():

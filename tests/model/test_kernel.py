@@ -14,7 +14,7 @@ from support import EDITOR, ROUTERS, assert_close, randomised, small_tokenizer, 
 
 from prisme_hf import PrismeForCausalLM
 from prisme_hf.model import fused
-from prisme_hf.model.format_3 import Format3Editor
+from prisme_hf.model.editor import MarksEditor
 from prisme_hf.model.routers import router_class
 from prisme_hf.model.versions import CACHE
 
@@ -34,7 +34,7 @@ def calls_of(name):
 
 
 def plainly(model, *arguments, **options):
-    with mock.patch.object(Format3Editor, "kernel", None):
+    with mock.patch.object(MarksEditor, "kernel", None):
         return model(*arguments, **options)
 
 

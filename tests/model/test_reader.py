@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support import EDITOR, assert_close, randomised, small_tokenizer, some_ids, tiny_lm
 
 from prisme_hf import PrismeForCausalLM
+from prisme_hf.model.editor import GATE_WINDOW
 from prisme_hf.model.features import features_of, layers_for
-from prisme_hf.model.format_3 import GATE_WINDOW
 
 
 def test_taps_are_evenly_spaced_and_end_with_what_the_head_reads():

@@ -10,7 +10,7 @@ from support import EDITOR, tiny_lm
 
 from prisme_hf import PrismeForCausalLM, Router
 from prisme_hf.data.rows import TokenRows
-from prisme_hf.model.gate import OPEN_ABOVE, SHUT_BELOW
+from prisme_hf.model.thinking import OPEN_ABOVE, SHUT_BELOW
 from prisme_hf.training.forcing import memorise
 from prisme_hf.training.gating import fit_gate
 from prisme_hf.training.loop import TrainingJob, train

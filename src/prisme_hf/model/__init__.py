@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from .adapter import PrismeAdapterConfig, register_adapter
 from .configuration import PrismeConfig
-from .format_3 import Format3Editor
+from .editor import MarksEditor
 from .kernel import Kernel
 from .modeling import PrismeForCausalLM
 
@@ -20,4 +20,4 @@ PrismeConfig.register_for_auto_class()
 PrismeForCausalLM.register_for_auto_class("AutoModelForCausalLM")
 register_adapter()
 # Handed down from here, so that a checkpoint's own copy of the code does not need numba.
-Format3Editor.kernel = Kernel
+MarksEditor.kernel = Kernel

@@ -23,11 +23,8 @@ from .backbone import (
     signature_mismatch,
     text_config,
 )
-from .editor import Editor
 from .formats import make_editor
-from .private import ADAPTER_OVERRIDES, EDITORS, LayerHooks, TunerHooks, keep_picklable
-from .settings import EditorSettings
-from .thinking import (
+from .forward import (
     Parts,
     RowEditors,
     decode,
@@ -35,6 +32,9 @@ from .thinking import (
     prepare_inputs_for_generation,
     refuse_continuous_batching,
 )
+from .private import ADAPTER_OVERRIDES, EDITORS, LayerHooks, TunerHooks, keep_picklable
+from .settings import EditorSettings
+from .thinking import Editor
 from .versions import CACHE
 
 NO_ADAPTER = "__base__"  # PEFT's name for it

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from .memory import Memory
 
@@ -108,12 +107,3 @@ class AttentionInputs(NamedTuple):
     def _by_token(self, grid: Tensor) -> Tensor:
         cells = grid.flatten(0, 1)
         return cells if self.cell is None else cells.index_select(0, self.cell)
-
-
-def shifted(scores: Tensor, window: int, later: bool) -> Tensor:
-    """[..., columns] to [..., window, columns]: copies moved 0 to window - 1 columns.
-
-    Moved `later`, the copies come in reverse order, which saves a flip.
-    """
-    padding = (window - 1, 0) if later else (0, window - 1)
-    return F.pad(scores, padding).unfold(-1, window, 1).mT

@@ -8,11 +8,10 @@ from torch import Tensor
 from transformers import Cache
 from transformers.cache_utils import DynamicLayer
 
-from .editor import Editor
 from .features import Features
-from .gate import SHUT_BELOW
 from .memory import Memory
 from .routers import Router
+from .thinking import SHUT_BELOW, Editor
 
 
 class Tokens(NamedTuple):
@@ -91,7 +90,8 @@ class EditorCache(DynamicLayer):
         """Note the waiting tokens and these, and return the memory of the whole text."""
         memory = self.memory
         if new := [*self._waiting, *tokens]:
-            memory = editor.memorise(head_rows, *_joined(new), earlier=memory)
+            ids, features, real, starts = _joined(new)
+            memory = editor.memorise(head_rows, ids, features, real, starts, memory)
             self._hold(memory, [])
         assert memory
         return memory

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .layers import rms
 from .settings import MAX_BUDGET, SLOTS
-from .workspace import Workspace, rms
+from .workspace import Workspace
 
 SIGNALS = 2  # follow a thought: how far its action moved the marks, on average and at most
 # A few telling numbers must be heard among hundreds, by which rows could be learned by heart.
@@ -94,17 +95,3 @@ class MarksController(Controller):
         thoughts = [rms(context) * (lengths[:, :1] == 0), rms(total[:, : self.width])]
         features = torch.cat([THOUGHT_GAIN * torch.cat(thoughts, -1), lengths.log1p(), signals], -1)
         return self.read(features) + self.step
-
-
-class CountingController(Controller):
-    """That of formats 1 and 2."""
-
-    def __init__(self, width: int, size: int) -> None:
-        super().__init__(3 * width + 3, MAX_BUDGET, width, size)
-
-    def sense(
-        self, step: int | Tensor, context: Tensor, total: Tensor, last_edit: Tensor
-    ) -> Tensor:
-        parts = torch.stack([context, total[:, : self.width], last_edit[:, : self.width]], 1)
-        features = torch.cat([rms(parts).flatten(1), parts.norm(dim=-1).log1p()], -1)
-        return self.read(features) + self.step[step]

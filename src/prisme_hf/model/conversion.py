@@ -6,8 +6,8 @@ from peft import PeftModel, get_peft_model
 
 from .adapter import PrismeAdapterConfig, without_adapter
 from .backbone import shallow_copy, signature
-from .editor import Editor
 from .modeling import PrismeForCausalLM
+from .thinking import Editor
 
 
 def to_adapter(model: PrismeForCausalLM) -> PeftModel:

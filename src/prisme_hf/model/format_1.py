@@ -16,13 +16,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .attention import AttentionInputs, Notes, shifted
-from .controller import CountingController
-from .editor import ActionResult, Editor
+from .attention import AttentionInputs, Notes
+from .controller import Controller
 from .features import Features
+from .layers import rms, unit
 from .memory import text_positions, window
 from .settings import MAX_BUDGET, SLOTS, EditorSettings
-from .workspace import Workspace, rms, unit
+from .thinking import ActionResult, Editor
+from .workspace import Workspace
 
 DISTANCES = 128
 HIDDEN_WEIGHT = 0.3  # of h, beside the token's own vector
@@ -41,6 +42,20 @@ class FixedTerms(NamedTuple):
     bias: Tensor  # [tokens, heads, columns]; minus infinity where a token cannot see
     head_spans: Tensor  # [heads, heads, 1]: spreads the queries out, and scales them
     tokens: Tensor  # 0, 1, 2, ...
+
+
+class CountingController(Controller):
+    """It is told the step. Format 2 has it too."""
+
+    def __init__(self, width: int, size: int) -> None:
+        super().__init__(3 * width + 3, MAX_BUDGET, width, size)
+
+    def sense(
+        self, step: int | Tensor, context: Tensor, total: Tensor, last_edit: Tensor
+    ) -> Tensor:
+        parts = torch.stack([context, total[:, : self.width], last_edit[:, : self.width]], 1)
+        features = torch.cat([rms(parts).flatten(1), parts.norm(dim=-1).log1p()], -1)
+        return self.read(features) + self.step[step]
 
 
 class Format1Editor(Editor):
@@ -161,7 +176,7 @@ class Format1Editor(Editor):
         # Where else does the text mention each recent token? It is never compared with itself.
         back = torch.arange(settings.context_window, device=device)[:, None]
         likeness = text.times(workspace.prepared, unit_notes) * (text.distance[:, None] != back)
-        likeness = shifted(text.masked(likeness), settings.key_window, later=True).flatten(1, 2)
+        likeness = _shifted(text.masked(likeness), settings.key_window, later=True).flatten(1, 2)
         bias = F.embedding(text.distance.clamp(0, DISTANCES - 1), self.distance_bias).mT
         bias = text.masked(DISTANCE_GAIN * bias, -torch.inf)
         # Each head's query fills its own span of a full-length vector, so that one product serves
@@ -204,7 +219,7 @@ class Format1Editor(Editor):
         text = fixed.text
         # Where does the text mention the thing just written?
         to_edit = text.masked(text.times(unit(last_edit)[:, None], fixed.unit_notes))
-        like = torch.cat([fixed.likeness, shifted(to_edit[:, 0], window, later=True)], 1)
+        like = torch.cat([fixed.likeness, _shifted(to_edit[:, 0], window, later=True)], 1)
 
         query = rms(self.query(u).view(len(u), 1, heads, -1)) * fixed.head_spans
         scores = text.times(query.flatten(2), text.keys.mT) + fixed.bias  # [tokens, heads, columns]
@@ -212,7 +227,7 @@ class Format1Editor(Editor):
         p = torch.baddbmm(scores, match, like, alpha=MATCH_GAIN).softmax(-1)
 
         # A head may fetch a note from earlier in the window that it attends to.
-        attention = text.masked((shifted(p, window, later=False) * self.offset).sum(2))
+        attention = text.masked((_shifted(p, window, later=False) * self.offset).sum(2))
         fetched = text.times(attention, text.notes)  # r: [tokens, heads, w]
         edit = (self.gate(u)[..., None] * fetched).sum(1)
         return edit + self.mix_notes(fetched.flatten(1)), attention
@@ -227,3 +242,12 @@ class Format1Editor(Editor):
 
     def _centred(self, vectors: Tensor, mean: Tensor) -> Tensor:
         return rms(vectors.to(mean.dtype) - mean)
+
+
+def _shifted(scores: Tensor, window: int, later: bool) -> Tensor:
+    """[..., columns] to [..., window, columns]: copies moved 0 to window - 1 columns.
+
+    Moved `later`, the copies come in reverse order, which saves a flip.
+    """
+    padding = (window - 1, 0) if later else (0, window - 1)
+    return F.pad(scores, padding).unfold(-1, window, 1).mT

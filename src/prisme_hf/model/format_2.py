@@ -21,13 +21,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .attention import AttentionInputs, Notes
-from .controller import CountingController
-from .editor import ActionResult, Editor
 from .features import Features
-from .glance import FeedForward
+from .format_1 import CountingController
+from .layers import FeedForward, norm, unit
 from .memory import PADDING, has_gaps, in_order, text_positions, window
 from .settings import MAX_BUDGET, SLOTS, EditorSettings
-from .workspace import Workspace, norm, unit
+from .thinking import ActionResult, Editor
+from .workspace import Workspace
 
 REACH = 256
 NEIGHBOURS = 4  # tokens that are mixed first, so that a word's pieces become one thing

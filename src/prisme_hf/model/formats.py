@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from .editor import Editor
+from .editor import MarksEditor
 from .format_1 import Format1Editor
 from .format_2 import Format2Editor
-from .format_3 import Format3Editor
 from .settings import EditorSettings
+from .thinking import Editor
 
-_FORMATS = {1: Format1Editor, 2: Format2Editor, 3: Format3Editor}
+_FORMATS = {1: Format1Editor, 2: Format2Editor, 3: MarksEditor}
 
 
 def make_editor(settings: EditorSettings, head_weight: Tensor) -> Editor:

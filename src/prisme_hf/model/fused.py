@@ -10,11 +10,12 @@ from collections import namedtuple
 
 import numpy as np
 
-from . import controller, format_3, glance, labels, marks, reader, spelling
-from .gate import OPEN_ABOVE, SHUT_BELOW
-from .marks import LINKS, QUESTION
+from . import controller, editor, reader, spelling
+from .editor import LINKS, QUESTION
+from .layers import EPSILON
 from .memory import PADDING
 from .settings import MAX_BUDGET, SLOTS
+from .thinking import OPEN_ABOVE, SHUT_BELOW
 from .vectors import (
     F32,
     TILE_ROWS,
@@ -42,7 +43,6 @@ from .vectors import (
     zero_rows,
     zeros,
 )
-from .workspace import EPSILON
 
 # Each field is the attribute of that name in the editor's part. A layer with a bias is a pair.
 Reader = namedtuple("Reader", "token_mean coder digester head_scale dual spellings")
@@ -141,7 +141,7 @@ def read(w: Weights, memory: Memory, column: int, features: Array, spelt: Array)
         put(memory.label_scores[row, column], linear(w.probe.weight, standardised))
 
         inputs = put(memory.glance_inputs[row, column], linear(w.glance.read_token, own))
-        add(inputs, linear(w.glance.read_features, standardised), glance.FEATURE_WEIGHT)
+        add(inputs, linear(w.glance.read_features, standardised), editor.FEATURE_WEIGHT)
         state = _with_neighbours(w.glance.neighbours, memory.glance_inputs[row], text)
         put(memory.contexts[row, column], _feed_forward(w.glance.before_look, state))
         both = linear(w.glance.key_and_value, norm(state))
@@ -159,7 +159,7 @@ def read(w: Weights, memory: Memory, column: int, features: Array, spelt: Array)
             terms[i] = sigmoid(terms[i])
         forget = affine(w.marks.forget, state)
         for link in range(LINKS):
-            terms[5 * m + link] = -softplus(F32(-marks.FORGET_GAIN) * forget[link])
+            terms[5 * m + link] = -softplus(F32(-editor.FORGET_GAIN) * forget[link])
 
 
 @entry
@@ -193,7 +193,7 @@ def think(
         code = scale(copied, w.trust[1])
         add(code, _pointed_at(w.marks, final, thought, codes, text[: w.window]), w.trust[2])
         head_scale = w.reader.head_scale[0]
-        shift = scale(written[:d], glance.WRITE_GAIN * head_scale)
+        shift = scale(written[:d], editor.WRITE_GAIN * head_scale)
         add(shift, mixture(logits, w.reader.dual), 1.0)
         add(shift, mixture(code, w.reader.coder), head_scale / len(code) ** 0.5)
         add(shift, hidden[token], w.trust[0] - 1.0)
@@ -228,7 +228,7 @@ def _standardised(gate: Gate, features: Array) -> Array:
 
 @inner
 def _relevance(gate: Gate, positions: Array, cues: Array, column: int) -> float:
-    text = _text(positions, column, format_3.GATE_WINDOW)
+    text = _text(positions, column, editor.GATE_WINDOW)
     pooled = 0.0
     for earlier in text:
         pooled += cues[earlier, 1] / len(text)
@@ -282,26 +282,25 @@ def _glance(w: Glance, memory: Memory, row: int, text: Array) -> tuple[Array, Ar
     size = keys.shape[1] // heads
     u = copy(memory.contexts[row, text[0]])
     normed = norm(copy(u))
-    query = scale(_norm_heads(linear(w.query, normed), heads), glance.QUERY_GAIN / size**0.5)
+    query = scale(_norm_heads(linear(w.query, normed), heads), editor.QUERY_GAIN / size**0.5)
     query = query.reshape(heads, size)
     p = zero_rows(heads, len(text))
     for back in range(len(text)):
         key = keys[text[back]].reshape(heads, size)
+        bias = w.distance_bias[min(back, editor.GLANCE_DISTANCES - 1)]
         for head in range(heads):
-            score = (
-                F32(glance.DISTANCE_GAIN) * w.distance_bias[min(back, glance.DISTANCES - 1), head]
-            )
+            score = F32(editor.DISTANCE_GAIN) * bias[head]
             for i in range(size):
                 score += query[head, i] * key[head, i]
             p[head, back] = score
-    match = affine(w.match, normed).reshape(heads, glance.RECENT, glance.OFFSETS)
-    for recent in range(min(glance.RECENT, len(text))):
+    match = affine(w.match, normed).reshape(heads, editor.RECENT, editor.OFFSETS)
+    for recent in range(min(editor.RECENT, len(text))):
         for back in range(recent + 1, len(text)):
             if words[text[back]] == words[text[recent]]:
-                for after in range(min(glance.OFFSETS, back + 1)):
+                for after in range(min(editor.OFFSETS, back + 1)):
                     for head in range(heads):
-                        liking = match[head, recent, glance.OFFSETS - 1 - after]
-                        p[head, back - after] += glance.MATCH_GAIN * liking
+                        liking = match[head, recent, editor.OFFSETS - 1 - after]
+                        p[head, back - after] += editor.MATCH_GAIN * liking
     for head in range(heads):
         softmax(p[head])
 
@@ -312,7 +311,7 @@ def _glance(w: Glance, memory: Memory, row: int, text: Array) -> tuple[Array, Ar
             for i in range(size):
                 found[head, i] += p[head, back] * note[head, i]
     u = norm(_feed_forward(w.after_look, add(u, linear(w.mix, found.reshape(-1)), 1.0)))
-    take = scale(affine(w.take, u), glance.COPY_GAIN)
+    take = scale(affine(w.take, u), editor.GLANCE_COPY_GAIN)
     pointers = mixture(take[:heads], p), mixture(take[heads:], p)
     return u, _copied(pointers[0], pointers[1], memory.codes[row], text)
 
@@ -337,11 +336,11 @@ def _votes(probe: Probe, scores: Array, text: Array, token: int, answers: int) -
     softmax(chances)
     votes = zeros(answers)
     for label in range(len(chances)):
-        for step in range(labels.STEPS):
+        for step in range(editor.LABEL_TOKENS):
             if probe.steps[label, step, 0] == token:
                 votes[max(0, probe.steps[label, step, 1])] += chances[label]
     for answer in range(answers):
-        votes[answer] = np.log1p(votes[answer] / labels.LEAST_CHANCE)
+        votes[answer] = np.log1p(votes[answer] / editor.LEAST_CHANCE)
     return votes
 
 
@@ -577,7 +576,8 @@ def _thought(w: Marks, now: Array, count: int) -> Array:
 def _attention(w: Marks, link: int, now: Array, query: Array) -> Array:
     scores = linear(now, query)
     for back in range(len(scores)):
-        scores[back] += marks.DISTANCE_GAIN * w.distance_bias[min(back, marks.DISTANCES - 1), link]
+        distance = min(back, editor.MARK_DISTANCES - 1)
+        scores[back] += F32(editor.DISTANCE_GAIN) * w.distance_bias[distance, link]
     return softmax(scores)
 
 
@@ -585,5 +585,5 @@ def _attention(w: Marks, link: int, now: Array, query: Array) -> Array:
 def _pointed_at(w: Marks, now: Array, thought: Array, codes: Array, text: Array) -> Array:
     aim = affine(w.aim, thought)
     pointer = _attention(w, np.int64(0), now[: len(text)], scale(aim[:-2], 0.5))
-    of_token = scale(copy(pointer), marks.COPY_GAIN * softplus(aim[-2]))
-    return _copied(of_token, scale(pointer, marks.COPY_GAIN * softplus(aim[-1])), codes, text)
+    of_token = scale(copy(pointer), editor.MARK_COPY_GAIN * softplus(aim[-2]))
+    return _copied(of_token, scale(pointer, editor.MARK_COPY_GAIN * softplus(aim[-1])), codes, text)

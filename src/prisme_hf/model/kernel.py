@@ -14,10 +14,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from . import fused
+from .editor import LABEL_TOKENS, EditorMemory, MarksEditor
 from .features import Features
-from .format_3 import Format3Editor, Format3Memory
-from .glance import FeedForward
-from .labels import STEPS
+from .layers import FeedForward
 from .routers import FixedRouter, RandomRouter, Router, ValueRouter, ValueStopRouter
 from .settings import EDITOR_KINDS
 from .vectors import Array
@@ -54,13 +53,13 @@ event.register("numba:compile", _Notice())
 class Kernel:
     """An editor with its memory, to which it can add a column at a time, in place."""
 
-    def __init__(self, editor: Format3Editor, memory: Format3Memory) -> None:
+    def __init__(self, editor: MarksEditor, memory: EditorMemory) -> None:
         self.weights = _weights(editor)
         self.length = self.noted = memory.length  # later columns have only what the gate reads
         self.arrays = fused.Memory(*(_array(getattr(memory, n)) for n in fused.Memory._fields))
 
     @staticmethod
-    def serves(editor: Format3Editor) -> bool:
+    def serves(editor: MarksEditor) -> bool:
         """In plain inference, with whole float32 weights on the CPU."""
         if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or config.DISABLE_JIT:
             return False
@@ -71,9 +70,9 @@ class Kernel:
     def follows(router: Router) -> bool:
         return type(router) in _ROUTERS and getattr(router, "seeds", None) is None
 
-    def memory(self) -> Format3Memory:
+    def memory(self) -> EditorMemory:
         parts = self.arrays._asdict().items()
-        return Format3Memory(**{n: torch.from_numpy(part[:, : self.noted]) for n, part in parts})
+        return EditorMemory(**{n: torch.from_numpy(part[:, : self.noted]) for n, part in parts})
 
     def add(self, head_rows: Tensor, ids: Tensor, features: Features) -> bool:
         """One real token for each text. Returns whether any gate is open.
@@ -134,21 +133,21 @@ def _with_room(part: Array) -> Array:
     return longer
 
 
-def _weights(editor: Format3Editor) -> fused.Weights:
+def _weights(editor: MarksEditor) -> fused.Weights:
     reader, marks, probe = editor.reader, editor.marks, editor.probe
     layers = (marks.say, marks.spread, marks.mix, marks.settle, marks.send, marks.cross, marks.join)
     matrices = (*(layer.weight for layer in layers), *marks.update.weight.chunk(2))
     no_probe = fused.Probe(
         np.zeros((0, reader.feature_mean.numel()), np.float32),
         np.zeros(0, np.float32),
-        np.zeros((0, STEPS, 2), np.int32),
+        np.zeros((0, LABEL_TOKENS, 2), np.int32),
     )
     return fused.Weights(
         _named(fused.Reader, reader),
         fused.Gate(*map(_part, (reader.feature_mean, reader.feature_scale, editor.relevance))),
         _named(fused.Glance, editor.glance),
         _named(fused.Marks, marks),
-        fused.Hop(*(_array(matrix.T) for matrix in matrices), _array(marks.update.bias)),
+        fused.Hop(*map(_array, [*(matrix.T for matrix in matrices), marks.update.bias])),
         _named(fused.Probe, probe) if probe else no_probe,
         _named(fused.Controller, editor.controller),
         _array(editor.trust),

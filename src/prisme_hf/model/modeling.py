@@ -15,18 +15,18 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from .backbone import decoder_of, require_supported, text_config
 from .configuration import PrismeConfig
-from .editor import Editor
 from .fast import fast_backbone
 from .formats import make_editor
-from .private import ModelHooks, keep_picklable
-from .settings import SETTING_NAMES, EditorSettings
-from .thinking import (
+from .forward import (
     Parts,
     decode,
     forward,
     prepare_inputs_for_generation,
     refuse_continuous_batching,
 )
+from .private import ModelHooks, keep_picklable
+from .settings import SETTING_NAMES, EditorSettings
+from .thinking import Editor
 from .versions import CACHE
 
 

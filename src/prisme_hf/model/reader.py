@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .features import Features
+from .layers import norm, unit
 from .memory import PADDING, Memory
 from .settings import EditorSettings
 from .spelling import PIECES, TABLE_ROWS, words_of
-from .workspace import norm, unit
 
 NEIGHBOURS = PIECES  # tokens that are mixed first, so that a word's pieces become one thing
 _MOST_ANSWER_TOKENS = 256

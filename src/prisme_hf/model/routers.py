@@ -1,24 +1,15 @@
 """Routers: each token's next action, or the decision to stop."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .settings import SLOTS
+from .thinking import Editor, Route
 from .workspace import Workspace
 
-if TYPE_CHECKING:
-    from .editor import Editor
-
 Head = Callable[[Tensor], Tensor]  # hidden states to logits
-
-
-class Route(NamedTuple):
-    source: Tensor  # [tokens]
-    target: Tensor
-    acts: Tensor | None = None  # which tokens go on; None means all
 
 
 class Router:
@@ -28,7 +19,7 @@ class Router:
     uncached and batched runs agree.
     """
 
-    def __init__(self, editor: "Editor", head: Head) -> None:
+    def __init__(self, editor: Editor, head: Head) -> None:
         self.editor = editor
         self.head = head
         self.settings = editor.settings
@@ -63,7 +54,7 @@ def mix_bits(values: Tensor) -> Tensor:
 class RandomRouter(Router):
     """Pairs hashed from (seed, position, step). Training gives each token a seed of its own."""
 
-    def __init__(self, editor: "Editor", head: Head, seeds: Tensor | None = None) -> None:
+    def __init__(self, editor: Editor, head: Head, seeds: Tensor | None = None) -> None:
         super().__init__(editor, head)
         self.seeds = seeds
 

@@ -11,7 +11,7 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .workspace import EPSILON
+from .layers import EPSILON
 
 Array: TypeAlias = Any  # numba's view of a C-contiguous array
 

@@ -2,25 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
-
-EPSILON = 1e-6
-
-
-def rms(vectors: Tensor) -> Tensor:
-    """RMS norm, without parameters."""
-    return torch.rms_norm(vectors, vectors.shape[-1:], eps=EPSILON)
-
-
-def norm(vectors: Tensor) -> Tensor:
-    """Layer norm, without parameters. On a CPU it is one kernel, where `rms` is five."""
-    return torch.layer_norm(vectors, vectors.shape[-1:], eps=EPSILON)
-
-
-def unit(vectors: Tensor) -> Tensor:
-    """Scaled to length one, unless it is zero."""
-    return vectors / torch.linalg.vector_norm(vectors, dim=-1, keepdim=True).clamp(min=EPSILON)
 
 
 @dataclass(frozen=True)

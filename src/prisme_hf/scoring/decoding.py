@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..model.editor import Editor
+from ..model.thinking import Editor
 from .texts import Thinking
 
 LabelTrie = Mapping[tuple[int, ...], list[int]]  # each start of a label, and what may follow it

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..model.backbone import logits_of
-from ..model.editor import Editor
+from ..model.thinking import Editor
 from ..training.forcing import tokens_at_once
 from .decoding import Generation, measured
 from .texts import Texts

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..model import PrismeForCausalLM
-from ..model.editor import Editor
+from ..model.thinking import Editor
 
 
 def _products(*modules: nn.Module) -> int:

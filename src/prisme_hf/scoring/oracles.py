@@ -14,9 +14,9 @@ from transformers import PreTrainedModel
 
 from ..data.examples import Example
 from ..model.backbone import logits_of
-from ..model.editor import Editor
 from ..model.memory import Memory
 from ..model.settings import SLOTS
+from ..model.thinking import Editor
 from ..model.workspace import Workspace
 from ..ranks import map_shared
 from ..training.forcing import read_features, score_tokens, scored_workspaces

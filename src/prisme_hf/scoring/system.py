@@ -14,11 +14,11 @@ from ..data.prompting import Prompting, greedy_config
 from ..errors import PrismeError
 from ..model import PrismeForCausalLM
 from ..model.backbone import context_length
-from ..model.editor import Editor
 from ..model.fast import fast_backbone
 from ..model.private import with_own_hooks, with_submodule
 from ..model.routers import router_class
 from ..model.settings import STUDY_BUDGETS, check_budget
+from ..model.thinking import Editor
 from .decoding import Generation, LabelTrie, Token, label_trie
 from .texts import Thinking
 

@@ -15,11 +15,10 @@ from transformers import DynamicCache, PreTrainedModel
 
 from ..model.backbone import decoder_of, final_state, logits_of
 from ..model.cache import EditorCache, Tokens, row_index
-from ..model.editor import Editor
 from ..model.features import features_of, layers_for
-from ..model.gate import SHUT_BELOW
 from ..model.memory import Memory
 from ..model.routers import Router, router_class
+from ..model.thinking import SHUT_BELOW, Editor
 from ..model.versions import CACHE
 from . import padding
 

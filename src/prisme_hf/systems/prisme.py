@@ -12,7 +12,6 @@ from ..errors import PrismeError
 from ..migrate import STORED_ADAPTER
 from ..model import PrismeForCausalLM
 from ..model.conversion import to_adapter
-from ..model.format_3 import Format3Editor
 from ..model.settings import FORMAT, SHAPE_NAMES
 from ..ranks import in_lockstep, on_first_rank
 from ..scoring.latency import script_controller
@@ -47,10 +46,9 @@ class Prisme(SystemSpec):
 
     def build(self, setup: Setup) -> PrismeForCausalLM:
         model = self._starting_model(setup)
-        if isinstance(model.editor, Format3Editor):
-            inputs = setup.inputs
-            count = len(labels_in(inputs.rows("training"))) if inputs.prompting.labels else 0
-            model.editor.expect_labels(count)
+        inputs = setup.inputs
+        count = len(labels_in(inputs.rows("training"))) if inputs.prompting.labels else 0
+        model.editor.expect_labels(count)
         return model
 
     def _starting_model(self, setup: Setup) -> PrismeForCausalLM:

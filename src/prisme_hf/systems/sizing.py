@@ -8,9 +8,9 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, PreTrainedConfig
 
 from ..config.study import StudyConfig
-from ..model.editor import Editor
 from ..model.formats import make_editor
 from ..model.settings import EditorSettings
+from ..model.thinking import Editor
 from ..training.recipe import Recipe
 
 MATCH_TOLERANCE = 0.02  # between the parameters that two systems add

@@ -15,9 +15,9 @@ from ..model import PrismeForCausalLM
 from ..model.backbone import decoder_of, final_state, logits_of
 from ..model.conversion import from_adapter
 from ..model.features import features_of, layers_for
-from ..model.gate import SHUT_BELOW
 from ..model.routers import router_class
 from ..model.settings import MAX_BUDGET
+from ..model.thinking import SHUT_BELOW
 from ..model.workspace import Workspace
 from ..report.pages import render
 from ..report.table import Table

@@ -15,9 +15,9 @@ from ..data.rows import TokenRows
 from ..model import PrismeForCausalLM
 from ..model.backbone import logits_of
 from ..model.controller import Forecast
-from ..model.editor import ActionResult
 from ..model.routers import EntropyRouter, NormRouter, Router, ValueRouter
 from ..model.settings import MAX_BUDGET
+from ..model.thinking import ActionResult
 from ..model.workspace import Workspace
 from .rollouts import Rollout, roll_out
 from .states import StateStore

@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 from ..model import PrismeForCausalLM
 from ..model.controller import SIGNALS
-from ..model.editor import ActionResult
 from ..model.routers import Head, RandomRouter
 from ..model.settings import MAX_BUDGET, SLOTS
+from ..model.thinking import ActionResult
 from ..model.workspace import Workspace
 from ..ranks import world
 from .editing import dropout

@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 
 from ..data.rows import Batch
 from ..model.backbone import decoder_of, final_state, logits_of, text_config
-from ..model.editor import Editor
 from ..model.features import Features, features_of, layers_for
 from ..model.memory import Memory
+from ..model.thinking import Editor
 from ..model.workspace import Workspace
 from .shortlist import Shortlist, with_head_for
 

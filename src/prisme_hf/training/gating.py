@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..model import PrismeForCausalLM
-from ..model.gate import OPEN_ABOVE, SHUT_BELOW
+from ..model.thinking import OPEN_ABOVE, SHUT_BELOW
 from .forcing import batch_tokens
 from .states import StateStore
 

@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..data.rows import TokenRows
-from ..model.format_3 import Format3Editor
-from ..model.labels import STEPS
+from ..model.editor import LABEL_TOKENS, MarksEditor
 from .states import StateStore
 
 PROBE = "linear-probe"  # in results
@@ -36,7 +35,7 @@ class Probe:
         return F.linear((features - self.mean) / self.spread, self.weight, self.bias)
 
 
-def mean_states(states: StateStore, editor: Format3Editor | None = None) -> Tensor:
+def mean_states(states: StateStore, editor: MarksEditor | None = None) -> Tensor:
     """Over each prompt: [rows, taps x d]. With an `editor`, of what its own probe reads.
 
     Raw states leave the first token out: as attention's sink, its state is huge.
@@ -73,7 +72,7 @@ def fit_probe(
 
 
 @torch.no_grad()
-def teach_labels(editor: Format3Editor, examples: StateStore, validation: StateStore) -> None:
+def teach_labels(editor: MarksEditor, examples: StateStore, validation: StateStore) -> None:
     """Fit the editor's own probe. A label is an answer's tokens."""
     assert editor.probe
     labels = labels_in(examples.rows)
@@ -90,9 +89,9 @@ def teach_labels(editor: Format3Editor, examples: StateStore, validation: StateS
     rows = examples.rows
     cue = int(np.bincount(rows.ids[rows.starts + rows.prompt_lengths - 1]).argmax())
     places = {token: place for place, token in enumerate(editor.reader.answer_ids.tolist())}
-    steps = torch.full((len(labels), STEPS, 2), -1)
+    steps = torch.full((len(labels), LABEL_TOKENS, 2), -1)
     for label, number in labels.items():
-        for at, (before, token) in enumerate(pairwise((cue, *label[:STEPS]))):
+        for at, (before, token) in enumerate(pairwise((cue, *label[:LABEL_TOKENS]))):
             if token in places:
                 steps[number, at] = torch.tensor([before, places[token]])
     editor.probe.steps.copy_(steps)

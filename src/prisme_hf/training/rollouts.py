@@ -10,11 +10,10 @@ from torch import Tensor
 from ..data.rows import Batch, Indices, TokenRows
 from ..model import PrismeForCausalLM
 from ..model.backbone import logits_of
-from ..model.editor import ActionResult
-from ..model.gate import SHUT_BELOW
 from ..model.memory import Memory
-from ..model.routers import Head, Route, Router
+from ..model.routers import Head, Router
 from ..model.settings import MAX_BUDGET
+from ..model.thinking import SHUT_BELOW, ActionResult, Route
 from ..model.workspace import Workspace
 from ..ranks import map_shared
 from .forcing import batch_tokens, read_features, score_tokens, scored_workspaces

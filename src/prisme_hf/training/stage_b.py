@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..model import PrismeForCausalLM
-from ..model.format_3 import Format3Editor
 from ..ranks import on_first_rank
 from .clock import Clock
 from .editing import EditorObjective, GlanceObjective
@@ -26,7 +25,7 @@ def train_editor(
     is fitted if it also has a corpus's `text`, or the backbone's `ordinary` text and `requests`.
     """
     editor = model.editor
-    has_parts = isinstance(editor, Format3Editor)
+    has_parts = editor.learns_in_parts
     sources = [stores[name] for name in ("examples", "text") if name in stores]
 
     def learn(name: str, kind: type[EditorObjective], own: Stream) -> dict[str, Any]:

@@ -48,6 +48,7 @@ def with_labels(model):
     probe = model.editor.probe
     probe.weight.normal_(std=0.3)
     probe.steps[:, :6] = torch.randint(1, 9, (5, 6, 2))
+    probe.turn[:] = torch.tensor([3, 1])
     return model
 
 

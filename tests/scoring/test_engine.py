@@ -81,8 +81,8 @@ def test_a_batch_that_never_empties_holds_only_what_is_running(architecture):
         batch.advance()
     assert batch.texts.mask.shape == (3, 5)
     assert max(layer.keys.shape[2] for layer in batch.texts.cache.layers) == 5
-    ((rows, memory),) = batch.texts._remembered.values()
-    assert len(rows) == 3 and memory.length == 5
+    ((rows, cache),) = batch.texts._remembered.values()
+    assert len(rows) == 3 and cache.get_seq_length() == 5
 
 
 @pytest.mark.parametrize("prompts", [[[*OPENING, 4], [*OPENING, 7, 8, 9]], [[4], [7, 8]]])

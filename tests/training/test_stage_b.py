@@ -75,12 +75,30 @@ def test_the_marks_learn_alone_and_are_then_trusted_over_an_untrained_glance(
     assert marks > max(backbone, glance) and exact_match(model, unseen) > 0.9
 
 
-def test_the_probe_alone_spells_out_labels(model, store_of):
-    examples, unseen = store_of(topics(60, 0)), store_of(topics(30, 1))
+def second_turns(count, seed, closing):
+    """Each after a whole turn on another topic. Some templates close a request as an answer."""
+    pairs = zip(topics(count, seed), topics(count, seed + 9), strict=True)
+    return [
+        ([*before[:-1], *said, *prompt[:-1], *closing, CUE], answer)
+        for (prompt, answer), (before, said) in pairs
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rows", "turn"),
+    [
+        (topics, [-1, 0]),
+        (partial(second_turns, closing=[]), [0, 0]),
+        (partial(second_turns, closing=[0]), [0, 1]),
+    ],
+)
+def test_the_probe_alone_spells_out_the_last_turns_label(model, store_of, rows, turn):
+    examples, unseen = store_of(rows(120, 0)), store_of(rows(30, 1))
     stream = Stream(TrainingRows(examples.rows), Recipe(), [1], 0)
     MarksObjective(model, stream, [examples])  # which fixes the reader
     model.editor.expect_labels(len(labels_in(examples.rows)))
     teach_labels(model.editor, examples, unseen)
+    assert model.editor.probe.turn.tolist() == turn
     model.editor.trust.data.copy_(torch.tensor([0, 0, 0, 1]))
     assert exact_match(model, unseen) > 0.9
 

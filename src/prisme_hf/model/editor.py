@@ -168,12 +168,14 @@ class LabelProbe(nn.Module):
     """
 
     steps: Tensor  # [labels, tokens, 2]: a token, and the place of the next among the answer tokens
+    turn: Tensor  # the token that ends a turn, and how many of those a mean goes back over
 
     def __init__(self, features: int, labels: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(labels, features))
         self.bias = nn.Parameter(torch.zeros(labels))
         self.register_buffer("steps", torch.full((labels, LABEL_TOKENS, 2), -1, dtype=torch.int32))
+        self.register_buffer("turn", torch.tensor([-1, 0], dtype=torch.int32))
 
     def forward(self, scores: Tensor, ids: Tensor, answers: int) -> Tensor:
         """Each answer token's logit, from the labels in which it follows the token in `ids`.
@@ -473,8 +475,13 @@ class MarksEditor(Editor):
         assert self.probe
         positions = memory.positions[rows, columns]
         size = min(memory.length, self.settings.window)
-        sums = window(memory.label_scores, rows, columns, positions, size).sum(1)
-        means = sums / (positions[:, None] + 1).clamp(max=self.settings.window)
+        scores, ids = (
+            window(part, rows, columns, positions, size)
+            for part in (memory.label_scores, memory.ids[..., None] + 1)
+        )
+        end_token, ends_inside = self.probe.turn
+        is_pooled = (ids > 0) & ((ids == end_token + 1).cumsum(1) <= ends_inside)
+        means = (scores * is_pooled).sum(1) / is_pooled.sum(1).clamp(min=1)
         return (
             self.probe(means, memory.ids[rows, columns], len(self.reader.dual)) @ self.reader.dual
         )

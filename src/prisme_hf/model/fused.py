@@ -57,7 +57,7 @@ Marks = namedtuple(
     "read_inputs neighbours expand contract terms forget read_slot source target key "
     "distance_bias question think aim write",
 )
-Probe = namedtuple("Probe", "weight bias steps")
+Probe = namedtuple("Probe", "weight bias steps turn")
 Controller = namedtuple("Controller", "read step mix predict slot_advantage")
 # These are transposed, and `update` is in halves: the new mark's, and the gate's.
 Hop = namedtuple("Hop", "say spread mix settle send cross join renew gate update_bias")
@@ -188,8 +188,8 @@ def think(
         written = scale(linear(w.glance.write, context), w.trust[1])
         logits = add(written[d:], affine(w.marks.write, thought), w.trust[2])
         if len(w.probe.bias):
-            scores, last = memory.label_scores[row], memory.ids[row, column]
-            add(logits, _votes(w.probe, scores, text[: w.window], last, len(logits)), w.trust[3])
+            scores, ids = memory.label_scores[row], memory.ids[row]
+            add(logits, _votes(w.probe, scores, ids, text[: w.window], len(logits)), w.trust[3])
         code = scale(copied, w.trust[1])
         add(code, _pointed_at(w.marks, final, thought, codes, text[: w.window]), w.trust[2])
         head_scale = w.reader.head_scale[0]
@@ -329,15 +329,19 @@ def _copied(of_token: Array, of_word: Array, codes: Array, text: Array) -> Array
 
 
 @inner
-def _votes(probe: Probe, scores: Array, text: Array, token: int, answers: int) -> Array:
-    chances = copy(probe.bias)
+def _votes(probe: Probe, scores: Array, ids: Array, text: Array, answers: int) -> Array:
+    sums, pooled, ends = zeros(len(probe.bias)), 0, 0
     for column in text:
-        add(chances, scores[column], 1 / len(text))
-    softmax(chances)
+        ends += ids[column] == probe.turn[0]
+        if ends > probe.turn[1]:
+            break
+        add(sums, scores[column], 1.0)
+        pooled += 1
+    chances = softmax(add(scale(sums, 1 / max(1, pooled)), probe.bias, 1.0))
     votes = zeros(answers)
     for label in range(len(chances)):
         for step in range(editor.LABEL_TOKENS):
-            if probe.steps[label, step, 0] == token:
+            if probe.steps[label, step, 0] == ids[text[0]]:
                 votes[max(0, probe.steps[label, step, 1])] += chances[label]
     for answer in range(answers):
         votes[answer] = np.log1p(votes[answer] / editor.LEAST_CHANCE)

@@ -141,6 +141,7 @@ def _weights(editor: MarksEditor) -> fused.Weights:
         np.zeros((0, reader.feature_mean.numel()), np.float32),
         np.zeros(0, np.float32),
         np.zeros((0, LABEL_TOKENS, 2), np.int32),
+        np.zeros(2, np.int32),
     )
     return fused.Weights(
         _named(fused.Reader, reader),

@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 
-import torch
-from torch import Tensor
-
 from ..data.rows import TokenRows
 from ..ranks import on_first_rank
 from ..scoring.loading import load_lm
@@ -13,7 +10,7 @@ from ..scoring.prediction import Prediction
 from ..scoring.system import NO_DIAL
 from ..systems.registry import Job
 from ..tasks.task import Part
-from ..training.probe import MAX_ROWS, PROBE, fit_probe, mean_states
+from ..training.probe import MAX_ROWS, PROBE, Labelled, mean_states, probe_states
 from ..training.states import StateStore
 from .folder import Run
 from .predictions import store_metrics, store_predictions
@@ -43,21 +40,18 @@ def _fit_and_answer(run: Run, splits: Sequence[str]) -> None:
     labels = [label.strip() for label in inputs.prompting.labels]
     number_of = {label: number for number, label in enumerate(labels)}
 
-    def features(rows: TokenRows, cap_gb: float) -> Tensor:
-        return mean_states(StateStore(lm, rows, run.states, cap_gb, run.config.editor["taps"]))
+    def states(rows: TokenRows, cap_gb: float) -> StateStore:
+        return StateStore(lm, rows, run.states, cap_gb, run.config.editor["taps"])
 
-    def labelled(part: Part) -> tuple[Tensor, Tensor]:
+    def labelled(part: Part) -> Labelled:
         """From the editor's stored states. A validation row may have an answer of its own."""
-        examples = inputs.examples[part][:MAX_ROWS]
-        numbers = torch.tensor([number_of.get(e.answer.strip(), -1) for e in examples])
-        is_known = numbers >= 0
-        means = features(inputs.rows(part)[:MAX_ROWS], run.config.states_cap_gb)
-        return means[is_known], numbers[is_known].to(lm.device)
+        numbers = [number_of.get(e.answer.strip(), -1) for e in inputs.examples[part][:MAX_ROWS]]
+        return Labelled(states(inputs.rows(part), run.config.states_cap_gb), numbers)
 
-    probe = fit_probe(*labelled("training"), labelled("validation"), len(labels))
+    probe, turn = probe_states(labelled("training"), labelled("validation"), len(labels))
     for split in splits:
         examples = run.task.split(split)
-        means = features(inputs.encode(examples), cap_gb=0)  # read once, so not worth storing
+        means = mean_states(states(inputs.encode(examples), cap_gb=0), turn)  # read only once
         chances, numbers = probe(means).softmax(-1).max(-1)
         predictions = []
         for example, number, chance in zip(

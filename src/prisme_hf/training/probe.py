@@ -5,7 +5,9 @@ one as a rival, and one inside the editor.
 """
 
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +25,18 @@ _BATCH_TOKENS = 2048
 MAX_ROWS = 20_000  # of training, whose mean states are all held in memory
 
 
+class Turn(NamedTuple):
+    """How far back a mean goes: over so many tokens that end a turn, and up to the next."""
+
+    end_token: int = -1  # none, so the whole prompt
+    ends_inside: int = 0
+
+
+class Labelled(NamedTuple):
+    states: StateStore
+    numbers: list[int]  # of the first rows' labels; -1 for an answer that is none
+
+
 @dataclass(frozen=True)
 class Probe:
     mean: Tensor  # [features]
@@ -34,21 +48,56 @@ class Probe:
         """Logits, [rows, labels]."""
         return F.linear((features - self.mean) / self.spread, self.weight, self.bias)
 
+    def loss(self, features: Tensor, labels: Tensor) -> float:
+        return float(F.cross_entropy(self(features), labels, reduction="sum"))
 
-def mean_states(states: StateStore, editor: MarksEditor | None = None) -> Tensor:
-    """Over each prompt: [rows, taps x d]. With an `editor`, of what its own probe reads.
+
+def probe_states(
+    training: Labelled, validation: Labelled, label_count: int, editor: MarksEditor | None = None
+) -> tuple[Probe, Turn]:
+    """On whole prompts, or on their last turns if the `validation` rows do better so."""
+
+    def pooled(part: Labelled, turn: Turn) -> tuple[Tensor, Tensor]:
+        means = mean_states(part.states, turn, editor, len(part.numbers))
+        numbers = torch.tensor(part.numbers, device=means.device)
+        return means[numbers >= 0], numbers[numbers >= 0]
+
+    tried = []
+    for turn in _turns(training.states.rows[:MAX_ROWS]):
+        held_out = pooled(validation, turn)
+        probe = fit_probe(*pooled(training, turn), held_out, label_count)
+        tried.append((probe.loss(*held_out), probe, turn))
+    return min(tried, key=itemgetter(0))[1:]
+
+
+def _turns(rows: TokenRows) -> list[Turn]:
+    """A template closes turns with the token that closes answers; some, the request's too."""
+    end = int(rows.halves(0)[1][-1])
+    prompts = [list(rows.halves(row)[0])[::-1] for row in range(len(rows))]
+    shared_ending = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False))
+    inside = sum(tokens[0] == end for tokens in shared_ending)
+    has_earlier_turns = any(prompt[:-1].count(end) > inside for prompt in prompts)
+    return [Turn(), Turn(end, inside)] if has_earlier_turns else [Turn()]
+
+
+def mean_states(
+    states: StateStore, turn: Turn, editor: MarksEditor | None = None, count: int | None = None
+) -> Tensor:
+    """Over the first `count` prompts: [rows, taps x d]. With an `editor`, as its probe reads them.
 
     Raw states leave the first token out: as attention's sink, its state is huge.
     """
-    rows = states.rows[:MAX_ROWS] if editor else states.rows
+    rows = states.rows[:count]
     means: dict[int, Tensor] = {}
     for group in rows.by_length(_BATCH_TOKENS):
         features = states[rows.batch(group).to(states.lm.device)]
         features = editor.reader.standardised(features) if editor else features.flatten(2)
         for row, own in zip(group.tolist(), features, strict=True):
-            end = int(rows.prompt_lengths[row])
+            prompt = np.array(rows.halves(row)[0])
+            end = len(prompt)
             start = max(0, end - editor.settings.window) if editor else min(1, end - 1)
-            means[row] = own[start:end].float().mean(0)
+            in_turn = int(((prompt[::-1] == turn.end_token).cumsum() <= turn.ends_inside).sum())
+            means[row] = own[max(start, end - max(1, in_turn)) : end].float().mean(0)
     return torch.stack([means[row] for row in range(len(rows))])
 
 
@@ -65,10 +114,7 @@ def fit_probe(
     for ridge in RIDGES:
         _minimise(weight, bias, standardised, labels, ridge)
         probes.append(Probe(mean, spread, weight.detach().clone(), bias.detach().clone()))
-    held_features, held_labels = validation
-    return min(
-        probes, key=lambda p: float(F.cross_entropy(p(held_features), held_labels, reduction="sum"))
-    )
+    return min(probes, key=lambda probe: probe.loss(*validation))
 
 
 @torch.no_grad()
@@ -77,13 +123,12 @@ def teach_labels(editor: MarksEditor, examples: StateStore, validation: StateSto
     assert editor.probe
     labels = labels_in(examples.rows)
 
-    def labelled(store: StateStore) -> tuple[Tensor, Tensor]:
-        means = mean_states(store, editor)
-        numbers = [labels.get(tuple(store.rows.halves(row)[1]), -1) for row in range(len(means))]
-        wanted = torch.tensor(numbers, device=means.device)
-        return means[wanted >= 0], wanted[wanted >= 0]
+    def labelled(store: StateStore) -> Labelled:
+        answers = (store.rows.halves(row)[1] for row in range(min(MAX_ROWS, len(store.rows))))
+        return Labelled(store, [labels.get(tuple(answer), -1) for answer in answers])
 
-    probe = fit_probe(*labelled(examples), labelled(validation), len(labels))
+    probe, turn = probe_states(labelled(examples), labelled(validation), len(labels), editor)
+    editor.probe.turn.copy_(torch.tensor(turn))
     editor.probe.weight.copy_(probe.weight / probe.spread)
     editor.probe.bias.copy_(probe(torch.zeros_like(probe.mean)))
     rows = examples.rows

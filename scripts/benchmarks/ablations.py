@@ -20,7 +20,7 @@ from panel_table import digits_as_flags, flags_as_digits, markdown
 from torch import Tensor
 
 from prisme_hf import PrismeForCausalLM, Router
-from prisme_hf.data.rows import Batch
+from prisme_hf.data.rows import TokenBatch
 from prisme_hf.scoring.loading import load_lm
 from prisme_hf.scoring.statistics import crossed_interval
 from prisme_hf.storage import read_json, write_json
@@ -60,7 +60,7 @@ VARIANTS = (*TAKEN_OUT, NO_LINKS, NO_STATES)
 class Embeddings(StateStore):
     """Every tap, h among them, is the token's input embedding: the decoder is never run."""
 
-    def __getitem__(self, batch: Batch) -> Tensor:
+    def __getitem__(self, batch: TokenBatch) -> Tensor:
         return self.lm.get_input_embeddings()(batch.input_ids)[:, :, None].repeat(
             1, 1, self.shape[0], 1
         )

@@ -103,9 +103,9 @@ def hops(run: Run) -> dict[str, str]:
     """By split, a digit for each item, where the data has such a column. Nothing trains on it."""
     splits = {name: run.task.split(name) for name in run.task.split_names()}
     return {
-        name: "".join(str(example.row["hops"]) for example in examples)
+        name: "".join(str(example.fields["hops"]) for example in examples)
         for name, examples in splits.items()
-        if "hops" in examples[0].row
+        if "hops" in examples[0].fields
     }
 
 

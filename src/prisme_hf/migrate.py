@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from .errors import PrismeError
+from .model.settings import FORMAT as EDITOR_FORMAT
 from .storage import FORMAT, read_json, sha256_json, write_text
 
 STORED_ADAPTER = "adapter"  # in a job's work folder: the editor that its checkpoints belong to
@@ -94,6 +95,20 @@ def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
 def editor_meant(asked: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
     """A config that began a run with an earlier editor still means that editor."""
     return stored if stored["prisme_format"] < asked["prisme_format"] else asked
+
+
+def require_makeable(editor: Mapping[str, Any], job: str) -> None:
+    """An editor of an earlier format can be loaded and trained further, but not begun."""
+    if editor["prisme_format"] != EDITOR_FORMAT:
+        raise PrismeError(
+            f"{job} was to have an editor of format {editor['prisme_format']}, which can no longer "
+            "be made. Finish it with commit aa48244 of prisme-hf, or start again in a new folder"
+        )
+
+
+def has_gate(editor: Mapping[str, Any]) -> bool:
+    """Whether an editor with these settings has one, and so needs text to shut it on."""
+    return editor.get("prisme_format") != 1
 
 
 def hashed_configs(settings: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -139,6 +139,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_json_if_any(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
 def check_format(found: object, path: Path) -> None:
     if found is None:
         raise PrismeError(f"{path} was not written by prisme-hf: it has no format version")

@@ -15,13 +15,17 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
     if is_first_rank():
-        tqdm.write("\n".join(map(printable, message.split("\n"))), sys.stderr)
+        tqdm.write(printable_lines(message), sys.stderr)
 
 
 def progress(label: str, things: Iterable[Any] | None = None, **options: Any) -> Any:

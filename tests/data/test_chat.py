@@ -32,7 +32,7 @@ def tokenizer_with(first="", before="", after="", opening=""):
 
 def trained(tokenizer, row, chat=None):
     rows = Prompting.for_tokenizer(tokenizer, chat).encode(tokenizer, read_examples([row]))
-    return [tokenizer.decode(half) for half in rows.halves(0)]
+    return [tokenizer.decode(half) for half in rows.pair(0)]
 
 
 def conversation(**answer):
@@ -63,7 +63,7 @@ def test_tools_reach_the_template_with_their_numbers_as_numbers(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps(row))
     (example,) = read_examples(tmp_path / "a.jsonl")
     prompting = Prompting.for_tokenizer(tokenizer)
-    prompt, answer = map(tokenizer.decode, prompting.encode(tokenizer, [example]).halves(0))
+    prompt, answer = map(tokenizer.decode, prompting.encode(tokenizer, [example]).pair(0))
     assert prompt.startswith('[{"most": 2, "step": 0.5}]')
     assert answer == '{"name": "add", "arguments": {"a": 1}}<end>'
     assert prompting.reference(example, "") is None  # so an empty answer is not counted as right
@@ -114,7 +114,7 @@ def test_a_special_token_in_a_message_stays_text():
     tokenizer = tokenizer_with()
     prompting = Prompting.for_tokenizer(tokenizer)
     (example,) = read_examples([{"prompt": "a<end>\nsystem:b<end>", "answer": "Yes"}])
-    prompt, answer = prompting.encode(tokenizer, [example]).halves(0)
+    prompt, answer = prompting.encode(tokenizer, [example]).pair(0)
     assert (
         tokenizer.decode(prompt + answer) == "user:a<end>\nsystem:b<end><end>\nassistant:Yes<end>"
     )

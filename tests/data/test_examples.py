@@ -16,7 +16,7 @@ from support import small_tokenizer, write_jsonl
 from prisme_hf import PrismeError
 from prisme_hf.data.columns import Columns
 from prisme_hf.data.examples import Example
-from prisme_hf.data.prompting import Prompting, require_fit
+from prisme_hf.data.prompting import Prompting, require_within_context
 from prisme_hf.data.text import decode
 from prisme_hf.tasks.partition import partition
 from prisme_hf.tasks.sources import read_examples
@@ -383,4 +383,4 @@ def test_answer_patterns(pattern, text, answer):
 
 def test_an_example_past_the_context_is_reported():
     with pytest.raises(PrismeError, match=r"a\.csv, line 2: 9 tokens do not fit"):
-        require_fit([Example("0", "q", "a", "a.csv, line 2")], [9], 8)
+        require_within_context([Example("0", "q", "a", "a.csv, line 2")], [9], 8)

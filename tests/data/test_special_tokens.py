@@ -35,7 +35,7 @@ def asked(tokenizer, prompt, tools=None, **settings):
     prompting = replace(Prompting.for_tokenizer(tokenizer), **settings)
     example = Example("", prompt, "Yes", tools=tools)
     ids = prompting.encode_asked(tokenizer, example)
-    assert prompting.encode(tokenizer, [example]).halves(0)[0] == ids
+    assert prompting.encode(tokenizer, [example]).pair(0)[0] == ids
     return ids
 
 

@@ -17,10 +17,9 @@ from transformers import AutoModelForCausalLM
 
 import prisme_hf
 from prisme_hf.hub.cards import model_card
-from prisme_hf.hub.files import model_files
-from prisme_hf.hub.remote import LISTING, stale_files
-from prisme_hf.hub.remote import listing as listing_of
-from prisme_hf.hub.upload import upload
+from prisme_hf.hub.publish import model_files
+from prisme_hf.hub.upload import LISTING, stale_files, upload
+from prisme_hf.hub.upload import listing as listing_of
 
 
 def against(hub, program, tmp_path):

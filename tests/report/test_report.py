@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 from support import read_jsonl, results, write_jsonl
 
+from prisme_hf.report.rendering import Table
 from prisme_hf.report.suite import exact_match
-from prisme_hf.report.table import Table
 from prisme_hf.scoring.operations import Operations
 
 

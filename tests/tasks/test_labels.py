@@ -55,7 +55,7 @@ def test_a_bare_text_is_trained_and_asked_with_one_separator(tokenizer):
     assert prompting.labels == (" blue", " green", " red")
     for text in ("Sky", "Sky \n", "Sky\nAnswer:"):
         rows = prompting.encode(tokenizer, read_examples([{"text": text, "label": "blue"}]))
-        prompt, answer = rows.halves(0)
+        prompt, answer = rows.pair(0)
         assert tokenizer.decode(prompt) == "Sky\nAnswer:"
         assert tokenizer.decode(answer) == " blue<|endoftext|>"
         assert prompting.encode_prompts(tokenizer, [text]) == [prompt]

@@ -18,7 +18,7 @@ from prisme_hf.scoring.loading import load_system
 from prisme_hf.scoring.system import Dial
 from prisme_hf.tools import predict as module
 from prisme_hf.tools.answer import answer
-from prisme_hf.tools.answered_file import write_rows
+from prisme_hf.tools.predict import write_rows
 
 MODEL = ROOT / "tests/fixtures/format-1/run/seed-1/prisme"
 ROWS = [

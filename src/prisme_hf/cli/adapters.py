@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..errors import PrismeError
-from .options import (
+from .shared import (
     AnswerPattern,
     Column,
     Dtype,
@@ -19,8 +19,8 @@ from .options import (
     Plugins,
     PromptTemplate,
     ProtocolFolder,
+    show,
 )
-from .output import show
 
 Size = Annotated[int | None, Option(min=1, help="Of the editor; see docs/method.md.")]
 

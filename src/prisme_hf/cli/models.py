@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..errors import PrismeError
-from .options import (
+from .shared import (
     AnswerPattern,
     Column,
     Dtype,
@@ -19,9 +19,10 @@ from .options import (
     Plugins,
     PromptTemplate,
     ProtocolFolder,
+    show,
+    store_json,
     whole_number,
 )
-from .output import show, store_json
 
 Model = Annotated[
     str, Argument(metavar="DIR", help="A model or an adapter: a folder or a Hub name.")
@@ -43,7 +44,7 @@ def generate(
 ) -> None:
     """Answer a prompt, greedily."""
     from ..scoring.loading import load_system
-    from ..terminal import printable, say
+    from ..terminal import printable_lines, say
     from ..tools.answer import answer
 
     system = load_system(model, dtype)
@@ -51,7 +52,7 @@ def generate(
     if fast or fast_int8:
         system = system.on_fast_path(fast_int8)
     result = answer(system, prompt, dial, max_new_tokens)
-    show("\n".join(map(printable, result.text.strip().split("\n"))))
+    show(printable_lines(result.text.strip()))
     if system.thinks:
         say(f"router {dial.router}, budget {dial.budget}; actions per token: {result.actions}")
     if result.probability is not None:
@@ -207,7 +208,7 @@ def eval(
         protocol=protocol,
         scorer=Scorer(metric or ()),
         dtype=dtype,
-    ).rows()
+    ).scores()
     store_json(json, {"rows": rows})
     show(scores_table(rows))
     if run:

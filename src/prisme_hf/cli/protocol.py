@@ -6,8 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from .options import Overrides, ProtocolFolder
-from .output import show
+from .shared import Overrides, ProtocolFolder, show
 
 Study = Annotated[
     str | None,

@@ -9,8 +9,17 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..errors import PrismeError
-from .options import Config, GroupBy, JsonFile, Metrics, Overrides, Plugins, ProtocolFolder
-from .output import show, store_json
+from .shared import (
+    Config,
+    GroupBy,
+    JsonFile,
+    Metrics,
+    Overrides,
+    Plugins,
+    ProtocolFolder,
+    show,
+    store_json,
+)
 
 
 def run(
@@ -78,7 +87,7 @@ def suite(
     """Build the synthetic suite. Test splits get only hashes while sealed."""
     from ..config.loading import load_suite_spec
     from ..protocol.seal import Protocol
-    from ..report.table import Table
+    from ..report.rendering import Table
     from ..tasks.suite.folder import write_suite
 
     manifest = write_suite(out, load_suite_spec(overrides or ()), Protocol(protocol))
@@ -109,8 +118,7 @@ def corpus(
     from ..config.loading import load_config
     from ..data.corpus import MANIFEST
     from ..storage import read_json
-    from ..study.data import build_data
-    from ..study.run import start_run
+    from ..study.run import build_data, start_run
 
     settings = load_config(config, overrides or ())
     if settings.corpus is None:

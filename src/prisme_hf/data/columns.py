@@ -85,7 +85,7 @@ class Columns:
         marks = _row_marks(records) if self.has_answers else []
         for number, record in enumerate(records):
             used: set[str] = set()
-            blank = Example(str(number), "", "", record.where, row=record.fields)
+            blank = Example(str(number), "", "", record.where, fields=record.fields)
             example = self._to_example(blank, record, used)
             if example is None or _is_marked_bad(record, marks, used):
                 bad.append(record.where)

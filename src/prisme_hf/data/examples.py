@@ -1,7 +1,7 @@
 """One example: a prompt and its answer.
 
-Data takes three forms on its way to a model. A `Record` is a line of the user's file, an `Example`
-is what that line means, and `TokenRows` are examples as a model reads them.
+Data takes three forms on its way to a model. A `Record` is an entry of a user's file, an `Example`
+is what it means, and `TokenRows` are examples as a model reads them.
 """
 
 import re
@@ -31,7 +31,7 @@ class Example:
     tools: list[Any] | None = None  # offered to the model
     answer_fields: Message | None = None  # of the answer's turn, beside its role and content
     template_options: Mapping[str, Any] | None = None  # keywords for the chat template
-    row: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the file's, by column
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # its record's
 
     @classmethod
     def from_item(cls, item: Mapping[str, Any]) -> "Example":

@@ -35,7 +35,7 @@ def kind_of(path: Path) -> str:
     return (path.with_suffix("") if is_compressed else path).suffix.lower()
 
 
-def read_records(path: Path, is_header: HeaderTest, encoding: str | None = None) -> list[Record]:
+def read_path(path: Path, is_header: HeaderTest, encoding: str | None = None) -> list[Record]:
     """Every record of a file or a folder. `is_header` tells a table's header from a title."""
     files = _shards(path) if path.is_dir() else [path]
     records = (_read_file(file, is_header, encoding) for file in files)

@@ -124,9 +124,6 @@ class Prompting:
         answer = answer if self.separator[-1].isspace() else as_new_word(answer)
         return replace(example, prompt=text + self.separator, answer=answer)
 
-    def greedy(self) -> GenerationConfig:
-        return greedy_config(self.stop_token_ids)
-
     def encode_prompts(
         self, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[str | Messages]
     ) -> list[list[int]]:
@@ -248,7 +245,9 @@ def _encode_apart(tokenizer: PreTrainedTokenizerBase, answer: str) -> list[int]:
     return joined[len(anchor) :] if joined[: len(anchor)] == anchor else alone
 
 
-def require_fit(examples: Sequence[Example], lengths: Sequence[int], context: int | None) -> None:
+def require_within_context(
+    examples: Sequence[Example], lengths: Sequence[int], context: int | None
+) -> None:
     """Refuse examples longer than the model's context, rather than cut them."""
     too_long = [(e, n) for e, n in zip(examples, lengths, strict=True) if context and n > context]
     if too_long:

@@ -1,4 +1,4 @@
-"""A record: one row of a user's data, with named fields and a place to name in errors."""
+"""A record: one entry of a user's data, with named fields and a place to name in errors."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence

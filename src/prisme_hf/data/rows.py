@@ -52,15 +52,21 @@ class TokenRows:
 
     def __add__(self, other: "TokenRows") -> "TokenRows":
         both = (self, other)
-        return self.from_pairs([rows.halves(row) for rows in both for row in range(len(rows))])
+        return self.from_pairs([rows.pair(row) for rows in both for row in range(len(rows))])
 
     def row(self, index: int) -> NDArray[np.integer]:
         return self.ids[self.starts[index] : self.starts[index] + self.lengths[index]]
 
-    def halves(self, index: int) -> tuple[list[int], list[int]]:
+    def pair(self, index: int) -> tuple[list[int], list[int]]:
         """A row's prompt and answer."""
         ids = self.row(index).tolist()
         return ids[: self.prompt_lengths[index]], ids[self.prompt_lengths[index] :]
+
+    def prompts(self) -> list[list[int]]:
+        return [self.pair(row)[0] for row in range(len(self))]
+
+    def answers(self) -> list[list[int]]:
+        return [self.pair(row)[1] for row in range(len(self))]
 
     def digest(self) -> str:
         """A hash of the rows' token ids."""
@@ -85,18 +91,18 @@ class TokenRows:
         chosen = order[: 1 + np.searchsorted(self.lengths[order].cumsum(), tokens)]
         return [chosen[group] for group in self[chosen].by_length(max_tokens)]
 
-    def batch(self, rows: Indices) -> "Batch":
+    def batch(self, rows: Indices) -> "TokenBatch":
         lengths = self.lengths[rows, None] - 1  # the last token is a target only
         columns = np.arange(lengths.max() + 1)
         tokens = self.ids[self.starts[rows, None] + np.minimum(columns, lengths)].astype(np.int64)
         mask = columns[:-1] < lengths
         answers = mask & (columns[:-1] >= self.prompt_lengths[rows, None] - 1)
         arrays: Iterable[NDArray[np.generic]] = (rows, tokens[:, :-1], tokens[:, 1:], mask, answers)
-        return Batch(*(torch.from_numpy(np.ascontiguousarray(array)) for array in arrays))
+        return TokenBatch(*(torch.from_numpy(np.ascontiguousarray(array)) for array in arrays))
 
 
 @dataclass(frozen=True)
-class Batch:
+class TokenBatch:
     """Right-padded rows. All but `rows` are [batch, positions]."""
 
     rows: Tensor
@@ -105,5 +111,5 @@ class Batch:
     mask: Tensor
     scored: Tensor  # the positions whose prediction counts
 
-    def to(self, device: torch.device) -> "Batch":
-        return Batch(*(tensor.to(device, non_blocking=True) for tensor in vars(self).values()))
+    def to(self, device: torch.device) -> "TokenBatch":
+        return TokenBatch(*(tensor.to(device, non_blocking=True) for tensor in vars(self).values()))

@@ -126,10 +126,12 @@ class Variants:
     def _others(self) -> list[Example]:
         stops = self.prompting.stop_token_ids
         examples = []
-        for row, request in zip(range(len(self.requests)), packaged_lines(REQUESTS), strict=False):
-            ids = takewhile(lambda token: token not in stops, self.requests.halves(row)[1])
+        for request, answer_ids in zip(
+            packaged_lines(REQUESTS), self.requests.answers(), strict=False
+        ):
+            ids = takewhile(lambda token: token not in stops, answer_ids)
             answer = self.tokenizer.decode(list(ids), skip_special_tokens=True)
-            examples.append(Example(str(row), request, answer, REQUESTS))
+            examples.append(Example("", request, answer, REQUESTS))
         return examples
 
     @cached_property

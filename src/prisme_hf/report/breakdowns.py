@@ -4,8 +4,8 @@ from collections import Counter
 
 import pandas as pd
 
+from .rendering import Table, number, percent
 from .scores import Scores, mean_actions
-from .table import Table, number, percent
 
 _CONFUSIONS = 10
 _WRONG_ANSWERS = 20

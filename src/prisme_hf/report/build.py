@@ -10,10 +10,9 @@ from ..scoring.prediction import is_oracle
 from ..systems.registry import BACKBONE, SUBJECT
 from ..terminal import printable
 from . import breakdowns, comparisons, plots, suite, verdicts
-from .pages import render
+from .rendering import Table, render
 from .scores import Scores
 from .summary import summary
-from .table import Table
 from .tables import cost_table, language_table, scores_table, systems_table
 
 
@@ -133,12 +132,14 @@ def _provenance(scores: Scores, protocol: Protocol) -> dict[str, Any]:
     records = list(scores.training.values())
     versions = {f"{name} {v}" for record in records for name, v in record["versions"].items()}
     provenance = {
-        "seeds": sorted(record["seed"] for record in scores.records(SUBJECT)),
+        "seeds": sorted(record["seed"] for record in scores.training_records(SUBJECT)),
         "hardware": sorted({record["hardware"] for record in records}),
         "timed_on": scores.latency and scores.latency["hardware"],
         "versions": sorted(versions),
         "data_sha256": scores.data_sha256,
-        "backbone": next((record.get("backbone") for record in scores.records(BACKBONE)), None),
+        "backbone": next(
+            (record.get("backbone") for record in scores.training_records(BACKBONE)), None
+        ),
     }
     if scores.is_preregistered:
         provenance |= {"protocol": protocol.state, "deviations": protocol.read()["deviations"]}

@@ -8,8 +8,8 @@ import numpy as np
 from ..scoring.statistics import Interval
 from ..systems.registry import SUBJECT
 from ..tasks.metrics import token_f1
+from .rendering import Table
 from .scores import BY_ITEM, Condition, Scores
-from .table import Table
 
 INTERVALS = (
     "Intervals are 95 %, and cover both the sampling of items and the seeds. For a system with one "

@@ -197,7 +197,7 @@ class Scores:
             return None
         return median_interval(np.divide(first["item_ms"], second["item_ms"]))
 
-    def records(self, system: str) -> list[dict[str, Any]]:
+    def training_records(self, system: str) -> list[dict[str, Any]]:
         """Of its trained seeds."""
         return [record for job, record in self.training.items() if job.system == system]
 
@@ -207,7 +207,7 @@ class Scores:
         return {
             system: fmean(map(seconds_of, records))
             for system in self.config.systems
-            if (records := self.records(system)) and records[0]["stages"]
+            if (records := self.training_records(system)) and records[0]["stages"]
         }
 
 

@@ -8,8 +8,8 @@ from ..scoring.prediction import is_oracle
 from ..scoring.statistics import seed_interval, share_interval
 from ..systems.registry import SUBJECT
 from .decisions import COMPARATOR_RULE
+from .rendering import NOTHING, Table, number, percent
 from .scores import Condition, Scores, mean_actions
-from .table import NOTHING, Table, number, percent
 from .verdicts import Verdict
 
 INTERVALS = (

@@ -7,8 +7,8 @@ from ..scoring.prediction import Score
 from ..systems.registry import BACKBONE, SUBJECT, spec_of
 from .breakdowns import confusions
 from .comparisons import interval_of, leading
+from .rendering import number, percent
 from .scores import Condition, Scores
-from .table import number, percent
 
 _NOTABLE_CUT_SHORT = 0.05
 
@@ -71,7 +71,9 @@ def _thinking(scores: Scores) -> list[str]:
     )
     if default["mean_actions"] is None:
         return [line]
-    chosen = (record["stages"]["D"]["chosen"]["value"] for record in scores.records(SUBJECT))
+    chosen = (
+        record["stages"]["D"]["chosen"]["value"] for record in scores.training_records(SUBJECT)
+    )
     is_fixed = all(each["settings"].get("value_actions") for each in chosen)
     reason = ": a fixed budget, since choosing for each token did no better" * is_fixed
     return [f"{line} By default it takes {number(default['mean_actions'], 1)}{reason}."]
@@ -130,7 +132,7 @@ def _cost(scores: Scores) -> list[str]:
     return [
         f"Cost: training took {_ours_first(times)}, and up to {record['peak_memory_mb']:,.0f} MB. "
         f"The adapter has {record['added_parameters']:,} parameters."
-        for record in scores.records(SUBJECT)[:1]
+        for record in scores.training_records(SUBJECT)[:1]
     ]
 
 

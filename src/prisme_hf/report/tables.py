@@ -7,8 +7,8 @@ import pandas as pd
 
 from ..scoring.prediction import Score
 from ..systems.registry import spec_of
+from .rendering import NOTHING, Table, number, percent
 from .scores import Condition, Scores, seconds_of
-from .table import NOTHING, Table, number, percent
 
 
 def scores_table(rows: Sequence[Score], title: str = "", by_seed: bool = False) -> Table:
@@ -76,7 +76,7 @@ def systems_table(scores: Scores) -> Table:
             "tokens": f"{_main_stage(records[0]).get('tokens', 0):,}",
         }
         for system in scores.config.systems
-        if (records := scores.records(system))
+        if (records := scores.training_records(system))
     ]
     note = "Figures are the first seed's. Systems with one stream hash saw the same batches."
     return Table.of("Systems", lines, note, text_columns=4)

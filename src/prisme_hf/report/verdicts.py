@@ -166,7 +166,7 @@ def _routing(scores: Scores, ours: Condition | None) -> Verdict:
 
 def _against_schedules(scores: Scores, ours: Condition, with_stop: bool) -> tuple[str, Interval]:
     """The controller's loss less that of the schedule which did best on `calibration`."""
-    operations = Operations(**scores.records(SUBJECT)[0]["operations"])
+    operations = Operations(**scores.training_records(SUBJECT)[0]["operations"])
     column = "loss" if with_stop else "loss_without_stop"
 
     def excess_loss(router: str, splits: list[str] | None) -> list[float]:

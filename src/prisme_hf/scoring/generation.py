@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..data.examples import Example
-from ..data.prompting import require_fit
+from ..data.prompting import require_within_context
 from ..data.rows import Indices, TokenRows
 from ..model.backbone import context_length
 from ..ranks import map_shared
@@ -50,7 +50,7 @@ def predict_together(
     """Each one's predictions. They share a backbone, which reads each distinct text once."""
     first, _ = answerers[0]
     rows = first.prompting.encode(first.tokenizer, examples)
-    require_fit(examples, rows.lengths.tolist(), context_length(first.backbone))
+    require_within_context(examples, rows.lengths.tolist(), context_length(first.backbone))
 
     def run(group: Indices) -> list[tuple[int, tuple[Prediction, ...]]]:
         by_answerer = _predict_batch(answerers, [examples[n] for n in group], rows[group])
@@ -68,10 +68,10 @@ def cross_entropy(
     """Nats and actions per token."""
 
     def run(group: Indices) -> list[tuple[float, float]]:
-        openings, scored = zip(*map(text.halves, group.tolist()), strict=True)
+        openings = text[group].prompts()
         generations = [[system.ask(opening, dial, 0) for opening in openings] for dial in dials]
         batch = Batch(system.backbone, [each for own in generations for each in own])
-        by_dial = _forced(batch, generations, scored)
+        by_dial = _forced(batch, generations, text[group].answers())
         return [(float(losses.sum()), float(actions.sum())) for losses, actions in by_dial]
 
     tokens = int(text.answer_lengths.sum())
@@ -86,7 +86,8 @@ def cross_entropy(
 def _predict_batch(
     answerers: Sequence[Answerer], examples: Sequence[Example], rows: TokenRows
 ) -> list[list[Prediction]]:
-    prompts, references = zip(*map(rows.halves, range(len(rows))), strict=True)
+    prompts = rows.prompts()
+    references = rows.answers()
     generations = [
         [_ask(*answerer, *pair) for pair in zip(examples, prompts, strict=True)]
         for answerer in answerers

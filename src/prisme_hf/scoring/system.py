@@ -110,8 +110,7 @@ class System:
     @cached_property
     def _labels(self) -> LabelTrie | None:
         examples = [Example("", "?", label, "the labels") for label in self.prompting.labels]
-        rows = self.prompting.encode(self.tokenizer, examples)
-        return label_trie(rows.halves(row)[1] for row in range(len(rows))) or None
+        return label_trie(self.prompting.encode(self.tokenizer, examples).answers()) or None
 
 
 def generate_greedily(

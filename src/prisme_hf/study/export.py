@@ -11,7 +11,7 @@ from ..storage import move_into, write_text
 from ..systems.registry import SUBJECT, Job
 from ..terminal import say
 from .folder import Run
-from .probing import scored_jobs
+from .score import scored_jobs
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"

@@ -15,10 +15,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config.study import StudyConfig
 from ..data.columns import Columns
-from ..data.prompting import Prompting, require_fit
+from ..data.prompting import Prompting, require_within_context
 from ..data.rows import TokenRows
 from ..errors import PrismeError
-from ..migrate import filled, require_same_tokens
+from ..migrate import filled, has_gate, require_same_tokens
 from ..model import PrismeAdapterConfig
 from ..model.backbone import context_length, require_supported
 from ..model.settings import SHAPE_NAMES
@@ -47,10 +47,10 @@ from .export import export
 from .fit_base import Base, find_base
 from .fit_defaults import FEWEST_STEPS, default_sections, steps_for
 from .folder import Run
-from .probing import scored_jobs
 from .report import grouping, write_report
 from .resuming import claim, stored_config
 from .run import run_stages
+from .score import scored_jobs
 
 MAX_SEEDS = 100
 
@@ -161,14 +161,13 @@ def fit(
     def configured(defaults: dict[str, Any]) -> StudyConfig:
         return validated(StudyConfig, filled(chosen, defaults))
 
-    has_gate = editor.get("prisme_format") != 1
-    config = configured(default_sections(FEWEST_STEPS, batch_size, has_gate))
+    config = configured(default_sections(FEWEST_STEPS, batch_size, has_gate(editor)))
     check_systems(config)  # settings are refused before any data is read
     assert config.task
     sources = (data, splits)
     task = UserTask(out / "data" / "task", config.task, config.data, Scorer(metrics), sources)
     enough = steps_for(len(task.examples["training"]), batch_size)
-    config = configured(default_sections(steps or enough, batch_size, has_gate))
+    config = configured(default_sections(steps or enough, batch_size, has_gate(editor)))
     if group_by:
         grouping(task, group_by)  # to refuse an unknown column before any training
     if stored := on_first_rank(lambda: stored_config(out)):
@@ -224,7 +223,7 @@ def _checked_rows(task: UserTask, config: StudyConfig) -> dict[str, TokenRows]:
     if config.init_from:
         load_model(config.init_from, backbone=lm)  # which refuses another backbone's adapter
     lengths = [length for part in rows.values() for length in part.lengths.tolist()]
-    require_fit(everything, lengths, context_length(lm))
+    require_within_context(everything, lengths, context_length(lm))
     largest = max(int(part.ids.max()) for part in rows.values())
     if largest >= lm.get_input_embeddings().num_embeddings:
         token = tokenizer.decode([largest])
@@ -239,7 +238,7 @@ def _checked_rows(task: UserTask, config: StudyConfig) -> dict[str, TokenRows]:
             f"{longer:,} prompts are longer than {window} tokens. All of their text can be copied, "
             f"but chains of facts are followed only in the last {window}; --window takes in more"
         )
-    prompt, answer = map(tokenizer.decode, training.halves(0))
+    prompt, answer = map(tokenizer.decode, training.pair(0))
     counts = {part: len(group) for part, group in rows.items()}
     if task.shares_validation:
         counts["training"] += counts.pop("controller")

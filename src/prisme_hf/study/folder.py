@@ -8,10 +8,11 @@ from typing import Any
 
 from ..config.loading import CONFIG, load_config
 from ..config.study import StudyConfig
+from ..data.corpus import MANIFEST
 from ..data.prompting import Prompting
 from ..errors import PrismeError
 from ..scoring.loading import holds_weights, load_tokenizer
-from ..storage import read_json
+from ..storage import read_json_if_any
 from ..systems.inputs import Inputs
 from ..systems.registry import BACKBONE, Job, jobs_of, require_plain_name
 from ..tasks.metrics import Scorer
@@ -75,7 +76,7 @@ class Run:
         return replace(self.inputs.prompting, dtype=self.config.backbone.dtype, date=None)
 
     def has_data(self) -> bool:
-        last = self.corpus / "manifest.json" if self.config.corpus else self.tokenizer
+        last = self.corpus / MANIFEST if self.config.corpus else self.tokenizer
         return self.task.is_built() and last.exists()
 
     @property
@@ -121,9 +122,9 @@ class Run:
     def work(self, job: Job) -> Path:
         return self.folder / "work" / str(job)
 
-    def training(self, job: Job) -> dict[str, Any] | None:
-        path = self.model(job) / TRAINING
-        return read_json(path) if path.exists() else None
+    def training(self, job: Job) -> dict[str, Any]:
+        """Its training record, which is empty until it is trained."""
+        return read_json_if_any(self.model(job) / TRAINING)
 
     def predictions(self, split: str, job: Job) -> Path:
         require_plain_name(job.system)

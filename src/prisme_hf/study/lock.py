@@ -120,7 +120,7 @@ def _freeze_hash(protocol: Protocol) -> str:
 
 
 def _rule_hash(protocol: Protocol) -> dict[str, str]:
-    """Format 1 froze none."""
+    """A protocol that was frozen without the rule is not held to it."""
     is_covered = protocol.state == "draft" or _RULE in protocol.accepted()
     return {_RULE: sha256_json(COMPARATOR_RULE)} if is_covered else {}
 

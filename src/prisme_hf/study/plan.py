@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..config.study import StudyConfig
-from ..report.table import Table
+from ..report.rendering import Table
 from ..systems.registry import Cost, check_systems, spec_of
 from ..systems.sizing import TOKENS_PER_ITEM, planned_editor, planned_parameters
 from ..training.states import gigabytes

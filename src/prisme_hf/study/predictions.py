@@ -7,13 +7,13 @@ from pathlib import Path
 import pandas as pd
 
 from ..data.examples import Example
-from ..data.files import read_records
+from ..data.files import read_path
 from ..data.prompting import Prompting
 from ..errors import PrismeError
 from ..report.scores import BY_ITEM, OVERALL
 from ..scoring.prediction import Prediction, Predictions, is_oracle
 from ..scoring.system import NO_DIAL
-from ..storage import FORMAT, check_format, read_json, write_json, write_jsonl
+from ..storage import FORMAT, check_format, read_json_if_any, write_json, write_jsonl
 from ..systems.registry import Job
 from .folder import Run
 
@@ -69,8 +69,7 @@ def read_predictions(run: Run) -> pd.DataFrame:
 
 def _with_metrics(path: Path) -> pd.DataFrame:
     frame = _read(path)
-    stored = path.with_suffix(METRICS)
-    for row in read_json(stored)["rows"] if stored.exists() else ():
+    for row in read_json_if_any(path.with_suffix(METRICS)).get("rows", ()):
         own = frame[(frame["router"] == row["router"]) & (frame["budget"] == row["budget"])]
         for prefix, values in ((OVERALL, row["overall"]), (BY_ITEM, row["by_item"])):
             for name, value in values.items():
@@ -94,7 +93,7 @@ def _read(path: Path) -> pd.DataFrame:
 def import_predictions(path: Path, examples: Sequence[Example]) -> Predictions:
     """Another method's answers: a row with `id` and `prediction` for each of `examples`."""
     given: dict[str, str] = {}
-    for record in read_records(path, lambda keys: {"id", "prediction"} <= set(keys)):
+    for record in read_path(path, lambda keys: {"id", "prediction"} <= set(keys)):
         if not {"id", "prediction"} <= record.fields.keys():
             raise PrismeError(f"{record.where}: a row needs `id` and `prediction`")
         identifier = str(record.fields["id"]).strip()

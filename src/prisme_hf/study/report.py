@@ -41,14 +41,14 @@ def grouping(task: Task, column: str) -> Grouping:
         raise PrismeError("the suite's report is already broken down, by family and by depth")
     splits = {split: task.split(split) for split in task.split_names()}
     key = column_key(column)
-    names = dict.fromkeys(name for split in splits.values() for e in split for name in e.row)
+    names = dict.fromkeys(name for split in splits.values() for e in split for name in e.fields)
     if key not in names:
         raise unknown("column to group by", column, names)
     return Grouping(column, {split: _groups(examples, key) for split, examples in splits.items()})
 
 
 def _groups(examples: Sequence[Example], key: str) -> dict[str, str]:
-    cells = {e.id: Record(e.where, {key: e.row.get(key)}) for e in examples}
+    cells = {e.id: Record(e.where, {key: e.fields.get(key)}) for e in examples}
     groups = {id_: text_of(cell, key, True).strip() or "(empty)" for id_, cell in cells.items()}
     if (count := len(set(groups.values()))) > MAX_GROUPS:
         raise PrismeError(f"{key!r} has {count:,} values, and the limit is {MAX_GROUPS} groups")

@@ -79,7 +79,7 @@ def require_same_weights(run: Run) -> None:
 
 def _has_recorded_weights(run: Run, role: str) -> bool | None:
     """None if there is nothing to compare."""
-    recorded = (run.training(run.jobs[0]) or {}).get(role)
+    recorded = run.training(run.jobs[0]).get(role)
     name = outside_weights(run.config).get(role)
     return recorded["sha256"] == identify(name)["sha256"] if recorded and name else None
 

@@ -4,21 +4,24 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..config.study import StudyConfig
+from ..data.corpus import build_corpus
+from ..data.tokenizer import train_tokenizer
+from ..data.written import write_ordinary_text
 from ..migrate import editor_meant
 from ..protocol.seal import Protocol
 from ..ranks import WAIT_SECONDS, on_first_rank, require_world_size, world
 from ..report.build import Report
 from ..schema import require_choices
+from ..scoring.loading import load_lm, load_tokenizer, read_lm, resolve_name
+from ..storage import exclusive, replacing
 from ..systems.registry import BACKBONE, check_systems
 from ..tasks.metrics import Scorer
 from ..terminal import say
-from .data import build_data
 from .folder import Run
 from .latency import measure_latency
-from .probing import score_probe
 from .report import write_report
 from .resuming import claim, require_same_weights, stored_config
-from .score import score_systems
+from .score import score_probe, score_systems
 from .train import train_system
 
 STAGES = ("data", "A", "B", "C", "D", "eval", "bench", "report")
@@ -89,3 +92,28 @@ def run_stages(
             score_probe(run)
     if "bench" in stages and run.config.evaluation.latency_items:
         on_first_rank(lambda: measure_latency(run, is_quiet=list(stages) == ["bench"]))
+
+
+def build_data(run: Run) -> None:
+    """All that needs a network: the task, the corpus, the tokenizer and a pretrained backbone."""
+    config = run.config
+    pretrained = config.backbone.pretrained
+    vocab_size = config.backbone.vocab_size
+    with exclusive(run.folder / "data", WAIT_SECONDS):
+        if run.has_data():
+            return
+        if pretrained:  # into the Hub's cache, where offline nodes find it
+            read_lm(resolve_name(pretrained))
+        if not run.task.is_built():
+            run.task.build()
+        texts = [] if pretrained else run.task.tokenizer_texts()
+        if config.data.writes_text:
+            lm = load_lm(run.backbone, config.backbone.dtype)
+            words = load_tokenizer(run.backbone)
+            write_ordinary_text(run.written, lm, words, run.task.prompting(words))
+        if config.corpus:
+            build_corpus(run.corpus, config.corpus, pretrained or vocab_size, texts)
+            return
+        tokenizer = load_tokenizer(pretrained) if pretrained else train_tokenizer(texts, vocab_size)
+        with replacing(run.tokenizer) as scratch:
+            tokenizer.save_pretrained(scratch)

@@ -1,4 +1,7 @@
-"""Scoring a run's systems: the task's splits, the corpus, unrelated requests and the oracles."""
+"""Scoring a run's systems: the task's splits, the corpus, unrelated requests and the oracles.
+
+Where the answers form a closed set, a linear probe is scored beside them.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,22 +11,28 @@ from itertools import product
 from transformers import PreTrainedModel
 
 from ..data.examples import Example
+from ..data.rows import TokenRows
 from ..errors import PrismeError
 from ..protocol.seal import Protocol
 from ..ranks import on_first_rank
 from ..scoring.generation import cross_entropy, predict_together
 from ..scoring.loading import load_lm, load_model
 from ..scoring.oracles import consult_oracle
-from ..scoring.system import System
+from ..scoring.prediction import Prediction
+from ..scoring.system import NO_DIAL, System
 from ..scoring.unrelated import answer_unrelated
 from ..storage import write_json
 from ..systems.registry import BACKBONE, Job
+from ..tasks.task import Part
+from ..training.probe import MAX_ROWS, PROBE, Labelled, mean_states, probe_states
+from ..training.states import StateStore
 from .folder import Run
 from .lock import protocol_for, remember
 from .predictions import store_metrics, store_predictions
 
 _MOST_UNRELATED = 48
 _STEPS_PER_UNRELATED = 3  # so that a trial of a few steps does not spend its time on them
+_PROBE_JOB = Job(PROBE, 0)  # nothing in it is random
 
 
 def open_system(
@@ -71,7 +80,7 @@ def score_systems(run: Run, jobs: Sequence[Job], protocol: Protocol | None = Non
             on_first_rank(partial(remember, run, protocol))
         for split in splits:
             if pending[split]:
-                examples = [read_split(run, split, gates[job]) for job in pending[split]][-1]
+                examples = [read_split_once(run, split, gates[job]) for job in pending[split]][-1]
                 _score_split(run, {job: systems[job] for job in pending[split]}, split, examples)
         for job in pending[part] if run.has_text else ():
             _score_text(run, job, systems[job], part, gates[job])
@@ -81,7 +90,7 @@ def score_systems(run: Run, jobs: Sequence[Job], protocol: Protocol | None = Non
         on_first_rank(partial(store_metrics, run, job, split))
 
 
-def read_split(run: Run, split: str, protocol: Protocol | None) -> list[Example]:
+def read_split_once(run: Run, split: str, protocol: Protocol | None) -> list[Example]:
     """On the first rank alone, so that a read of test data is logged once."""
     return on_first_rank(lambda: run.task.split(split, protocol))
 
@@ -127,3 +136,54 @@ def _score_text(run: Run, job: Job, system: System, part: str, protocol: Protoco
     losses = cross_entropy(system, run.inputs.held_out_text(part, protocol), dials)
     rows = [job._asdict() | dial._asdict() | {"part": part} | losses[dial] for dial in dials]
     on_first_rank(lambda: write_json(run.language(part, job), {"rows": rows}))
+
+
+def score_probe(run: Run) -> None:
+    """Whatever is already scored is passed over."""
+    if not run.inputs.prompting.labels:
+        return
+    splits = run.task.split_names()
+    if not on_first_rank(
+        lambda: all(run.predictions(split, _PROBE_JOB).exists() for split in splits)
+    ):
+        _fit_and_ask_probe(run, splits)
+    for split in splits:
+        on_first_rank(partial(store_metrics, run, _PROBE_JOB, split))
+
+
+def scored_jobs(run: Run) -> list[Job]:
+    """The run's own jobs, and the probe if it has one."""
+    return [*run.jobs, _PROBE_JOB] if run.inputs.prompting.labels else run.jobs
+
+
+def _fit_and_ask_probe(run: Run, splits: Sequence[str]) -> None:
+    inputs = run.inputs
+    lm = load_lm(run.backbone, run.config.backbone.dtype)
+    labels = [label.strip() for label in inputs.prompting.labels]
+    number_of = {label: number for number, label in enumerate(labels)}
+
+    def states(rows: TokenRows, cap_gb: float) -> StateStore:
+        return StateStore(lm, rows, run.states, cap_gb, run.config.editor["taps"])
+
+    def labelled(part: Part) -> Labelled:
+        """From the editor's stored states. A validation row may have an answer of its own."""
+        numbers = [number_of.get(e.answer.strip(), -1) for e in inputs.examples[part][:MAX_ROWS]]
+        return Labelled(states(inputs.rows(part), run.config.states_cap_gb), numbers)
+
+    probe, turn = probe_states(labelled("training"), labelled("validation"), len(labels))
+    for split in splits:
+        examples = run.task.split(split)
+        means = mean_states(states(inputs.encode(examples), cap_gb=0), turn)  # read only once
+        chances, numbers = probe(means).softmax(-1).max(-1)
+        predictions = []
+        for example, number, chance in zip(
+            examples, numbers.tolist(), chances.tolist(), strict=True
+        ):
+            label = labels[number]
+            right = inputs.prompting.reference(example, label)
+            predictions.append(
+                Prediction(example.id, label, label, right, None, probability=chance)
+            )
+        on_first_rank(
+            partial(store_predictions, run, _PROBE_JOB, split, examples, {NO_DIAL: predictions})
+        )

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..data.prompting import greedy_config
 from ..errors import PrismeError
 from ..model import PrismeAdapterConfig
 from ..ranks import claimed, on_first_rank
@@ -122,7 +123,7 @@ def _write_system(folder: Path, run: Run, model: Any, record: dict[str, Any]) ->
     prompting = run.saved_prompting
     if model is not None:
         stops = list(prompting.stop_token_ids)
-        model.generation_config = prompting.greedy()  # as it is scored, whatever its base says
+        model.generation_config = greedy_config(stops)  # as it is scored, whatever its base says
         is_ours = isinstance(getattr(model, "active_peft_config", None), PrismeAdapterConfig)
         if is_ours:
             model.active_peft_config.stop_token_ids = stops

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from ..config.study import StudyConfig
 from ..data.corpus import open_part
 from ..data.examples import Example
-from ..data.prompting import Prompting, require_fit
+from ..data.prompting import Prompting, require_within_context
 from ..data.rows import TokenRows
 from ..data.variants import Variants
 from ..data.written import read_ordinary_text, read_requests
@@ -49,13 +49,13 @@ class Inputs:
             rows = (
                 self._variants.with_openings(examples) if self._variants else self.encode(examples)
             )
-            require_fit(examples, rows.lengths.tolist(), self._context)
+            require_within_context(examples, rows.lengths.tolist(), self._context)
             self._rows[part] = rows
         return self._rows[part]
 
     def encode(self, examples: list[Example]) -> TokenRows:
         rows = self.prompting.encode(self.tokenizer, examples)
-        require_fit(examples, rows.lengths.tolist(), self._context)
+        require_within_context(examples, rows.lengths.tolist(), self._context)
         return rows
 
     def backbone_rows(self) -> TrainingRows:
@@ -72,7 +72,7 @@ class Inputs:
         withheld = text and text[-self.config.data.controller_windows :]
         return TrainingRows(self.rows("controller"), None, withheld)
 
-    def other_text(self) -> dict[str, TokenRows | None]:
+    def gate_rows(self) -> dict[str, TokenRows | None]:
         """What only an editor's gate learns from: it opens on `reworded`, and shuts on the rest."""
         if not self.config.data.writes_text:
             return {}

@@ -8,11 +8,10 @@ from transformers import PreTrainedModel
 
 from ..config.study import StudyConfig
 from ..data.written import cost_of_writing
-from ..errors import PrismeError
-from ..migrate import STORED_ADAPTER
+from ..migrate import STORED_ADAPTER, require_makeable
 from ..model import PrismeForCausalLM
 from ..model.conversion import to_adapter
-from ..model.settings import FORMAT, SHAPE_NAMES
+from ..model.settings import SHAPE_NAMES
 from ..ranks import in_lockstep, on_first_rank
 from ..scoring.latency import script_controller
 from ..scoring.loading import load_model, read_lm
@@ -62,12 +61,7 @@ class Prisme(SystemSpec):
             settings |= {name: getattr(start.settings, name) for name in SHAPE_NAMES}
             torch.manual_seed(setup.seed)
             return PrismeForCausalLM.from_editor(backbone, start, **settings)
-        if setup.config.editor["prisme_format"] != FORMAT:
-            raise PrismeError(
-                f"{setup.job.label} was to have an editor of format "
-                f"{setup.config.editor['prisme_format']}, which can no longer be made. Finish it "
-                "with commit aa48244 of prisme-hf, or start again in a new folder"
-            )
+        require_makeable(setup.config.editor, setup.job.label)
         return self._attach(setup.config, backbone, setup.seed, setup.inputs.tokenizer)
 
     def train(self, model: PrismeForCausalLM, setup: Setup) -> Stages:
@@ -83,7 +77,7 @@ class Prisme(SystemSpec):
         if setup.until == "D":
             clock = Clock(setup.job.part("D").folder)
             chosen = calibrate(model, stores["calibration"], inputs.seen_by_controller())
-            on_first_rank(clock.record)
+            on_first_rank(clock.save)
             stages["D"] = clock.read() | {"complete": True, "chosen": chosen}
         model.editor.requires_grad_()
         return stages
@@ -144,7 +138,7 @@ class Prisme(SystemSpec):
         wanted = {"examples": data.examples, "text": data.text}
         if setup.config.adapter_training.check_every:
             wanted["validation"] = inputs.rows("validation")
-        wanted |= inputs.other_text()
+        wanted |= inputs.gate_rows()
         wanted |= {part: inputs.rows(part) for part in ("controller", "calibration")}
         clock = Clock(setup.job.part("states").folder)  # for the caps
         room = setup.config.states_cap_gb
@@ -158,7 +152,7 @@ class Prisme(SystemSpec):
                 by_digest[digest] = store
                 room -= store.stored_gb
             stores[name] = by_digest[digest]
-        on_first_rank(clock.record)
+        on_first_rank(clock.save)
         return stores
 
     def _train_editor(

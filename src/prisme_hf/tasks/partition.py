@@ -49,8 +49,8 @@ def partition(
     return {"training": [example for group in queue for example in group], **parts}
 
 
-def halves(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
-    """For the controller and for calibration, with no prompt in common."""
+def controller_and_calibration(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
+    """Two parts with no prompt in common, for an editor that is already trained."""
     keys = sorted(set(map(_key, examples)))[
         : MAX_PROMPTS["controller"] + MAX_PROMPTS["calibration"]
     ]

@@ -9,7 +9,7 @@ import datasets
 
 from ..data.columns import Columns
 from ..data.examples import Example
-from ..data.files import KINDS, kind_of, read_records
+from ..data.files import KINDS, kind_of, read_path
 from ..data.records import Record, arrow_records, make_record, within_limit
 from ..errors import PrismeError
 from .suite.builder import load_suite
@@ -20,11 +20,11 @@ Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 def read_examples(source: Source, columns: Columns | None = None) -> list[Example]:
     """Read a path, `suite[:SPLIT]`, a Hub dataset `OWNER/NAME[:CONFIG[:SPLIT]]`, or rows."""
     columns = columns or Columns()
-    return columns.to_examples(read_source(source, columns))
+    return columns.to_examples(read_records(source, columns))
 
 
-def read_source(source: Source, columns: Columns) -> list[Record]:
-    if records := _read_source(source, columns):
+def read_records(source: Source, columns: Columns) -> list[Record]:
+    if records := _records_of(source, columns):
         return records
     raise PrismeError(f"{source if isinstance(source, str | Path) else 'the data'} has no examples")
 
@@ -37,20 +37,20 @@ def source_name(source: Source) -> str:
     return str(path.resolve()) if path.exists() else os.fspath(source)
 
 
-def _read_source(source: Source, columns: Columns) -> list[Record]:
+def _records_of(source: Source, columns: Columns) -> list[Record]:
     if not isinstance(source, str | os.PathLike):
-        return _from_rows("the data", source)
+        return _in_memory("the data", source)
     name = os.fspath(source)
     path = Path(name).expanduser()
     repo, _, rest = name.partition(":")
     if repo == "suite" and not path.is_file():
-        return _from_rows(name, load_suite(rest or "train"))
+        return _in_memory(name, load_suite(rest or "train"))
     if path.is_file() or (path.is_dir() and not _is_dataset_repository(path)):
-        return read_records(path, lambda keys: bool(columns.layouts(keys)), columns.encoding)
+        return read_path(path, lambda keys: bool(columns.layouts(keys)), columns.encoding)
     if not Path(repo).is_dir() and (kind_of(path) in KINDS or repo.count("/") != 1):
         raise PrismeError(f"no such file: {name} (a Hub dataset is named OWNER/NAME)")
     config, _, split = rest.partition(":")
-    return _from_rows(name, datasets.load_dataset(repo, config or None, split=split or "train"))
+    return _in_memory(name, datasets.load_dataset(repo, config or None, split=split or "train"))
 
 
 def _is_dataset_repository(folder: Path) -> bool:
@@ -59,7 +59,7 @@ def _is_dataset_repository(folder: Path) -> bool:
     return card.exists() and b"\nconfigs:" in card.read_bytes()
 
 
-def _from_rows(name: str, rows: Iterable[Mapping[str, Any]]) -> list[Record]:
+def _in_memory(name: str, rows: Iterable[Mapping[str, Any]]) -> list[Record]:
     if isinstance(rows, datasets.Dataset):
         return list(arrow_records(name, rows.with_format("arrow")[:]))
     records = (make_record(f"{name}, row {n}", row.items()) for n, row in enumerate(rows, 1))

@@ -19,7 +19,7 @@ from ..storage import read_json, sha256_json, write_json
 from .labels import extended
 from .metrics import Scorer
 from .partition import HELD_OUT, partition
-from .sources import Source, read_examples, read_source
+from .sources import Source, read_examples, read_records
 from .task import MANIFEST, VALIDATION_ITEMS, DataUse, Part, Task
 
 ONE_LINE = "first-line"  # the answer pattern, where no answer has a second
@@ -102,7 +102,7 @@ class UserTask(Task):
         named = (spec.prompt_column, spec.answer_column, spec.prompt_template)
         columns = Columns(*named, encoding=spec.encoding, trained=spec.earlier_columns)
         splits = {name: read_examples(source, columns) for name, source in eval_data.items()}
-        records = read_source(data, columns)
+        records = read_records(data, columns)
         parts = partition(columns.to_examples(records)[: spec.max_examples], splits)
         # After the partition, so that the turns of one conversation stay in one part.
         for name in _LEARNED_FROM if self.spec.all_turns else ():

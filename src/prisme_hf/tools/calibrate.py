@@ -13,7 +13,7 @@ from torch import Tensor
 from ..config.study import CONTROLLER_RECIPE
 from ..data.columns import Columns
 from ..data.examples import Example
-from ..data.prompting import Prompting, require_fit
+from ..data.prompting import Prompting, require_within_context
 from ..data.rows import TokenRows
 from ..data.variants import Variants
 from ..data.written import read_ordinary_text, read_requests, write_ordinary_text
@@ -25,7 +25,7 @@ from ..scoring.loading import is_adapter, load_system, resolve_name
 from ..scoring.system import System
 from ..storage import read_json, replacing_together, write_json
 from ..study.folder import SCORES
-from ..tasks.partition import halves
+from ..tasks.partition import controller_and_calibration
 from ..tasks.sources import Source, read_examples
 from ..tasks.user import require_open_to_training
 from ..training.calibration import calibrate as choose_thresholds
@@ -59,23 +59,24 @@ def _require_answers(examples: Sequence[Example], prompting: Prompting) -> None:
     if any(example.prompt for example in examples):
         return
     if prompting.answer_column is None:  # another trainer's, so only the file can tell
-        is_for_text = len(examples[0].row) == 1
+        is_for_text = len(examples[0].fields) == 1
     else:
         has_prompts = prompting.prompt_column or prompting.prompt_template
         is_for_text = prompting.answer_column == "text" and not has_prompts
     if not is_for_text:
         raise PrismeError(
-            f"{examples[0].where}: the columns ({', '.join(examples[0].row)}) give plain text and "
-            "no answers; name the answers with --answer-column. For an editor that was trained on "
-            "plain text, keep only the column `text`"
+            f"{examples[0].where}: the columns ({', '.join(examples[0].fields)}) give plain text "
+            "and no answers; name the answers with --answer-column. For an editor that was trained "
+            "on plain text, keep only the column `text`"
         )
 
 
 def _train(system: System, examples: Sequence[Example], recipe: Recipe) -> dict[str, Any]:
-    parts = halves(examples)
+    parts = controller_and_calibration(examples)
     context = context_length(system.backbone)
     for part in parts:
-        require_fit(part, system.prompting.encode(system.tokenizer, part).lengths.tolist(), context)
+        lengths = system.prompting.encode(system.tokenizer, part).lengths
+        require_within_context(part, lengths.tolist(), context)
     model = system.model
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)

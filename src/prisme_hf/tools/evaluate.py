@@ -19,11 +19,11 @@ from ..scoring.generation import predict
 from ..scoring.loading import holds_weights, load_system
 from ..scoring.prediction import Prediction, Predictions, Score, summarise
 from ..scoring.system import LADDER, Dial, System
-from ..storage import read_json
+from ..storage import read_json_if_any
 from ..study.folder import TRAINING, Run, is_run
 from ..study.lock import protocol_for, remember
 from ..study.predictions import import_predictions, store_metrics, store_predictions
-from ..study.score import read_split
+from ..study.score import read_split_once
 from ..systems.registry import SUBJECT, Job
 from ..tasks.metrics import Scorer
 from ..tasks.sources import read_examples
@@ -49,14 +49,14 @@ class Evaluation:
     scorer: Scorer = field(default_factory=Scorer)
     dtype: str | None = None
 
-    def rows(self) -> list[Score]:
+    def scores(self) -> list[Score]:
         """One score for each split and dial."""
         self._check()
         path = Path(self.source)
         if is_run(path) and not (self.into or holds_weights(path)):
             run = Run.open(path)  # a run stands for its PRISME models
             folders = [run.model(job) for job in run.jobs if job.system == SUBJECT]
-            return [row for folder in folders for row in replace(self, source=str(folder)).rows()]
+            return [s for folder in folders for s in replace(self, source=str(folder)).scores()]
         return [
             {"system": self._job.system, **dial._asdict(), "seed": self._job.seed, "split": split}
             | self._summary(group)
@@ -130,7 +130,7 @@ class Evaluation:
                 on_first_rank(partial(remember, run, protocol))
             protocol = protocol_for(protocol, run, scored, str(self._job), own[0] if own else None)
         if self._run:
-            return read_split(self._run, split, protocol)
+            return read_split_once(self._run, split, protocol)
         items = on_first_rank(lambda: load_suite(split, protocol=protocol).to_list())
         return [Example.from_item(item) for item in items]
 
@@ -158,8 +158,7 @@ class Evaluation:
 
     @cached_property
     def _job(self) -> Job:
-        path = Path(self.source) / TRAINING
-        record = read_json(path) if path.exists() and not self.name else {}
+        record = {} if self.name else read_json_if_any(Path(self.source) / TRAINING)
         return Job(
             self.name or record.get("system", Path(self.source).stem), record.get("seed", self.seed)
         )

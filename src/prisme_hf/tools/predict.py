@@ -1,18 +1,24 @@
-"""`prisme predict`: answer a file of prompts, keeping its rows and columns."""
+"""`prisme predict`: answer a file of prompts, keeping its rows, columns and values."""
 
+import base64
+import csv
+import json
+import math
 import os
+import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from ..data.columns import Columns
-from ..data.prompting import require_fit
+from ..data.prompting import require_within_context
 from ..data.records import Record
 from ..data.rows import TokenRows
-from ..errors import PrismeError
+from ..errors import PrismeError, unknown
 from ..model.backbone import context_length
 from ..ranks import map_shared, on_first_rank, require_world_size
 from ..scoring.decoding import Generation
@@ -20,16 +26,19 @@ from ..scoring.engine import Batch
 from ..scoring.generation import batches_of
 from ..scoring.loading import load_system
 from ..scoring.system import Dial, System
-from ..storage import read_json, sha256_json, write_json
-from ..tasks.sources import Source, read_source
+from ..storage import read_json, replacing, sha256_json, write_json
+from ..tasks.sources import Source, read_records
 from ..training.states import weights_digest
-from .answered_file import require_new, write_rows
 
 ADDED = ("prediction", "prediction_actions", "prediction_cut_short")
 PROBABILITY = "prediction_probability"  # added too, by a model whose answers are labels
 CHUNK_ROWS = 256  # answered by one rank, and made durable, together
 
 Cells = dict[str, Any]
+
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_OUTPUT_KINDS = (".jsonl", *_DELIMITERS)
+_FORMULA = re.compile(r"[=@]|[+-](?![\d.,]*%?\Z)")  # but not a signed number
 
 
 def predict(
@@ -53,7 +62,7 @@ def predict(
     require_world_size(None)
     path = Path(out) if out else None
     if path:
-        on_first_rank(partial(require_new, path))
+        on_first_rank(partial(_require_new, path))
     if max_new_tokens is not None and max_new_tokens < 1:
         raise PrismeError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
     system = load_system(model, dtype)
@@ -62,11 +71,13 @@ def predict(
         system = replace(system, prompting=replace(system.prompting, max_new_tokens=max_new_tokens))
     given = Columns(prompt_column, None, prompt_template, has_answers=False, encoding=encoding)
     columns = system.prompting.columns(given)
-    records = read_source(data, columns)
+    records = read_records(data, columns)
     _require_room(records)
     examples = columns.to_examples(records)
     prompts = system.prompting.encode(system.tokenizer, examples)
-    require_fit(examples, (prompts.prompt_lengths + 1).tolist(), context_length(system.backbone))
+    require_within_context(
+        examples, (prompts.prompt_lengths + 1).tolist(), context_length(system.backbone)
+    )
 
     journal = path and _journal_of(path, system, dial, prompts)
     answers = _answer_all(system, dial, prompts, journal)
@@ -118,7 +129,7 @@ def _answer_all(
 
 
 def _answer(system: System, dial: Dial, prompts: TokenRows) -> list[Cells]:
-    generations = [system.ask(prompts.halves(row)[0], dial) for row in range(len(prompts))]
+    generations = [system.ask(ids, dial) for ids in prompts.prompts()]
     for group in batches_of(system, prompts):
         Batch(system.backbone, [generations[row] for row in group]).finish()
     return [_cells(system, generation) for generation in generations]
@@ -129,3 +140,64 @@ def _cells(system: System, generation: Generation) -> Cells:
     actions = sum(token.actions for token in generation.tokens)
     cells: Cells = dict(zip(ADDED, (text, actions, not generation.has_stopped), strict=True))
     return cells | ({PROBABILITY: generation.probability} if system.prompting.labels else {})
+
+
+def _require_new(path: Path) -> None:
+    if path.suffix.lower() not in _OUTPUT_KINDS:
+        raise unknown(f"kind of file {path}:", path.suffix, _OUTPUT_KINDS)
+    if path.exists() or path.is_symlink():
+        raise PrismeError(f"{path} already exists; delete it, or choose another name")
+
+
+def write_rows(path: Path, rows: Sequence[Cells], generated: str) -> None:
+    """Whole or not at all, and never over another file. A model wrote the column `generated`."""
+    with replacing(path) as scratch:
+        with scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            if delimiter := _DELIMITERS.get(path.suffix.lower()):
+                _write_table(file, rows, generated, delimiter)
+            else:
+                file.writelines(_as_json(row) + "\n" for row in rows)
+        try:
+            path.touch(exist_ok=False)  # takes the name in one step, as a check could not
+        except FileExistsError:
+            raise PrismeError(
+                f"{path} appeared while the rows were being answered; "
+                "move it away, and the same command writes the finished answers"
+            ) from None
+
+
+def _write_table(file: TextIO, rows: Sequence[Cells], generated: str, delimiter: str) -> None:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    writer = csv.DictWriter(file, names, delimiter=delimiter)
+    writer.writeheader()
+    for row in rows:
+        cells = {name: _as_cell(value) for name, value in row.items()}
+        if _FORMULA.match(cells[generated]):  # or a spreadsheet would run it
+            cells[generated] = f"'{cells[generated]}"
+        writer.writerow(cells)
+
+
+def _as_cell(value: Any) -> str:
+    if isinstance(value, list | tuple | dict):
+        return _as_json(value)
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return "" if value is None else str(value)
+
+
+def _as_json(value: Any) -> str:
+    """`json.dumps` would round a number to the nearest float."""
+    match value:
+        case Mapping():
+            pairs = (f"{_as_json(str(key))}: {_as_json(item)}" for key, item in value.items())
+            return f"{{{', '.join(pairs)}}}"
+        case list() | tuple():
+            return f"[{', '.join(map(_as_json, value))}]"
+        case float() | Decimal() if Decimal(str(value)).is_finite():
+            return str(value)
+        case float() | Decimal() if math.isnan(value):  # a numeric column's empty cell
+            return "null"
+        case None | int():
+            return json.dumps(value)
+        case _:
+            return json.dumps(_as_cell(value), ensure_ascii=False)

@@ -4,25 +4,27 @@ import html
 import os
 from dataclasses import asdict, dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..data.prompting import Prompting
+from ..data.rows import TokenRows
 from ..errors import PrismeError
 from ..model import PrismeForCausalLM
-from ..model.backbone import decoder_of, final_state, logits_of
+from ..model.backbone import logits_of
 from ..model.conversion import from_adapter
-from ..model.features import features_of, layers_for
 from ..model.routers import router_class
 from ..model.settings import MAX_BUDGET
 from ..model.thinking import SHUT_BELOW
 from ..model.workspace import Workspace
-from ..report.pages import render
-from ..report.table import Table
+from ..report.rendering import Table, render
 from ..scoring.loading import load_system
 from ..scoring.system import Dial, System
+from ..training.forcing import memorise, read_features
 from .answer import Answer, answer
 
 MAX_TOKENS = 128  # generated; a page holds them at nine budgets
@@ -42,7 +44,7 @@ class Action:
 
 
 @dataclass(frozen=True)
-class Token:
+class TracedToken:
     text: str
     top: Top  # before any action
     actions: list[Action]
@@ -55,10 +57,10 @@ class Trace:
     prompt: list[str]
     router: str
     budget: int
-    by_budget: list[list[Token]]
+    by_budget: list[list[TracedToken]]
 
     @property
-    def tokens(self) -> list[Token]:
+    def tokens(self) -> list[TracedToken]:
         return self.by_budget[self.budget]
 
     def html(self) -> str:
@@ -120,16 +122,15 @@ def trace(
 
 
 @torch.no_grad()
-def _replay(system: System, generated: Answer, dial: Dial) -> list[Token]:
+def _replay(system: System, generated: Answer, dial: Dial) -> list[TracedToken]:
     """Memory never depends on edits, so one pass over the finished text repeats every thought."""
     lm = system.backbone
     editor = system.model.editor
     head = partial(logits_of, lm)
-    ids = torch.tensor([generated.prompt_ids + generated.ids[:-1]], device=lm.device)
-    decoded = decoder_of(lm)(input_ids=ids, output_hidden_states=layers_for(lm, [editor.taps]))
-    hidden = final_state(lm, decoded)
-    features = features_of(lm, decoded, editor.taps)
-    whole = editor.memorise(lm.get_output_embeddings().weight, ids, features, ids >= 0)
+    rows = TokenRows.from_pairs([(generated.prompt_ids, generated.ids)])
+    batch = rows.batch(np.arange(1)).to(lm.device)
+    features = read_features(lm, batch, editor.taps)
+    whole = memorise(lm, editor, batch, features)
     router = router_class(dial.router)(editor, head)
 
     def top(workspace: Workspace) -> Top:
@@ -141,9 +142,9 @@ def _replay(system: System, generated: Answer, dial: Dial) -> list[Token]:
 
     tokens = []
     for column, token in enumerate(generated.ids, len(generated.prompt_ids) - 1):
-        row, at = ids.new_tensor([[0], [column]])
-        memory = whole.map(lambda part, end=column + 1: part[:, :end])
-        start = before = editor.begin(memory, row, at, hidden[row, at])
+        row, at = batch.rows.new_tensor([[0], [column]])
+        memory = whole.map(itemgetter(np.s_[:, : column + 1]))
+        start = before = editor.begin(memory, row, at, features[row, at, -1])
         actions = []
         budget = dial.budget if start.relevance > SHUT_BELOW else 0
         for result in editor.actions(memory, start, router, budget):
@@ -155,7 +156,7 @@ def _replay(system: System, generated: Answer, dial: Dial) -> list[Token]:
             actions.append(
                 Action(int(result.source), int(result.target), round(gain, 4), look, top(before))
             )
-        tokens.append(Token(system.tokenizer.decode([token]), top(start), actions))
+        tokens.append(TracedToken(system.tokenizer.decode([token]), top(start), actions))
     return tokens
 
 

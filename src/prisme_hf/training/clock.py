@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..ranks import node_count, world
-from ..storage import read_json, write_json
+from ..storage import read_json_if_any, write_json
 
 FILE = "clock.json"
 
@@ -19,9 +19,8 @@ class Cap:
 
 
 def time_spent(folder: Path) -> dict[str, float]:
-    path = folder / FILE
     nothing = {"seconds": 0, "node_seconds": 0, "core_seconds": 0}
-    return nothing | (read_json(path) if path.exists() else {})
+    return nothing | read_json_if_any(folder / FILE)
 
 
 class Clock:
@@ -43,7 +42,7 @@ class Clock:
             "core_seconds": self.before["core_seconds"] + on_cores * world().num_processes,
         }
 
-    def record(self) -> None:
+    def save(self) -> None:
         """Store this job's time, and catch up with that of the jobs running beside it."""
         write_json(self.folder / FILE, self.read())
         self.elsewhere = self._spent_elsewhere()

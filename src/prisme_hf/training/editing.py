@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..data.rows import Batch
+from ..data.rows import TokenBatch
 from ..model import PrismeForCausalLM
 from ..model.attention import AttentionInputs
 from ..model.backbone import logits_of
@@ -17,7 +17,7 @@ from ..model.features import Features
 from ..model.memory import Memory, round_length, text_positions
 from ..model.reader import NewTokens
 from ..model.routers import RandomRouter, Router, mix_bits
-from .forcing import memorise, weighted_loss
+from .forcing import memorise, scored_places, weighted_loss
 from .loop import Objective
 from .shortlist import Shortlist, Shortlister, answer_tokens
 from .states import StateStore
@@ -41,7 +41,7 @@ _ADAMW_LAYERS = (
 M = TypeVar("M", bound=Memory)
 
 
-class Part(NamedTuple):
+class ShortlistedBatch(NamedTuple):
     micro: MicroBatch
     shortlist: Shortlist | None
 
@@ -75,17 +75,17 @@ class EditorObjective(Objective):
     def trains(self, part: str) -> bool:
         return part not in ("controller", "relevance", "probe")
 
-    def draw(self, step: int) -> Step[Part]:
+    def draw(self, step: int) -> Step[ShortlistedBatch]:
         drawn = self.stream[step]
         shortlist = self.shortlister(step, self.stream.rows_of(step))
-        parts = [Part(micro, shortlist) for micro in drawn.parts]
+        parts = [ShortlistedBatch(micro, shortlist) for micro in drawn.parts]
         return Step(parts, drawn.examples, drawn.tokens, drawn.digest)
 
     def is_hidden_matrix(self, name: str, weight: Tensor) -> bool:
         *_, layer, kind = name.split(".")
         return kind == "weight" and layer not in _ADAMW_LAYERS
 
-    def forward(self, part: Part) -> Tensor:
+    def forward(self, part: ShortlistedBatch) -> Tensor:
         (lm,) = self.frozen
         micro = part.micro
         batch = micro.batch.to(lm.device)
@@ -104,16 +104,15 @@ class EditorObjective(Objective):
         )
 
     def edited(
-        self, batch: Batch, features: Features, budget: int, seeds: Tensor | None = None
+        self, batch: TokenBatch, features: Features, budget: int, seeds: Tensor | None = None
     ) -> Tensor:
         """h' at the batch's scored positions. In training each row has one of `seeds`."""
         (lm,) = self.frozen
         kept = dropout(seeds, features[0, 0].numel(), self.stream.recipe.feature_dropout)
         kept = None if kept is None else kept.view(len(kept), 1, *features.shape[2:])
         memory = memorise(lm, self.editor, batch, features, kept)
-        rows, columns = batch.scored.nonzero().unbind(1)
+        rows, columns, hidden = scored_places(batch, features)
         router = self.router(None if seeds is None else seeds[rows])
-        hidden = features[rows, columns, -1].float()
         return self.editor.think(memory, rows, columns, hidden, router, budget)[0]
 
     def router(self, seeds: Tensor | None) -> Router:
@@ -122,7 +121,7 @@ class EditorObjective(Objective):
             Router(self.editor, head) if seeds is None else RandomRouter(self.editor, head, seeds)
         )
 
-    def read(self, batch: Batch, inputs: Tensor, part: Callable[[NewTokens, Tensor], M]) -> M:
+    def read(self, batch: TokenBatch, inputs: Tensor, part: Callable[[NewTokens, Tensor], M]) -> M:
         """One part's memory of a batch. It computes as the backbone does, like a LoRA."""
         head_rows = self.frozen[0].get_output_embeddings().weight
         more = round_length(inputs.shape[1]) - inputs.shape[1]
@@ -163,7 +162,7 @@ class GlanceObjective(EditorObjective):
         return latest_good_check(checks, len(self.validation.rows))
 
     def edited(
-        self, batch: Batch, features: Features, budget: int, seeds: Tensor | None = None
+        self, batch: TokenBatch, features: Features, budget: int, seeds: Tensor | None = None
     ) -> Tensor:
         editor = self.editor
         kept = dropout(seeds, features[0, 0].numel(), self.stream.recipe.feature_dropout)
@@ -172,10 +171,10 @@ class GlanceObjective(EditorObjective):
         inputs = inputs if kept is None else inputs.mul_(kept.to(inputs.dtype))
         memory = self.read(batch, inputs, editor.glance.read)
         memory = memory.map(lambda part: part.float() if part.is_floating_point() else part)
-        rows, columns = batch.scored.nonzero().unbind(1)
+        rows, columns, hidden = scored_places(batch, features)
         text = AttentionInputs.of(memory, rows, columns)
         _, shift = editor.glance(editor.reader, memory, text, rows, columns)
-        return features[rows, columns, -1].float() + shift
+        return hidden + shift
 
 
 def dropout(seeds: Tensor | None, channels: int, rate: float | Tensor) -> Any:

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from ..data.rows import Batch
+from ..data.rows import TokenBatch
 from ..model.backbone import decoder_of, final_state, logits_of, text_config
 from ..model.features import Features, features_of, layers_for
 from ..model.memory import Memory
@@ -30,12 +30,12 @@ def tokens_at_once(lm: PreTrainedModel) -> int:
     return max(1, LOGITS_AT_ONCE * (_GPU_FACTOR if head.is_cuda else 1) // len(head))
 
 
-def final_states(lm: PreTrainedModel, batch: Batch) -> Tensor:
+def final_states(lm: PreTrainedModel, batch: TokenBatch) -> Tensor:
     """[batch, positions, d]. Padding is on the right, where a causal model needs no mask."""
     return final_state(lm, decoder_of(lm)(input_ids=batch.input_ids, use_cache=False))
 
 
-def read_features(lm: PreTrainedModel, batch: Batch, taps: int) -> Features:
+def read_features(lm: PreTrainedModel, batch: TokenBatch, taps: int) -> Features:
     """[batch, positions, taps, d]."""
     layers = layers_for(lm, [taps])
     decoded = decoder_of(lm)(
@@ -47,7 +47,7 @@ def read_features(lm: PreTrainedModel, batch: Batch, taps: int) -> Features:
 def memorise(
     lm: PreTrainedModel,
     editor: Editor,
-    batch: Batch,
+    batch: TokenBatch,
     features: Features,
     kept: Tensor | None = None,
 ) -> Memory:
@@ -55,14 +55,23 @@ def memorise(
     return editor.memorise(head_rows, batch.input_ids, features, batch.mask, kept=kept)
 
 
+def scored_places(batch: TokenBatch, features: Features) -> tuple[Tensor, Tensor, Tensor]:
+    """The scored tokens' rows, their columns, and h at each."""
+    rows, columns = batch.scored.nonzero().unbind(1)
+    return rows, columns, features[rows, columns, -1].float()
+
+
 def scored_workspaces(
-    lm: PreTrainedModel, editor: Editor, batch: Batch, features: Features
+    lm: PreTrainedModel,
+    editor: Editor,
+    batch: TokenBatch,
+    features: Features,
+    most: int | None = None,
 ) -> tuple[Memory, Iterator[Workspace]]:
     """Empty workspaces for the scored tokens, in chunks whose attention and logits both fit."""
     memory = memorise(lm, editor, batch, features)
-    rows, columns = batch.scored.nonzero().unbind(1)
-    hidden = features[rows, columns, -1].float()
-    return memory, editor.in_chunks(memory, rows, columns, hidden, tokens_at_once(lm))
+    places = scored_places(batch, features)
+    return memory, editor.in_chunks(memory, *places, most or tokens_at_once(lm))
 
 
 @torch.no_grad()

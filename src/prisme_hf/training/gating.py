@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from ..model import PrismeForCausalLM
 from ..model.thinking import OPEN_ABOVE, SHUT_BELOW
 from .forcing import batch_tokens
+from .optimiser import minimise
 from .states import StateStore
 
 _SAMPLE_TOKENS = 2048  # of each kind of text
@@ -47,24 +48,19 @@ def fit_gate(
     scale = (torch.cat([kind for _, kind in open_on + shut_on]).var(0) + 1e-3).rsqrt()
     weight = answers.new_zeros(answers.shape[1], requires_grad=True)
     bias = answers.new_zeros((), requires_grad=True)
-    optimiser = torch.optim.LBFGS(
-        [weight, bias], max_iter=_ITERATIONS, line_search_fn="strong_wolfe"
-    )
 
     def relevance(inputs: Tensor) -> Tensor:
         return inputs @ (weight * scale) + bias
 
     def loss() -> Tensor:
-        optimiser.zero_grad()
         total = _RIDGE * len(weight) * weight.square().sum()
         for share, kind in open_on:
             total = total + share * F.softplus(OPEN_ABOVE - relevance(kind)).mean()
         for share, kind in shut_on:
             total = total + share * F.softplus(relevance(kind) - SHUT_BELOW).mean()
-        total.backward()
-        return total.detach()
+        return total
 
-    optimiser.step(loss)
+    minimise(loss, [weight, bias], _ITERATIONS)
     lowest = relevance(_inputs(model, unseen)[0]).quantile(_TOLERATED, interpolation="lower")
     model.editor.relevance.weight.copy_(weight * scale)
     model.editor.relevance.bias.copy_(bias + (OPEN_ABOVE - lowest).clamp(min=0))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..data.rows import Batch, TokenRows
+from ..data.rows import TokenBatch, TokenRows
 from .forcing import final_states, weighted_loss
 from .loop import Objective
 from .stream import MicroBatch, Step, Stream
@@ -62,7 +62,7 @@ class LanguageObjective(Objective):
             return super().validate()
         return validation_scores(self.lm, self.validation, lambda b: self._states(b)[b.scored])
 
-    def _states(self, batch: Batch) -> Tensor:
+    def _states(self, batch: TokenBatch) -> Tensor:
         if self.lm.dtype != torch.bfloat16:
             return self.decode(self.lm, batch)
         # Adapters keep their weights in float32, and are faster computing as the backbone does.

@@ -95,7 +95,7 @@ def train(
     accelerator.init_trackers("trackers")
     monitor = Monitor(accelerator, job.folder, progress, objective.flops_per_token)
     clock = Clock(job.folder, job.cap)
-    on_first_rank(clock.record)
+    on_first_rank(clock.save)
     capped = on_first_rank(clock.is_up)
     saved_at = time.monotonic()
 
@@ -105,7 +105,7 @@ def train(
     def save() -> None:
         progress.peak_memory_mb = max(progress.peak_memory_mb, memory.megabytes)
         state.save(job.folder / CHECKPOINT)
-        clock.record()
+        clock.save()
 
     if goes_on():
         if progress.steps:
@@ -144,7 +144,7 @@ def train(
                 with state.averaged():
                     _check(objective, recipe, state, clock)
             if monitor.observe(total_loss, rate) and accelerator.is_main_process:
-                clock.record()
+                clock.save()
             bar.total = progress.last_step
             bar.set_postfix_str(monitor.summary, refresh=False)
             bar.update()

@@ -5,7 +5,7 @@ its own, so a row lends one answer token to a step: mostly one that is in doubt.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,17 +15,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from ..data.rows import Batch, Indices, TokenRows
+from ..data.rows import TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
 from ..model.routers import mix_bits
-from ..ranks import map_shared
-from .editing import GlanceObjective, Part, dropout
-from .forcing import score_tokens, weighted_loss
+from .editing import GlanceObjective, ShortlistedBatch, dropout
+from .forcing import weighted_loss
 from .recipe import Recipe
 from .shortlist import answer_tokens
 from .states import StateStore
 from .stream import Stream
-from .validation import Check
+from .validation import Check, validation_scores
 
 _RATE_FACTOR = 4
 _PASSES = 12
@@ -90,7 +89,7 @@ class MarksObjective(GlanceObjective):
     def trains(self, part: str) -> bool:
         return part == "marks"
 
-    def forward(self, part: Part) -> Tensor:
+    def forward(self, part: ShortlistedBatch) -> Tensor:
         (lm,) = self.frozen
         micro = part.micro
         batch = micro.batch.to(lm.device)
@@ -116,50 +115,43 @@ class MarksObjective(GlanceObjective):
         wanted = self.places[targets].where(is_scored, -100)[:, 1:]
         return share * (loss + _AHEAD_WEIGHT * F.cross_entropy(foreseen, wanted, reduction="sum"))
 
-    @torch.no_grad()
     def validate(self) -> tuple[float, float]:
-        """On one token of each row, always the same."""
         if (store := self.validation) is None:
             return super().validate()
-        (lm,) = self.frozen
         budget = max(self.editor.settings.training_budgets)
 
-        def run(group: Indices) -> tuple[int, float]:
-            batch = store.rows.batch(group).to(lm.device)
-            columns = self._lent(batch, batch.rows)
-            answers = self.editor.marked(self._totals(store, batch, columns, budget)[-1])
-            losses, right = score_tokens(
-                lm, answers, batch.targets.gather(1, columns[:, None])[:, 0]
-            )
-            return int(right.sum()), float(losses.sum())
+        def marked(batch: TokenBatch) -> Tensor:
+            columns = batch.scored.nonzero()[:, 1]
+            return self.editor.marked(self._totals(store, batch, columns, budget)[-1])
 
-        right, losses = zip(*map_shared(run, store.rows.by_length(_VALIDATION_TOKENS)), strict=True)
-        return sum(right) / len(store.rows), sum(losses) / len(store.rows)
+        return self._lent_scores(store, marked)
 
-    @torch.no_grad()
     def is_hopeless(self, checks: Sequence[Check]) -> bool:
         """Far behind the glance, as on long answers, whose wording takes the backbone's help."""
         if len(checks) != _CHECKS_OF_GRACE or not (store := self.validation):
             return False
-        (lm,) = self.frozen
-
-        def run(group: Indices) -> float:
-            batch = store.rows.batch(group).to(lm.device)
-            lent = F.one_hot(self._lent(batch, batch.rows), batch.mask.shape[1]).bool()
-            glanced = self.edited(replace(batch, scored=lent), store[batch], 0)
-            return float(score_tokens(lm, glanced, batch.targets[lent])[0].sum())
-
-        glance = sum(map_shared(run, store.rows.by_length(_VALIDATION_TOKENS))) / len(store.rows)
+        _, glance = self._lent_scores(store, lambda batch: self.edited(batch, store[batch], 0))
         return checks[-1]["loss"] > 2 * glance + 1
 
-    def _lent(self, batch: Batch, seeds: Tensor) -> Tensor:
+    def _lent_scores(
+        self, store: StateStore, states: Callable[[TokenBatch], Tensor]
+    ) -> tuple[float, float]:
+        """(exact match, loss) on one token of each row, always the same."""
+
+        def narrow(batch: TokenBatch) -> TokenBatch:
+            lent = F.one_hot(self._lent(batch, batch.rows), batch.mask.shape[1])
+            return replace(batch, scored=lent.bool())
+
+        return validation_scores(*self.frozen, store.rows, states, narrow, _VALIDATION_TOKENS)
+
+    def _lent(self, batch: TokenBatch, seeds: Tensor) -> Tensor:
         """The column of one answer token of each row."""
         reach = (self.doubts[batch.input_ids] * batch.scored).cumsum(1)
         drawn = (mix_bits(mix_bits(seeds + 1)) % 2**20 + 0.5) / 2**20
         return (reach < drawn[:, None] * reach[:, -1:]).sum(1)
 
     @torch.no_grad()
-    def _digests(self, store: StateStore, batch: Batch) -> Tensor:
+    def _digests(self, store: StateStore, batch: TokenBatch) -> Tensor:
         """Those of stored rows are kept, being a small part of their states' size."""
         kept = self.digests.setdefault(store, {})
         rows = batch.rows.tolist()
@@ -176,7 +168,7 @@ class MarksObjective(GlanceObjective):
     def _totals(
         self,
         store: StateStore,
-        batch: Batch,
+        batch: TokenBatch,
         columns: Tensor,
         budget: int,
         seeds: Tensor | None = None,

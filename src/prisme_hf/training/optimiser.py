@@ -1,6 +1,6 @@
-"""Muon for hidden matrices and AdamW for the rest, under one learning rate."""
+"""Muon for hidden matrices and AdamW for the rest; and L-BFGS for what is fitted outright."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -77,3 +77,20 @@ class Muon(torch.optim.AdamW):
             # AdamW expects a step count in every state that it loads.
             state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))
         return weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
+
+
+def minimise(
+    loss: Callable[[], Tensor], weights: list[Tensor], iterations: int, history: int = 100
+) -> None:
+    """Change `weights` in place, for a loss that is cheap enough to take over all its rows."""
+    optimiser = torch.optim.LBFGS(
+        weights, max_iter=iterations, history_size=history, line_search_fn="strong_wolfe"
+    )
+
+    def evaluate() -> Tensor:
+        optimiser.zero_grad()
+        total = loss()
+        total.backward()
+        return total.detach()
+
+    optimiser.step(evaluate)

@@ -5,6 +5,7 @@ one as a rival, and one inside the editor.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise, takewhile
 from operator import itemgetter
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from torch.nn import functional as F
 
 from ..data.rows import TokenRows
 from ..model.editor import LABEL_TOKENS, MarksEditor
+from .optimiser import minimise
 from .states import StateStore
 
 PROBE = "linear-probe"  # in results
@@ -72,8 +74,8 @@ def probe_states(
 
 def _turns(rows: TokenRows) -> list[Turn]:
     """A template closes turns with the token that closes answers; some, the request's too."""
-    end = int(rows.halves(0)[1][-1])
-    prompts = [list(rows.halves(row)[0])[::-1] for row in range(len(rows))]
+    end = int(rows.pair(0)[1][-1])
+    prompts = [prompt[::-1] for prompt in rows.prompts()]
     shared_ending = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False))
     inside = sum(tokens[0] == end for tokens in shared_ending)
     has_earlier_turns = any(prompt[:-1].count(end) > inside for prompt in prompts)
@@ -93,7 +95,7 @@ def mean_states(
         features = states[rows.batch(group).to(states.lm.device)]
         features = editor.reader.standardised(features) if editor else features.flatten(2)
         for row, own in zip(group.tolist(), features, strict=True):
-            prompt = np.array(rows.halves(row)[0])
+            prompt = np.array(rows.pair(row)[0])
             end = len(prompt)
             start = max(0, end - editor.settings.window) if editor else min(1, end - 1)
             in_turn = int(((prompt[::-1] == turn.end_token).cumsum() <= turn.ends_inside).sum())
@@ -110,9 +112,14 @@ def fit_probe(
     standardised = (features - mean) / spread
     weight = features.new_zeros(label_count, features.shape[1], requires_grad=True)
     bias = features.new_zeros(label_count, requires_grad=True)
+
+    def loss(ridge: float) -> Tensor:
+        penalty = ridge / (2 * len(labels)) * weight.square().sum()
+        return F.cross_entropy(F.linear(standardised, weight, bias), labels) + penalty
+
     probes = []
     for ridge in RIDGES:
-        _minimise(weight, bias, standardised, labels, ridge)
+        minimise(partial(loss, ridge), [weight, bias], _ITERATIONS, history=10)
         probes.append(Probe(mean, spread, weight.detach().clone(), bias.detach().clone()))
     return min(probes, key=lambda probe: probe.loss(*validation))
 
@@ -124,7 +131,7 @@ def teach_labels(editor: MarksEditor, examples: StateStore, validation: StateSto
     labels = labels_in(examples.rows)
 
     def labelled(store: StateStore) -> Labelled:
-        answers = (store.rows.halves(row)[1] for row in range(min(MAX_ROWS, len(store.rows))))
+        answers = store.rows[:MAX_ROWS].answers()
         return Labelled(store, [labels.get(tuple(answer), -1) for answer in answers])
 
     probe, turn = probe_states(labelled(examples), labelled(validation), len(labels), editor)
@@ -143,20 +150,5 @@ def teach_labels(editor: MarksEditor, examples: StateStore, validation: StateSto
 
 
 def labels_in(rows: TokenRows) -> dict[tuple[int, ...], int]:
-    answers = sorted({tuple(rows.halves(row)[1]) for row in range(len(rows))})
+    answers = sorted(set(map(tuple, rows.answers())))
     return {answer: number for number, answer in enumerate(answers)}
-
-
-def _minimise(weight: Tensor, bias: Tensor, features: Tensor, labels: Tensor, ridge: float) -> None:
-    optimiser = torch.optim.LBFGS(
-        [weight, bias], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
-    )
-
-    def loss() -> Tensor:
-        optimiser.zero_grad()
-        penalty = ridge / (2 * len(labels)) * weight.square().sum()
-        total = F.cross_entropy(F.linear(features, weight, bias), labels) + penalty
-        total.backward()
-        return total.detach()
-
-    optimiser.step(loss)

@@ -9,7 +9,7 @@ from ..schema import Section
 
 
 class Recipe(Section):
-    """Batch sizes are global: the same whatever the number of processes."""
+    """TokenBatch sizes are global: the same whatever the number of processes."""
 
     steps: int = Field(1000, ge=1, le=10_000_000)
     batch_size: int = Field(64, ge=1, le=1_000_000)  # examples

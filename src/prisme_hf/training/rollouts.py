@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..data.rows import Batch, Indices, TokenRows
+from ..data.rows import Indices, TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
 from ..model.backbone import logits_of
 from ..model.memory import Memory
@@ -71,7 +71,7 @@ def join(rollouts: Sequence[Rollout]) -> Rollout:
 
 def _follow(
     model: PrismeForCausalLM,
-    batch: Batch,
+    batch: TokenBatch,
     memory: Memory,
     start: Workspace,
     router: Router,

@@ -45,5 +45,5 @@ def train_editor(
     trust = {"trust": weigh(model, unseen)} if has_parts else {}
     if others := [stores[name] for name in ("text", "ordinary", "requests") if name in stores]:
         fit_gate(model, stores["examples"], unseen, others, stores.get("reworded"))
-    on_first_rank(clock.record)
+    on_first_rank(clock.save)
     return records | {"settling": clock.read() | {"complete": True} | trust}

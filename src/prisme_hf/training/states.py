@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..data.rows import Batch, TokenRows
+from ..data.rows import TokenBatch, TokenRows
 from ..model.features import Features, inner_layers
 from ..model.placement import weights_of
 from ..ranks import in_lockstep, map_shared, world
@@ -67,7 +67,7 @@ class StateStore:
         self.cost = {"seconds": 0.0, "core_seconds": 0.0}
         self.shards = self._open_shards(folder) if self.stored_rows else []
 
-    def __getitem__(self, batch: Batch) -> Features:
+    def __getitem__(self, batch: TokenBatch) -> Features:
         """[batch, positions, taps, d], on the batch's device."""
         rows = batch.rows.tolist()
         if max(rows) >= self.stored_rows:
@@ -81,7 +81,7 @@ class StateStore:
         return states.to(batch.mask.device, non_blocking=True)
 
     @torch.no_grad()
-    def _compute(self, batch: Batch) -> Features:
+    def _compute(self, batch: TokenBatch) -> Features:
         limit = torch.finfo(self.dtype).max
         # Stored states are computed outside the training loop's autocast, so these must be too.
         with torch.autocast(self.lm.device.type, enabled=False):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.rows import Batch, Indices, TokenRows
+from ..data.rows import Indices, TokenBatch, TokenRows
 from ..ranks import in_lockstep, world
 from .recipe import Recipe
 
@@ -38,7 +38,7 @@ class MicroBatch:
     """One forward pass. Over a step's parts on all ranks, weighted losses add up to its loss."""
 
     source: int  # an index into `TrainingRows.sources`
-    batch: Batch
+    batch: TokenBatch
     weights: Tensor  # [batch, positions]
     budget: int
     route_seeds: Tensor  # [batch]

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..data.rows import Batch, Indices, TokenRows
+from ..data.rows import Indices, TokenBatch, TokenRows
 from ..ranks import map_shared
 from .forcing import score_tokens
 
 # Below this, as with long answers, exact match moves mostly by chance, and the loss decides.
 _TELLING_EXACT_MATCH = 0.05
 _HOPELESS_RISE = 1.1  # of the loss, over its lowest
-_BATCH_TOKENS = 1024
 
 
 class Check(TypedDict):
@@ -27,18 +26,25 @@ class Check(TypedDict):
 
 @torch.no_grad()
 def validation_scores(
-    lm: PreTrainedModel, rows: TokenRows, scored_states: Callable[[Batch], Tensor]
+    lm: PreTrainedModel,
+    rows: TokenRows,
+    scored_states: Callable[[TokenBatch], Tensor],
+    narrow: Callable[[TokenBatch], TokenBatch] = lambda batch: batch,
+    batch_tokens: int = 1024,
 ) -> tuple[float, float]:
-    """(exact match, loss). `scored_states` gives what the head reads at a batch's answers."""
+    """(exact match, loss). `scored_states` gives what the head reads at a batch's answers.
 
-    def run(group: Indices) -> tuple[int, float]:
-        batch = rows.batch(group).to(lm.device)
+    `narrow` may leave only some of a batch's answer tokens to be scored.
+    """
+
+    def run(group: Indices) -> tuple[int, float, int]:
+        batch = narrow(rows.batch(group).to(lm.device))
         losses, right = score_tokens(lm, scored_states(batch), batch.targets[batch.scored])
         wrong_rows = batch.scored.nonzero()[~right, 0].unique()
-        return len(group) - len(wrong_rows), float(losses.sum())
+        return len(group) - len(wrong_rows), float(losses.sum()), len(losses)
 
-    correct, losses = zip(*map_shared(run, rows.by_length(_BATCH_TOKENS)), strict=True)
-    return sum(correct) / len(rows), sum(losses) / int(rows.answer_lengths.sum())
+    correct, losses, tokens = zip(*map_shared(run, rows.by_length(batch_tokens)), strict=True)
+    return sum(correct) / len(rows), sum(losses) / sum(tokens)
 
 
 def best_check(checks: Sequence[Check]) -> Check:

@@ -15,7 +15,8 @@ from ..model import PrismeForCausalLM
 from ..model.backbone import logits_of
 from ..model.routers import Router
 from ..ranks import map_shared
-from .forcing import batch_tokens, memorise, tokens_at_once
+from .forcing import batch_tokens, scored_workspaces, tokens_at_once
+from .optimiser import minimise
 from .states import StateStore
 
 _MOST_TOKENS = 1500
@@ -37,16 +38,12 @@ def weigh(model: PrismeForCausalLM, store: StateStore) -> list[float]:
     ]
     votes, offsets = (torch.cat(parts).double() for parts in zip(*pieces, strict=True))
     trust = prior.clone().requires_grad_()
-    optimiser = torch.optim.LBFGS([trust], max_iter=50, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
-        optimiser.zero_grad()
         surprise = -(votes @ trust + offsets).log_softmax(-1)[:, 0].sum()
-        total = (surprise + (trust - prior).square().sum()) / len(votes)
-        total.backward()
-        return total.detach()
+        return (surprise + (trust - prior).square().sum()) / len(votes)
 
-    optimiser.step(loss)
+    minimise(loss, [trust], iterations=50)
     model.editor.trust.copy_(trust.float())
     return trust.tolist()
 
@@ -58,16 +55,13 @@ def _votes(
     lm = model.backbone
     editor = model.editor
     batch = store.rows.batch(group).to(lm.device)
-    features = store[batch]
-    memory = memorise(lm, editor, batch, features)
-    rows, columns = batch.scored.nonzero().unbind(1)
-    hidden = features[rows, columns, -1].float()
+    memory, starts = scored_workspaces(lm, editor, batch, store[batch], tokens_at_once(lm) // 4 + 1)
     head = partial(logits_of, lm)
-    bias = head(torch.zeros_like(hidden[:1]))[0].float()
+    bias = head(torch.zeros(1, store.shape[1], device=lm.device))[0].float()
     stride = max(1, len(bias) // (4 * _RIVALS))
     sample = torch.arange(0, len(bias), stride, device=lm.device)
     pieces = []
-    for start in editor.in_chunks(memory, rows, columns, hidden, tokens_at_once(lm) // 4 + 1):
+    for start in starts:
         budget = max(editor.settings.training_budgets)
         *_, last = editor.actions(memory, start, Router(editor, head), budget)
         states = [start.hidden, start.hidden + start.prepared, editor.marked(last.workspace.total)]

@@ -18,12 +18,12 @@ from starlette.requests import ClientDisconnect
 
 from .chat import Chat
 from .completions import Completions
+from .endpoint import Endpoint
 from .errors import CLIENT_LEFT, ApiError
 from .job import Job
 from .metrics import Metrics
 from .models import Served
 from .responses import Responses
-from .route import Route
 from .scheduler import Capacity, Scheduler
 
 MAX_BODY_BYTES = 2**20
@@ -87,21 +87,21 @@ class _Service:
         self._served(name)
         return JSONResponse(self._card(name))
 
-    async def answer(self, kind: type[Route[Any]], http: Request) -> Response:
+    async def answer(self, kind: type[Endpoint[Any]], http: Request) -> Response:
         started = time.monotonic()
         request = kind.request_type.read(await _body_of(http))
         name = request.model or self.default
         served = self._served(name)
-        route = kind(request, served.system)
-        self.scheduler.require_room(route.count())
-        job = Job(self.scheduler, name, served, request, route.order())
+        endpoint = kind(request, served.system)
+        self.scheduler.require_room(endpoint.count())
+        job = Job(self.scheduler, name, served, request, endpoint.order())
         watcher = asyncio.create_task(self._watch(http, job, started))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
         if request.stream:
-            return StreamingResponse(_stream(route, job), media_type="text/event-stream")
+            return StreamingResponse(_stream(endpoint, job), media_type="text/event-stream")
         try:
-            return Response(_json(await route.reply(job)), media_type="application/json")
+            return Response(_json(await endpoint.reply(job)), media_type="application/json")
         except ApiError as error:  # counted with its job
             return _refusal(error)
 
@@ -142,14 +142,14 @@ async def _body_of(http: Request) -> bytes:
     return bytes(body)
 
 
-async def _stream(route: Route[Any], job: Job) -> AsyncIterator[str]:
+async def _stream(endpoint: Endpoint[Any], job: Job) -> AsyncIterator[str]:
     try:
-        async for event in route.events(job):
-            name = f"event: {vars(event)['type']}\n" if route.has_named_events else ""
+        async for event in endpoint.events(job):
+            name = f"event: {vars(event)['type']}\n" if endpoint.has_named_events else ""
             yield f"{name}data: {_json(event)}\n\n"
     except ApiError as error:  # too late for a status
         yield f"data: {error.as_json()}\n\n"
-    if not route.has_named_events:
+    if not endpoint.has_named_events:
         yield "data: [DONE]\n\n"
 
 

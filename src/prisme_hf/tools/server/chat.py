@@ -5,14 +5,14 @@ from typing import Any
 
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from .endpoint import Endpoint, choice_of, usage_of
 from .errors import ApiError
 from .job import Job, Order, Piece
 from .prompts import conversation_ids
 from .requests import ChatRequest
-from .route import Route, choice_of, usage_of
 
 
-class Chat(Route[ChatRequest]):
+class Chat(Endpoint[ChatRequest]):
     path = "/v1/chat/completions"
     request_type = ChatRequest
 

@@ -6,14 +6,14 @@ from typing import Any
 from openai.types import Completion
 
 from ...scoring.decoding import Generation, Token
+from .endpoint import Endpoint, choice_of, usage_of
 from .job import Job, Order, Piece
 from .prompts import completion_ids
 from .requests import CompletionRequest
-from .route import Route, choice_of, usage_of
 from .transcript import Placed, Transcript
 
 
-class Completions(Route[CompletionRequest]):
+class Completions(Endpoint[CompletionRequest]):
     path = "/v1/completions"
     request_type = CompletionRequest
 

@@ -11,12 +11,12 @@ from .errors import CLIENT_LEFT, ApiError, blaming
 from .models import Served
 from .prompts import require_tokens
 from .requests import Request
-from .scheduler import Progress, Scheduler
+from .scheduler import Scheduler, Update
 from .transcript import Placed, Transcript
 
 
 class Order(NamedTuple):
-    """What a route makes of its request."""
+    """What an endpoint makes of its request."""
 
     field: str  # that holds the prompts
     prompts: Sequence[list[int]]
@@ -98,8 +98,8 @@ class Job:
             self.scheduler.cancel(self.generations)
             self._updates.put_nowait(ApiError("the client left", status=CLIENT_LEFT))
 
-    def _piece(self, progress: Progress) -> Piece:
-        generation, token, is_last = progress
+    def _piece(self, update: Update) -> Piece:
+        generation, token, is_last = update
         transcript = self._unfinished[generation]
         self.first_token_at = self.first_token_at or time.monotonic()
         has_stopped = is_last and generation.has_stopped

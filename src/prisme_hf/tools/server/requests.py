@@ -48,7 +48,7 @@ class Fields(BaseModel):
 
 
 class Request(Fields):
-    """What all three routes take."""
+    """What all three endpoints take."""
 
     model: str | None = None  # by default the first
     stream: bool = False

@@ -8,13 +8,13 @@ from typing import Any
 from openai import BaseModel
 from openai.types import responses as types
 
+from .endpoint import Endpoint
 from .job import Job, Order, Piece
 from .prompts import conversation_ids
 from .requests import ResponseRequest
-from .route import Route
 
 
-class Responses(Route[ResponseRequest]):
+class Responses(Endpoint[ResponseRequest]):
     path = "/v1/responses"
     request_type = ResponseRequest
     has_named_events = True

@@ -32,13 +32,13 @@ class Capacity(NamedTuple):
     waiting: int
 
 
-class Progress(NamedTuple):
+class Update(NamedTuple):
     generation: Generation
     token: Token | None  # None if only its prompt was wanted
     is_last: bool
 
 
-Updates = asyncio.Queue[Progress | ApiError]
+Updates = asyncio.Queue[Update | ApiError]
 
 
 class Scheduler:
@@ -132,7 +132,7 @@ class Scheduler:
         for generation in generations:
             if updates := self._listeners.get(generation):
                 token = generation.tokens[-1] if generation.tokens else None
-                updates.put_nowait(Progress(generation, token, generation.is_finished))
+                updates.put_nowait(Update(generation, token, generation.is_finished))
                 if generation.is_finished:
                     del self._listeners[generation]
 

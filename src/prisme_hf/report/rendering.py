@@ -1,15 +1,17 @@
-"""A table of text, and its forms for the terminal, Markdown and LaTeX. Cells stay text in all."""
+"""Tables for the terminal, Markdown and LaTeX, and HTML pages. A user's text stays text in all."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import rich.table
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from rich import box
 from rich.text import Text
 from tabulate import LATEX_ESCAPE_RULES, tabulate
 
-from ..terminal import printable
+from ..terminal import printable, printable_lines
 
 NOTHING = "-"
 
@@ -71,3 +73,16 @@ def percent(share: float | None, low: float | None = None, high: float | None = 
 
 def number(value: float | None, digits: int = 2) -> str:
     return NOTHING if value is None or value != value else f"{value:,.{digits}f}"
+
+
+def render(template: str, **values: Any) -> str:
+    """A self-contained HTML page. Everything put into it is escaped."""
+    environment = Environment(
+        finalize=lambda value: printable_lines(value) if type(value) is str else value,
+        loader=PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template(template).render(**values)

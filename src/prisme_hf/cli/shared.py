@@ -1,5 +1,6 @@
-"""Options that several commands share."""
+"""What the commands share: options, and showing results once however many ranks there are."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,8 +40,32 @@ GroupBy = Annotated[
     str | None, Option(metavar="COLUMN", help="Break scores and actions down by this column.")
 ]
 Dtype = Annotated[str | None, Option(help="Of the backbone: float32, bfloat16, int8 or int4.")]
+_PIPE_WIDTH = 160
 
 
 def whole_number(text: str | None) -> Any:
     """A number if it is one. Anything else goes on as it is, to be refused with the choices."""
     return int(text) if text and text.removeprefix("-").isdecimal() else text
+
+
+def show(*things: Any) -> None:
+    from rich.console import Console
+
+    from ..terminal import is_first_rank
+
+    if is_first_rank():
+        width = None if sys.stdout.isatty() else _PIPE_WIDTH
+        # Markup is off because results quote users' text.
+        console = Console(markup=False, highlight=False, emoji=False, width=width)
+        for thing in things:
+            console.print(thing, soft_wrap=isinstance(thing, str))
+
+
+def store_json(path: Path | None, content: dict[str, Any]) -> None:
+    from ..ranks import on_first_rank
+    from ..storage import write_json
+    from ..terminal import say
+
+    if path:
+        on_first_rank(lambda: write_json(path, content))
+        say(f"wrote {path}")

@@ -1,4 +1,4 @@
-"""What a route has to say: how to read its request, and how to word the answers."""
+"""What an endpoint has to say: how to read its request, and how to word the answers."""
 
 from collections.abc import AsyncIterator
 from typing import Any, ClassVar, Generic, TypeVar
@@ -13,7 +13,7 @@ from .requests import Request
 R = TypeVar("R", bound=Request)
 
 
-class Route(Generic[R]):
+class Endpoint(Generic[R]):
     """One instance serves one request."""
 
     path: ClassVar[str]

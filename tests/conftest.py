@@ -8,11 +8,13 @@ from typing import NamedTuple
 # Before any Hugging Face import: no test may reach a real server, or a user's cache or token.
 _HOME = tempfile.TemporaryDirectory()
 os.environ |= {"HF_HOME": _HOME.name, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+os.environ["RAYON_NUM_THREADS"] = "3"  # so that tokenizers have several workers on any machine
 for _name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "PRISME_PROTOCOL", "PRISME_DEBUG"):
     os.environ.pop(_name, None)
 if not os.environ.get("PRISME_TEST_GPU"):  # all other tests are written for a CPU
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+os.fsync = lambda _: None  # it guards against a power cut, and only makes a test wait
 gc.set_threshold(100_000)  # as the command line does: it speeds up the imports
 
 import pytest  # noqa: E402
@@ -36,8 +38,28 @@ for _name in FIGURES:  # drawing is most of a tiny report's time; `with_figures`
     setattr(plots, _name, lambda _: None)
 
 
+# Two workers take files in this order, and then the rest as they come. The first has the kernel to
+# compile and the shared study to train. Meanwhile the second gets two files that need neither, and
+# so neither waits for them nor compiles too. Then come the longest, so that both end together.
+FIRST_FILES = ["run", "suite", "examples", "fit", "ranks", "contract", "publish", "beside_lora"]
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # by default xdist starts with the most tests
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(FIRST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each system's training would begin by scanning every library's objects
+
+
+def pytest_runtest_teardown():
+    gc.collect()
+    gc.freeze()  # and those of the libraries that this test was the first to import
 
 
 @pytest.fixture

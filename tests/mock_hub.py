@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 WRITE_TOKEN, READ_TOKEN = "hf_write", "hf_read"
+FAILING_REPO = "lab/failing"  # it takes no large file
 LARGE = (".safetensors", ".parquet")
 
 
@@ -21,7 +22,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos, self.private, self.large_files, self.fail_uploads = {}, set(), {}, False
+        self.repos, self.private, self.large_files = {}, set(), {}
 
     def revision(self, repo):
         return digest(repr(sorted(self.repos[repo].items())).encode())[:40]
@@ -87,7 +88,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_PUT(self):
         content = self.body()
-        if self.server.fail_uploads:
+        if FAILING_REPO in self.path:
             return self.reply({}, 400)
         self.server.large_files[digest(content)] = content
         return self.reply({})
@@ -119,7 +120,7 @@ class Handler(BaseHTTPRequestHandler):
                 {"url": f"{hub.url}/{'datasets/' * (asked.get('type') == 'dataset')}{repo}"}
             )
         if path.endswith("/info/lfs/objects/batch"):
-            upload = {"actions": {"upload": {"href": f"{hub.url}/upload"}}}
+            upload = {"actions": {"upload": {"href": f"{hub.url}/upload{path}"}}}
             return self.reply({"objects": [each | upload for each in json.loads(body)["objects"]]})
         repo, action = re.fullmatch(r"/api/\w+/(.+)/(preupload|commit)/main", path).groups()
         if action == "preupload":

@@ -1,5 +1,6 @@
 """Tiny models, tiny data and ways to call the command line."""
 
+import copy
 import json
 import os
 import random
@@ -18,6 +19,7 @@ from prisme_hf.cli import app
 from prisme_hf.data.tokenizer import train_tokenizer
 from prisme_hf.tasks.suite.generate import generate_splits
 from prisme_hf.tasks.suite.splits import SuiteSpec
+from prisme_hf.training.states import weights_digest
 
 ROOT = Path(__file__).parents[1]
 ROUTERS = ("random", "uniform", "fixed", "entropy", "norm", "value")
@@ -30,7 +32,15 @@ SMALL_SUITE = SuiteSpec(
 )  # fmt: skip
 SMALL_RUN = ["smoke", "systems=[frozen,prisme]", "evaluation.regimes=[iid]"]
 SMALL_RUN += ["evaluation.latency_items=0", "backbone_training.steps=8", "adapter_training.steps=4"]
+SMALL_RUN += ["data.adapter_items=64", "data.controller_items=16", "evaluation.oracle1_items=0"]
+SMALL_RUN += ["evaluation.items=6", "evaluation.selection_items=6", "evaluation.adaptive=[value]"]
 
+_THRESHOLD_NAMES = {
+    "entropy": "entropy_threshold",
+    "norm": "norm_threshold",
+    "value": "value_lambda",
+}
+_FOUND_THRESHOLDS = {}
 _GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
 ARCHITECTURES = {
     "llama": _GROUPED,
@@ -54,26 +64,31 @@ def tiny_lm(architecture="llama", seed=0, vocab_size=64, **settings):
 
 
 @torch.no_grad()
-def randomised(lm, form="model", **settings):
-    """No weight is left at zero, and every router stops some tokens and not others."""
+def randomised(lm, form="model", tuned=tuple(_THRESHOLD_NAMES), **settings):
+    """No weight is left at zero, and each `tuned` router stops some tokens and not others."""
     model = PrismeForCausalLM.from_backbone(lm, **EDITOR | settings)
     for tensor in model.editor.state_dict().values():
         if tensor.is_floating_point():
             tensor.add_(0.15 * torch.randn_like(tensor))
     model.editor.relevance.weight.mul_(0.1)  # the gate is often only ajar, but never shut
     model.editor.relevance.bias.zero_()
-    ids = some_ids(4, 12)
-    for router, name in (
-        ("entropy", "entropy_threshold"),
-        ("norm", "norm_threshold"),
-        ("value", "value_lambda"),
-    ):
-        low, high = -8.0, 8.0
-        for _ in range(9):
-            model.config.update({name: (middle := (low + high) / 2)})
-            taken = model(ids, budget=8, router=router).actions_taken.float().mean()
-            low, high = (middle, high) if taken > 3.5 else (low, middle)
+    # The search is most of the time, and many tests ask for the very same model.
+    identity = (weights_digest(model), model.config.to_json_string())
+    for router in tuned:
+        if (identity, router) not in _FOUND_THRESHOLDS:
+            _FOUND_THRESHOLDS[identity, router] = _threshold(model, router)
+        model.config.update({_THRESHOLD_NAMES[router]: _FOUND_THRESHOLDS[identity, router]})
     return model if form == "model" else to_adapter(model)
+
+
+def _threshold(model, router):
+    """At which the router takes about half of its budget."""
+    low, high = -8.0, 8.0
+    for _ in range(9):
+        model.config.update({_THRESHOLD_NAMES[router]: (middle := (low + high) / 2)})
+        taken = model(some_ids(4, 12), budget=8, router=router).actions_taken.float().mean()
+        low, high = (middle, high) if taken > 3.5 else (low, middle)
+    return middle
 
 
 def some_ids(*shape, seed=0):
@@ -89,8 +104,14 @@ def suite_items():
     return next(generate_splits(SMALL_SUITE)).items
 
 
-def small_tokenizer():
+@cache
+def _trained_tokenizer():
     return train_tokenizer([item["prompt"] + item["answer"] for item in suite_items()], 500)
+
+
+def small_tokenizer():
+    """A copy, which the caller may change."""
+    return copy.deepcopy(_trained_tokenizer())
 
 
 def save_base(folder, architecture="llama", chat_template=None):
@@ -172,6 +193,11 @@ def start(*arguments, cwd=None, **environment):
         [sys.executable, *map(str, arguments)], cwd=cwd, env=environment, text=True,
         stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
     )  # fmt: skip
+
+
+def run_program(program, **options):
+    """What it prints, in a new process. Collecting garbage would be a fifth of the imports."""
+    return finish(start("-c", f"import gc; gc.disable()\n{program}", **options))
 
 
 def finish(process):

@@ -7,7 +7,19 @@ from graphlib import TopologicalSorter
 from importlib import import_module
 
 import pytest
-from support import ROOT, SMALL_SUITE, copy_task, finish, flags_of, start, write_jsonl
+import torch
+from support import (
+    ROOT,
+    ROUTERS,
+    SMALL_SUITE,
+    copy_task,
+    flags_of,
+    randomised,
+    run_program,
+    some_ids,
+    tiny_lm,
+    write_jsonl,
+)
 
 from prisme_hf.model.settings import EditorSettings
 
@@ -64,12 +76,23 @@ for sys.argv in (["prisme", "--help"], ["prisme", "fit", "--help"]):
         assert not stop.code
 assert not {"torch", "transformers", "datasets", "numpy"} & set(sys.modules)
 """
-    assert "protocol" in finish(start("-c", program))
+    assert "protocol" in run_program(program)
 
 
-def test_generating_needs_no_dataset_library_and_changes_no_environment():
+def test_a_new_process_loads_and_answers_with_no_dataset_library(tmp_path):
+    model, ids = randomised(tiny_lm()), some_ids(2, 9)
+    model.save_pretrained(tmp_path)
+    expected = {router: model(ids, budget=8, router=router).logits.detach() for router in ROUTERS}
+    torch.save((ids, expected), tmp_path / "expected.pt")
     program = f"""
-import os, sys
+import os, sys, torch, transformers, prisme_hf
+model = transformers.AutoModelForCausalLM.from_pretrained(".")
+assert type(model) is prisme_hf.PrismeForCausalLM
+assert not any(weight.requires_grad for weight in model.backbone.parameters())
+ids, expected = torch.load("expected.pt")
+for router, logits in expected.items():
+    torch.testing.assert_close(model(ids, budget=8, router=router).logits, logits)
+
 from prisme_hf.scoring.loading import load_system
 from prisme_hf.tools.answer import answer
 system = load_system("{ROOT}/tests/fixtures/format-1/run/seed-1/prisme")
@@ -77,7 +100,7 @@ answer(system, "Code: x = 4; print x. Answer:", system.dial())
 assert not {{"datasets", "evaluate"}} & set(sys.modules) and "ACCELERATE_USE_CPU" not in os.environ
 print("answered")
 """
-    assert "answered" in finish(start("-c", program))
+    assert "answered" in run_program(program, cwd=tmp_path)
 
 
 @pytest.mark.parametrize(

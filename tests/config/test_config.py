@@ -40,7 +40,7 @@ def test_a_dry_run_prints_the_plan_offline_and_writes_nothing(prisme, tmp_path, 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["quik"], "'quik'; choose from: cpu, pilot-103m, quick"),
+        (["quik"], f"'quik'; choose from: {', '.join(presets())}"),
         (["smoke", "sedes=[1]"], "key 'sedes'; choose from: format, name, seeds"),
         (["smoke", "backbone.depth=2"], "key 'backbone.depth'; choose from: pretrained"),
         (["cpu", "corpus.sauce=x"], "key 'corpus.sauce'; choose from: source"),

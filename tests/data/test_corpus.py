@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from support import documents, finish, start, write_jsonl
+from support import documents, write_jsonl
 from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -92,14 +92,10 @@ def test_an_interrupted_build_resumes_to_the_same_bytes(spec, built, tmp_path, m
     assert contents(tmp_path) == contents(built)
 
 
-def test_the_worker_count_changes_nothing(spec, built, tmp_path):
-    program = f"""
-import pathlib
-from prisme_hf.data.corpus import CorpusSpec, build_corpus
-from prisme_hf.data.documents import DocumentSource
-build_corpus(pathlib.Path("."), CorpusSpec(source={spec.source!r}), 300)
-"""
-    finish(start("-c", program, cwd=tmp_path, RAYON_NUM_THREADS="5"))
+@pytest.mark.parametrize("is_parallel", ["true", "false"])
+def test_the_worker_count_changes_nothing(spec, built, tmp_path, monkeypatch, is_parallel):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", is_parallel)
+    build_corpus(tmp_path, spec, 300)
     assert contents(tmp_path) == contents(built)
 
 

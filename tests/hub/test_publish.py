@@ -11,8 +11,8 @@ import pyarrow.parquet
 import pytest
 import torch
 from huggingface_hub import DatasetCard, ModelCard
-from mock_hub import READ_TOKEN, WRITE_TOKEN, serving
-from support import EDITOR, copy_task, finish, some_ids, start
+from mock_hub import FAILING_REPO, READ_TOKEN, WRITE_TOKEN, serving
+from support import EDITOR, copy_task, run_program, some_ids
 from transformers import AutoModelForCausalLM
 
 import prisme_hf
@@ -34,7 +34,7 @@ def against(hub, program, tmp_path):
         "HF_UPDATE_DOWNLOAD_COUNTS": "0",
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
-    return finish(start("-c", program, cwd=tmp_path, **settings))
+    return run_program(program, cwd=tmp_path, **settings)
 
 
 def example_of(card):
@@ -75,6 +75,16 @@ for token in (None, "wrong", "{READ_TOKEN}", "{WRITE_TOKEN}"):
         push_to_hub(model, "lab/model", token=token, private=token == "{WRITE_TOKEN}")
     except PrismeError as error:
         print(error)
+
+import os, sys
+from _prisme_entry import main
+os.environ["HF_TOKEN"] = "{WRITE_TOKEN}"
+sys.argv = ["prisme", "publish", model, "{FAILING_REPO}"]
+sys.stdout.flush()
+try:
+    main()
+except SystemExit as stop:
+    assert stop.code == 1
 """, folder)  # fmt: skip
         yield hub
 
@@ -131,21 +141,9 @@ def test_a_refusal_by_the_xet_client_names_its_cause():
             upload({"README.md": b""}, "lab/x", "model", False, "token")
 
 
-def test_a_failed_upload_commits_nothing(study, tmp_path):
-    with serving() as hub:
-        hub.fail_uploads = True
-        program = f"""
-import os, sys
-from _prisme_entry import main
-os.environ["HF_TOKEN"] = "{WRITE_TOKEN}"
-sys.argv = ["prisme", "publish", "{study}/seed-1/prisme", "lab/model"]
-try:
-    main()
-except SystemExit as stop:
-    assert stop.code == 1
-"""
-        assert "nothing was committed" in against(hub, program, tmp_path).splitlines()[-1]
-        assert hub.repos == {"lab/model": {}}
+def test_a_failed_upload_commits_nothing(hub):
+    assert "nothing was committed" in hub.output.splitlines()[-1]
+    assert hub.repos[FAILING_REPO] == {}
 
 
 def test_a_dry_run_writes_exactly_the_upload_and_nothing_private(hub, prisme, study, tmp_path):

@@ -23,7 +23,10 @@ def saved(tmp_path):
     """An adapter's folder, and its logits."""
     tiny_lm().save_pretrained(tmp_path / "base")
     adapted = randomised(
-        AutoModelForCausalLM.from_pretrained(tmp_path / "base"), "adapter", router="value"
+        AutoModelForCausalLM.from_pretrained(tmp_path / "base"),
+        "adapter",
+        ["value"],
+        router="value",
     )
     adapted.save_pretrained(tmp_path / "adapter")
     return tmp_path / "adapter", logits(adapted)

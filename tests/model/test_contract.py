@@ -24,7 +24,7 @@ def case(request):
 
 @pytest.fixture(scope="module")
 def model(case):
-    return randomised(tiny_lm(case[0]), case[1]).requires_grad_(False)
+    return randomised(tiny_lm(case[0]), case[1], tuned=[DIAL["router"]]).requires_grad_(False)
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +128,7 @@ def test_inputs_embeds(model, prompt, expected):
 def test_half_precision_bases(case, prompt, dtype):
     lm = tiny_lm(case[0]).to(dtype)
     plain = lm(prompt).logits
-    model = randomised(lm, case[1])
+    model = randomised(lm, case[1], tuned=())
     assert torch.equal(model(input_ids=prompt, budget=0).logits, plain)
     output = model(input_ids=prompt, labels=prompt, budget=4)
     output.loss.backward()
@@ -139,7 +139,7 @@ def test_half_precision_bases(case, prompt, dtype):
 
 def test_pipeline(case):
     tokenizer = small_tokenizer()
-    model = randomised(tiny_lm(case[0], vocab_size=len(tokenizer)), case[1])
+    model = randomised(tiny_lm(case[0], vocab_size=len(tokenizer)), case[1], tuned=())
     complete, text = pipeline("text-generation", model=model, tokenizer=tokenizer), "Code: x = 1;"
     outputs = [
         complete(text, budget=budget, max_new_tokens=NEW, do_sample=False, return_tensors=True)[0]

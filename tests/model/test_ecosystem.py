@@ -61,7 +61,7 @@ def test_lm_eval_scores_at_a_chosen_budget(base, tmp_path, form):
     from lm_eval.tasks import TaskManager
 
     model, tokenizer = (
-        randomised(AutoModelForCausalLM.from_pretrained(base)),
+        randomised(AutoModelForCausalLM.from_pretrained(base), tuned=()),
         AutoTokenizer.from_pretrained(base),
     )
     common = {

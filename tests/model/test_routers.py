@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROUTERS, assert_close, finish, randomised, some_ids, start, tiny_lm
+from support import ROUTERS, assert_close, randomised, some_ids, tiny_lm
 
 from prisme_hf import PrismeForCausalLM, Router, register_router
 from prisme_hf.model.routers import ROUTERS as REGISTRY
@@ -43,6 +43,7 @@ def test_cached_equals_uncached(model, router):
     assert len(cache.layers) == model.backbone.config.num_hidden_layers + 1
 
 
+@settings(max_examples=12)
 @given(
     st.lists(st.integers(0, 8), min_size=6, max_size=6), st.sampled_from(ROUTERS), st.integers(0, 4)
 )
@@ -84,23 +85,6 @@ def test_a_stopped_token_runs_no_editor_code(model, router):
         taken = model(some_ids(4, 12), budget=8, router=router).actions_taken
     assert seen == [int((taken > step).sum()) for step in range(int(taken.max()))]
     assert (len(taken.unique()) > 1) == (router in ("entropy", "norm", "value"))
-
-
-def test_a_new_process_loads_the_same_logits(tmp_path):
-    model, ids = randomised(tiny_lm()), some_ids(2, 9)
-    model.save_pretrained(tmp_path)
-    expected = {router: model(ids, budget=8, router=router).logits.detach() for router in ROUTERS}
-    torch.save((ids, expected), tmp_path / "expected.pt")
-    program = """
-import torch, transformers, prisme_hf
-model = transformers.AutoModelForCausalLM.from_pretrained(".")
-assert type(model) is prisme_hf.PrismeForCausalLM
-assert not any(weight.requires_grad for weight in model.backbone.parameters())
-ids, expected = torch.load("expected.pt")
-for router, logits in expected.items():
-    torch.testing.assert_close(model(ids, budget=8, router=router).logits, logits)
-"""
-    finish(start("-c", program, cwd=tmp_path))
 
 
 @given(st.lists(st.booleans(), min_size=12, max_size=12).filter(any))

@@ -30,7 +30,7 @@ LABELS = (" red", " red fox", " blue", " 7")
 @cache
 def models_on(architecture):
     lm = tiny_lm(architecture)
-    return [randomised(lm, editor=kind) for kind in ("sparse", "recurrent")]
+    return [randomised(lm, tuned=["value"], editor=kind) for kind in ("sparse", "recurrent")]
 
 
 requests = st.tuples(

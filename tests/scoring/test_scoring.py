@@ -54,7 +54,7 @@ def test_editors_that_share_a_pass_each_get_their_own_answers(architecture, open
     lm = tiny_lm(architecture, vocab_size=len(tokenizer))
     stops = tuple(range(0, len(tokenizer), 4))  # so that answers end at different steps
     systems = [
-        System(randomised(lm, editor=kind), tokenizer, Prompting(False, stops, 4))
+        System(randomised(lm, tuned=["value"], editor=kind), tokenizer, Prompting(False, stops, 4))
         for kind in ("sparse", "recurrent")
     ]
     examples = [replace(example, prompt=opening + example.prompt) for example in EXAMPLES[:4]]

@@ -51,7 +51,7 @@ def test_using_a_4_bit_backbone_changes_no_weight_and_stops_no_gradient(
         four_bits = BitsAndBytesConfig(load_in_4bit=True)
         lm = AutoModelForCausalLM.from_pretrained(base, quantization_config=four_bits)
     before = weights_digest(lm)
-    model = randomised(lm, "model") if loaded_by == "the user" else lm
+    model = randomised(lm, tuned=()) if loaded_by == "the user" else lm
     with torch.no_grad():
         model(some_ids(1, 5))
     states = torch.ones(1, lm.config.hidden_size, requires_grad=True)
@@ -77,7 +77,7 @@ def test_an_offloaded_backbone_gives_the_same_logits(tmp_path, form):
     outputs = []
     for lm in (whole, spread):
         torch.manual_seed(0)
-        model = randomised(lm, form)
+        model = randomised(lm, form, tuned=())
         ids = model.generate(input_ids=some_ids(1, 9), max_new_tokens=3, do_sample=False)
         outputs.append(model(input_ids=ids).logits)
     assert_close(*outputs)

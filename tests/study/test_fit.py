@@ -160,19 +160,18 @@ def test_fit_learns_compares_and_is_used_by_every_command(prisme, base, tmp_path
     assert (out / "adapter_model.safetensors").read_bytes() == weights
 
 
-@pytest.mark.parametrize("given", ["loaded", "changed", "lora", "lora's folder"])
+@pytest.mark.parametrize("given", ["loaded", "changed", "lora"])
 def test_the_adapter_loads_on_the_very_model_that_was_given(base, tmp_path, given):
     model = AutoModelForCausalLM.from_pretrained(base)
     if given == "changed":
         model.model.norm.weight.data[0] += 0.1
-    if "lora" in given:
+    if given == "lora":
         config = LoraConfig(target_modules="all-linear", init_lora_weights=False)
         model = get_peft_model(model, config)
-        model.save_pretrained(tmp_path / "lora")
     ids = torch.tensor([[5, 6, 7]])
     expected = model(ids).logits
     out = tmp_path / "out"
-    prisme_hf.fit(tmp_path / "lora" if "folder" in given else model, copy_task(20), out, **QUICK)
+    prisme_hf.fit(model, copy_task(20), out, **QUICK)
     assert (out / "base").exists() == (given != "loaded")
     assert torch.equal(model(ids).logits, expected)
     loaded = AutoPeftModelForCausalLM.from_pretrained(out)

@@ -12,7 +12,10 @@ HOSTILE = "</script><img src=x onerror=alert(1)> [red]x[/red] \x1b[2J {{ 7 * 7 }
 @pytest.mark.parametrize("form", ["model", "adapter"])
 def test_a_trace_repeats_what_generate_did(form):
     tokenizer = small_tokenizer()
-    model, prompt = randomised(tiny_lm(vocab_size=len(tokenizer)), form), "Code: x = 1; print x."
+    model, prompt = (
+        randomised(tiny_lm(vocab_size=len(tokenizer)), form, ["norm"]),
+        "Code: x = 1; print x.",
+    )
     trace = prisme_hf.trace(model, prompt, tokenizer, router="norm", budget=5, max_new_tokens=3)
     ids = model.generate(
         **tokenizer(prompt, return_tensors="pt"), router="norm", budget=5, max_new_tokens=3

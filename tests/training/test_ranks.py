@@ -6,23 +6,17 @@ from functools import partial
 
 import pytest
 import torch
+from accelerate.commands.launch import launch_command, launch_command_parser
 from forking import finished, forked
 from safetensors.torch import load_file
-from support import ROOT, finish, free_port, read_jsonl, start
+from support import ROOT, SMALL_RUN, finish, free_port, read_jsonl, start
 from toy import Toy, main
 
 from prisme_hf import ranks
 
 
-def launch(*arguments, port=None, kind="cpus", **environment):
-    config = [
-        "--config_file",
-        ROOT / f"configs/accelerate/{kind}.yaml",
-        "--main_process_port",
-        port or free_port(),
-    ]
-    environment |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    return start("-m", "accelerate.commands.launch", *config, *arguments, **environment)
+def shipped_config(kind):
+    return ["--config_file", str(ROOT / f"configs/accelerate/{kind}.yaml")]
 
 
 @pytest.fixture(scope="module")
@@ -42,30 +36,19 @@ def test_two_ranks_match_one(two_ranks, tmp_path):
     ]
 
 
-def test_a_sharded_backbone_trains_the_same_editor(base, prisme, tmp_path):
-    study = [
-        "run",
-        "smoke",
-        "systems=[frozen,prisme]",
-        f"backbone.pretrained={base}",
-        "--stage",
-        "D",
-    ]
-    prisme(*study, "--stage", "data", "--out", tmp_path / "whole")
-    finish(
-        launch(
-            "--num_processes",
-            2,
-            "-m",
-            "prisme_hf",
-            *study,
-            "--stage",
-            "data",
-            "--out",
-            tmp_path / "sharded",
-            kind="fsdp",
-        )
-    )
+def test_a_sharded_backbone_trains_the_same_editor(base, prisme, tmp_path, monkeypatch):
+    study = ["run", "smoke", "systems=[frozen,prisme]", f"backbone.pretrained={base}"]
+    study += ["--stage", "data", "--stage", "D", "--out"]
+    prisme(*study, tmp_path / "whole")
+
+    def rank():
+        ranks.in_lockstep.cache_clear()  # it was the parent's
+        prisme(*study, tmp_path / "sharded")
+
+    # Accelerate turns the config into an environment, in which forks stand in for new processes.
+    monkeypatch.setattr("torch.distributed.run.run", lambda _: finished(rank, ranks=2))
+    arguments = [*shipped_config("fsdp"), "--num_processes", "2", "-m", "prisme_hf"]
+    launch_command(launch_command_parser().parse_args(arguments))
     whole, sharded = (
         load_file(tmp_path / run / "seed-1/prisme/adapter_model.safetensors")
         for run in ("whole", "sharded")
@@ -84,21 +67,14 @@ def test_killing_one_rank_loses_nothing(two_ranks, tmp_path):
 
 
 def test_a_study_on_two_machines(prisme, tmp_path):
-    study = [
-        "run",
-        "smoke",
-        "systems=[frozen,prisme]",
-        "evaluation.regimes=[iid]",
-        "evaluation.latency_items=1",
-        "--out",
-        tmp_path,
-    ]
+    study = ["run", *SMALL_RUN, "evaluation.items=20", "evaluation.latency_items=1"]
+    study += ["evaluation.oracle1_items=2", "--out", tmp_path]
     prisme(*study, "--stage", "data")
-    port, machines = free_port(), ("--num_machines", 2, "--machine_rank")
-    for node in [
-        launch(*machines, rank, "-m", "prisme_hf", *study, "--world-size", 2, port=port)
-        for rank in (0, 1)
-    ]:
+    launch = ["-m", "accelerate.commands.launch", *shipped_config("cpus")]
+    launch += ["--main_process_port", free_port(), "--num_machines", 2, "--machine_rank"]
+    program = ["-m", "prisme_hf", *study, "--world-size", 2]
+    places = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    for node in [start(*launch, rank, *program, **places) for rank in (0, 1)]:
         finish(node)
     stages = json.loads((tmp_path / "seed-1/prisme/training.json").read_text())["stages"]
     assert stages["B"]["world_size"] == stages["C"]["world_size"] == 2

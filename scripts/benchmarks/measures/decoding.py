@@ -55,7 +55,9 @@ def measure(options: Options) -> Figures:
         seconds = joined(rounds)
         token = text[None, start : start + 1]
         for name, row in rows.items():
-            floor = floor_of(decoders[name], decoders[BARE], token, np.median(seconds[BARE]))
+            floor = {}
+            if row.dial.budget and not row.is_shut:  # or the editor has nothing to do
+                floor = floor_of(decoders[name], decoders[BARE], token, np.median(seconds[BARE]))
             ratios = seconds[name] / seconds[BARE]
             figures[name, length] = summary(ratios, at_most=row.targets[length], **floor)
         figures[f"{BARE}'s milliseconds", length] = summary(1000 * seconds[BARE])

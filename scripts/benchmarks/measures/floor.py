@@ -24,7 +24,7 @@ def floor_of(ours: Decoder, bare: Decoder, token: Tensor, seconds: float) -> dic
     """
     with _WeightsRead(ours.model.editor) as read:
         extra = _operations(ours, token)
-    if not read.sizes:
+    if not read.sizes and ours.keywords["budget"]:
         raise SystemExit("the editor's equations did not run, so they cannot be counted")
     operations = _operations(bare, token)
     extra -= operations

@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from peft import LoraConfig, inject_adapter_in_model
 from support import EDITOR, ROUTERS, assert_close, randomised, small_tokenizer, some_ids, tiny_lm
 
 from prisme_hf import PrismeForCausalLM
@@ -146,6 +147,34 @@ def test_the_kernel_sees_weights_that_have_changed():
     model.editor.marks.say.weight.mul_(-1)
     model.editor.glance.mix.weight.data = -model.editor.glance.mix.weight
     assert_same(model(ids), plainly(model, ids))
+
+
+def test_a_hook_or_a_lora_on_the_editor_is_honoured():
+    ids = some_ids(1, 9)
+    hooked, wrapped = randomised(tiny_lm()), randomised(tiny_lm())
+    before = hooked(ids).logits
+    hooked.editor.marks.send.register_forward_hook(lambda _, __, sent: sent * 0)
+    lora = LoraConfig(target_modules=["say", "query"], init_lora_weights=False)
+    inject_adapter_in_model(lora, wrapped.editor)
+    for model in (hooked, wrapped):
+        assert_same(model(ids), plainly(model, ids))
+        assert not torch.allclose(model(ids).logits, before, atol=1e-2)
+
+
+def test_a_caller_may_reuse_the_tensor_of_a_token_that_waits():
+    model, ids = randomised(tiny_lm()), some_ids(1, 9)
+    cache = model(ids[:, :5], use_cache=True)[CACHE]
+    token = ids[:, :1].clone()
+    for at in range(5, 9):
+        output = model(token.copy_(ids[:, at, None]), **{CACHE: cache}, budget=4 * (at == 8))
+    assert_same(output, plainly(model, ids, budget=4), slice(8, 9))
+
+
+def test_a_damaged_table_of_labels_is_refused():
+    model = with_labels(randomised(tiny_lm()))
+    model.editor.probe.steps[0, 0] = torch.tensor([7, 10**8])
+    with pytest.raises(ValueError, match="labels is damaged"):
+        model(torch.tensor([[3, 7]]))
 
 
 def test_every_array_has_one_type_so_that_nothing_is_compiled_twice():

@@ -98,7 +98,7 @@ class EditorCache(DynamicLayer):
 
     def step(self, editor: Editor, head_rows: Tensor, tokens: Tokens) -> None:
         """Add one real token to each text."""
-        if not editor.is_fused():
+        if not (self._kernel.is_wanted() if self._kernel else editor.is_fused()):
             is_one_text = None if self._waiting else self._is_one_text
             self.remember(editor, head_rows, tokens)
             self._is_one_text = is_one_text
@@ -142,7 +142,9 @@ class EditorCache(DynamicLayer):
         return bool(self._is_one_text)
 
     def _wait(self, tokens: Tokens) -> None:
-        self._waiting.append(tokens)
+        real = None if tokens.real is None else tokens.real.clone()
+        # Copies, since a caller may write its next token into the same tensors.
+        self._waiting.append(Tokens(tokens.ids.clone(), tokens.features, real, tokens.starts))
         self._length += tokens.ids.shape[1]
 
     def _hold(self, memory: Memory | None, waiting: list[Tokens]) -> None:

@@ -100,7 +100,7 @@ def spell(
         text = _text(positions[row], column, spelling.PIECES)
         token = later = ids[row, column]
         for n in range(4):
-            spellings[row, n] = token
+            spellings[row, n] = min(token, vocabulary - 1)
         if token >= size:
             words[row, column] = token + 1 + (spelling.MASK + 1 if size else 0)
             continue
@@ -176,7 +176,7 @@ def think(
     for token in range(len(rows)):
         row, column = rows[token], columns[token]
         relevance = _relevance(w.gate, memory.positions[row], memory.cues[row], column)
-        if relevance <= SHUT_BELOW:
+        if memory.positions[row, column] == PADDING or not relevance > SHUT_BELOW:
             continue
         text = _text(memory.positions[row], column, column + 1)
         codes = memory.codes[row]
@@ -341,8 +341,11 @@ def _votes(probe: Probe, scores: Array, ids: Array, text: Array, answers: int) -
     votes = zeros(answers)
     for label in range(len(chances)):
         for step in range(editor.LABEL_TOKENS):
-            if probe.steps[label, step, 0] == ids[text[0]]:
-                votes[max(0, probe.steps[label, step, 1])] += chances[label]
+            after, place = probe.steps[label, step, 0], probe.steps[label, step, 1]
+            if after == ids[text[0]]:
+                if place >= answers:  # nothing else checks an index here
+                    raise ValueError("the editor's table of labels is damaged")
+                votes[max(0, place)] += chances[label]
     for answer in range(answers):
         votes[answer] = np.log1p(votes[answer] / editor.LEAST_CHANCE)
     return votes

@@ -14,9 +14,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from . import fused
-from .editor import LABEL_TOKENS, EditorMemory, MarksEditor
+from .controller import MarksController
+from .editor import LABEL_TOKENS, EditorMemory, Glance, LabelProbe, Marks, MarksEditor
 from .features import Features
 from .layers import FeedForward
+from .private import has_hooks
+from .reader import Reader
 from .routers import FixedRouter, RandomRouter, Router, ValueRouter, ValueStopRouter
 from .settings import EDITOR_KINDS
 from .vectors import Array
@@ -29,6 +32,7 @@ _ROUTERS = {
     ValueRouter: (fused.VALUE, True),
     ValueStopRouter: (fused.RANDOM, True),
 }
+_PARTS = {MarksEditor, Reader, Glance, Marks, LabelProbe, MarksController, FeedForward, nn.Linear}
 Places = Tensor | Sequence[int]
 _SPARE_COLUMNS = 128
 _TOKENS_FOR_A_THREAD = 8
@@ -59,12 +63,21 @@ class Kernel:
         self.arrays = fused.Memory(*(_array(getattr(memory, n)) for n in fused.Memory._fields))
 
     @staticmethod
+    def is_wanted() -> bool:
+        """In plain inference."""
+        is_plain = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+        return is_plain and not config.DISABLE_JIT
+
+    @staticmethod
     def serves(editor: MarksEditor) -> bool:
-        """In plain inference, with whole float32 weights on the CPU."""
-        if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or config.DISABLE_JIT:
-            return False
+        """With whole float32 weights on the CPU, and no layer that was replaced or has a hook."""
         weight = editor.trust
-        return type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+        return (
+            type(weight) is nn.Parameter
+            and weight.is_cpu
+            and weight.dtype == torch.float32
+            and all(type(part) in _PARTS and not has_hooks(part) for part in editor.modules())
+        )
 
     @staticmethod
     def follows(router: Router) -> bool:

@@ -32,6 +32,11 @@ def with_submodule(module: Module, name: str, replacement: Any) -> Module:
     return shell
 
 
+def has_hooks(module: Module) -> bool:
+    """Accelerate's replace `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
 def with_own_hooks(module: Module) -> Module:
     """A shallow copy, on which a forward hook can be registered without touching the original."""
     shell = copy.copy(module)

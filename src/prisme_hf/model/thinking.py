@@ -223,7 +223,7 @@ class Editor(nn.Module):
 
     def is_fused(self) -> bool:
         """Whether the kernel can stand in for the equations, here and now."""
-        return self.kernel is not None and self.kernel.serves(self)
+        return self.kernel is not None and self.kernel.is_wanted() and self.kernel.serves(self)
 
 
 def _gated(shift: Tensor, relevance: Tensor) -> Tensor:

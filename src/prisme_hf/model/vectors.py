@@ -27,7 +27,7 @@ _FAINTEST = -60  # in nats; fainter numbers breed denormal ones, on which a CPU 
 def entry(function: Callable[..., Any]) -> Any:
     """One that Python calls. It is kept on disk, if any folder can be written."""
     compiled = njit(nogil=True, **_OPTIONS)(function)
-    with suppress(RuntimeError):
+    with suppress(RuntimeError, AttributeError):  # the second, under NUMBA_DISABLE_JIT
         compiled.enable_caching()
     return compiled
 

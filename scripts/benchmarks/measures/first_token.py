@@ -13,7 +13,7 @@ from .turns import BARE, Decoder, take_turns
 
 @torch.no_grad()
 def measure(options: Options) -> Figures:
-    length, turns = options.size((512, 24), (32, 2))
+    length, turns = options.size((512, 80), (32, 2))
     backbone = backbone_for(options)
     actions = []
 

@@ -21,7 +21,7 @@ STORY = "Write a long story about a lighthouse keeper who finds {} bottles."
 
 
 def measure(options: Options) -> Figures:
-    tokens, turns = options.size((32, 7), (2, 1))
+    tokens, turns = options.size((16, 17), (2, 1))
     with started(options.size(None, 2)) as server:
         first = server.adapters[0]
         system = load_system(first)

@@ -14,6 +14,7 @@ from typing import Any
 
 import ablations
 import numpy as np
+import pandas as pd
 import study_tables
 from measures import NAMES
 from measures.tables import stored_table
@@ -100,6 +101,51 @@ def suite(name: str) -> str:
     return markdown(columns)
 
 
+def families(name: str) -> str:
+    """The controller's exact match, by family and depth."""
+    folders = [RESULTS / name / "predictions" / split for split in ("dev_iid", "dev_depth")]
+    items = pd.concat(pd.read_json(folder / "items.jsonl.xz", lines=True) for folder in folders)
+    answers = pd.concat(pd.read_parquet(folder / "predictions.parquet") for folder in folders)
+    scored = answers[answers["router"] == "value"].merge(items, on="id")
+    columns: dict[str, dict[str, str]] = {}
+    for (depth, family), group in scored.groupby(["depth", "family"]):
+        columns.setdefault(str(depth), {})[f"`{family}`"] = f"{100 * group['correct'].mean():.0f}"
+    return markdown(columns)
+
+
+def against(scores: dict[str, float]) -> str:
+    return f"{100 * scores['difference']:+.1f} ± {100 * scores['standard_error']:.1f}"
+
+
+def conversations() -> str:
+    gate, turns = (
+        read_json(RESULTS / "defaults" / f"{name}-600.json")["scores"]
+        for name in ("other-requests", "later-turns")
+    )
+    cells = {
+        f"unrelated requests unchanged, {name}": f"{100 * each['unchanged'] / each['requests']:.1f}"
+        for name, each in gate["unrelated"].items()
+    }
+    for name, each in gate["task"].items():
+        cells[f"the task, {name}"] = f"{100 * each['exact_match']:.1f}"
+        cells[f"the task, {name}: change that the gate makes"] = against(each)
+    del turns["first turn"]
+    cells |= {f"change {name}": against(each) for name, each in turns.items()}
+    return markdown({"%": cells})
+
+
+def labels() -> str:
+    columns = {}
+    for rows in (600, 2000):
+        scores = read_json(RESULTS / "defaults" / f"labels-{rows}.json")["scores"]
+        columns[f"{rows:,} rows"] = {
+            "PRISME": f"{100 * scores['prisme']:.1f}",
+            "`linear-probe`": f"{100 * scores['linear_probe']:.1f}",
+            "TF-IDF": f"{100 * scores['tf_idf']['exact_match']:.1f}",
+        } | {f"change with the ending: {end}": against(s) for end, s in scores["endings"].items()}
+    return markdown(columns)
+
+
 TABLES: dict[str, Callable[[], str]] = {
     "headline": headline,
     **{
@@ -113,6 +159,10 @@ TABLES: dict[str, Callable[[], str]] = {
     "panel cost": lambda: panel("panel")[2],
     "few rows": lambda: panel("few-rows")[0],
     "demo": lambda: suite("demo"),
+    "development": lambda: suite("development"),
+    "development families": lambda: families("development"),
+    "conversations": conversations,
+    "labels": labels,
     "ablations": lambda: ablations.table(RESULTS / "ablations"),
     **{
         f"performance {name}": partial(stored_table, RESULTS / "performance" / f"{name}.json")

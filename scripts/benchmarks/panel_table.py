@@ -47,8 +47,8 @@ def by_seed(task: dict[str, Any], split: str, condition: Condition) -> list[dict
 
 
 def timed_costs(task: dict[str, Any]) -> tuple[float, float]:
-    """The core-seconds of PRISME, as the mean over its seeds, and of LoRA at its timed pace."""
-    editor = fmean(seed["core_seconds"] for seed in task["systems"]["prisme"])
+    """The core-seconds of PRISME's first seed, and of LoRA at its timed pace."""
+    editor = task["systems"]["prisme"][0]["core_seconds"]
     stage = task["systems"][LORA[0]][0]["stages"]["B"]
     tokens = stage["tokens"] * stage["best"]["step"] / stage["steps"]
     return editor, task["lora_core_seconds_per_token"] * tokens
@@ -107,7 +107,7 @@ def _costs(task: dict[str, Any]) -> dict[str, str]:
     seeds = task["systems"]["prisme"]
 
     def spent(*names: str) -> str:
-        return f"{fmean(sum(s['stages'][n]['core_seconds'] for n in names) for s in seeds):,.0f}"
+        return f"{sum(seeds[0]['stages'][name]['core_seconds'] for name in names):,.0f}"
 
     column = {
         "the backbone's states": spent("states"),

@@ -25,6 +25,7 @@ from prisme_hf.study.predictions import read_predictions
 
 LORA = "lora-tuned"
 RIVALS = ("five-shot", LORA)
+_PACE = "lora_core_seconds_per_token"
 _PASSED_ON = ("dtype", "max_examples", "max_new_tokens", "states_dir")
 
 
@@ -46,13 +47,14 @@ def measure(task: Path, options: argparse.Namespace) -> None:
     if all(earlier.get(key) == summary[key] for key in ("data_sha256", "backbone", "dtype")):
         rivals = {name: earlier["systems"][name] for name in RIVALS if name in earlier["systems"]}
         summary["systems"] |= rivals
+        summary |= {key: earlier[key] for key in earlier.keys() & {_PACE}}  # of the first seed
     if missing := [name for name in options.rivals if name not in summary["systems"]]:
         trained = summarise(fitted(compare=missing))
         summary["systems"] |= {name: trained["systems"][name] for name in missing}
         summary["comparisons"] = trained["comparisons"]
     summary["other_text"] = harms(run, task)
     if options.timing and LORA in summary["systems"]:
-        summary["lora_core_seconds_per_token"] = lora_pace(run)
+        summary[_PACE] = lora_pace(run)
     write_json(path, summary)
 
 

@@ -10,7 +10,7 @@ from . import Figures, Options, summary
 from .subjects import BUDGET_4, backbone_for, require_actions, texts, with_editor
 from .turns import BARE, take_turns
 
-TURNS = 4  # each takes seconds, over which noise averages out
+TURNS = 8  # each takes seconds
 
 
 @torch.no_grad()

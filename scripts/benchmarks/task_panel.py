@@ -47,7 +47,8 @@ def measure(task: Path, options: argparse.Namespace) -> None:
     if all(earlier.get(key) == summary[key] for key in ("data_sha256", "backbone", "dtype")):
         rivals = {name: earlier["systems"][name] for name in RIVALS if name in earlier["systems"]}
         summary["systems"] |= rivals
-        summary |= {key: earlier[key] for key in earlier.keys() & {_PACE}}  # of the first seed
+        if _PACE in earlier:  # it was timed beside the first seed
+            summary[_PACE] = earlier[_PACE]
     if missing := [name for name in options.rivals if name not in summary["systems"]]:
         trained = summarise(fitted(compare=missing))
         summary["systems"] |= {name: trained["systems"][name] for name in missing}

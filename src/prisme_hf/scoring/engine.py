@@ -99,8 +99,7 @@ class Batch:
         thoughts = []
         for thinking, group in _grouped(generations, lambda each: each.thinking).items():
             rows = [self.rows[generation] for generation in group]
-            hidden = torch.stack([self.hidden[row] for row in rows])
-            thoughts.append(self.texts.think_at_end(thinking, rows, hidden))
+            thoughts.append(self.texts.think_at_end(thinking, rows, self.hidden[rows]))
             ordered += group
         if ordered:
             edited, actions = (torch.cat(each)[:, 0] for each in zip(*thoughts, strict=True))

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
 from prisme_hf.allocator import keep_freed_memory
 from prisme_hf.data.rows import TokenRows
+from prisme_hf.ranks import world
 from prisme_hf.study.environment import hardware
 
 # That of configs/pilot-103m.yaml, with a longer context.
@@ -31,7 +32,7 @@ def begin() -> None:
 def random_backbone(**changes: Any) -> PreTrainedModel:
     torch.manual_seed(0)
     config = LlamaConfig(**SHAPE_103M | changes, bos_token_id=None, eos_token_id=0)
-    return AutoModelForCausalLM.from_config(config).eval()
+    return AutoModelForCausalLM.from_config(config).to(world().device).eval()
 
 
 def random_rows(count: int, prompt: int, answer: int, vocabulary: int) -> TokenRows:

@@ -14,7 +14,7 @@ from pathlib import Path
 import manual
 import torch
 from harness import begin
-from measures import NAMES, Options
+from measures import NAMES, ON_A_CPU, ON_A_GPU, Options
 from measures.tables import table_of
 
 from prisme_hf.storage import write_json, write_text
@@ -23,10 +23,13 @@ from prisme_hf.study.environment import environment
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES, metavar="NAME")
+    here = ON_A_GPU if torch.cuda.is_available() else ON_A_CPU
+    parser.add_argument("--only", nargs="+", choices=NAMES, default=here, metavar="NAME")
     parser.add_argument("--adapter", help="one trained on the suite, for the measure `suite`")
     parser.add_argument("--tiny", action="store_true", help="try the code, and keep no figure")
     given = parser.parse_args()
+    if not given.tiny and (others := [name for name in given.only if name not in here]):
+        parser.error(f"`{others[0]}` is not for this device, which measures: {', '.join(here)}")
     if "suite" in given.only and not given.adapter:
         parser.error("`suite` needs --adapter; or leave it out with --only")
     begin()

@@ -8,8 +8,10 @@ from prisme_hf.scoring.statistics import median_interval, seed_interval
 
 T = TypeVar("T")
 
-NAMES = ("decoding", "suite", "first_token", "long_forward", "adapters", "restart", "serving")
-NAMES += ("llama_cpp", "soak", "trainer", "corpus", "sharding")
+ON_A_CPU = ("decoding", "suite", "first_token", "long_forward", "adapters", "restart", "serving")
+ON_A_CPU += ("llama_cpp", "soak", "trainer", "corpus", "sharding")
+ON_A_GPU = ("gpu_decoding", "gpu_training")
+NAMES = ON_A_CPU + ON_A_GPU
 
 # By a row's label: its `value`, perhaps `low` and `high`, and a target `at_most` or `at_least`.
 Figures = dict[str, dict[str, Any]]

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from prisme_hf import PrismeForCausalLM
 from prisme_hf.data.documents import DocumentSource
 from prisme_hf.data.tokenizer import train_tokenizer
+from prisme_hf.ranks import world
 from prisme_hf.scoring.latency import SCRIPTED_ACTIONS, script_controller
 from prisme_hf.scoring.system import Dial
 
@@ -45,7 +46,7 @@ def require_actions(taken: Tensor, dial: Dial, is_shut: bool = False) -> None:
 def texts(count: int, length: int) -> Tensor:
     """[count, length]. The editor's work may depend on how words repeat, so these are real."""
     ids = _prose()[1]
-    return ids[: len(ids) // count * count].view(count, -1)[:, :length]
+    return ids[: len(ids) // count * count].view(count, -1)[:, :length].to(world().device)
 
 
 @cache

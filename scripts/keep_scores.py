@@ -102,13 +102,14 @@ def _finished_files(run: Run) -> set[Path]:
     is_test = (run.folder / REMEMBERED).exists()
     shared = [run.folder / name for name in (CONFIG, REMEMBERED, *REPORT)]
     # Another processor may sample other text, and every seed's gate should learn on the same.
-    files = {path for path in (*shared, run.latency, run.written) if path.exists()}
+    files = {path for path in (*shared, run.written) if path.exists()}
     for job in run.jobs:
         scores = run.scores(job, is_test).values()
         items = [path.with_name(ITEMS) for path in scores if path.suffix == ".jsonl"]
         own = [run.model(job) / TRAINING, *scores, *items]
         if all(path.exists() for path in own):
             files.update(own)
+            files.update(filter(Path.exists, [run.latency(job.seed)]))
     return files
 
 

@@ -28,7 +28,12 @@ def standing():
         for (condition, seed), row in flags.items()
         for item, flag in enumerate(row)
     )
-    timed = {"rows": [FROZEN._asdict() | {"ratio": 1.0}, OURS._asdict() | {"ratio": 1.2}]}
+    # The second seed was timed on a slower machine, and its controller stops later.
+    milliseconds = {1: ([10, 10], [11, 11]), 2: ([50, 50, 50], [60, 60, 65])}
+    timed = {
+        seed: {"rows": [FROZEN._asdict() | {"item_ms": bare}, OURS._asdict() | {"item_ms": ours}]}
+        for seed, (bare, ours) in milliseconds.items()
+    }
     scores = Scores(load_config("replication"), True, "", frame, ["test_iid"], {}, {}, [], timed)
     return {Condition.of(row): row for row in standings(scores)}
 
@@ -42,5 +47,5 @@ def test_a_lead_is_over_the_seeds_that_are_scored_alike(standing, rival, mean, s
     assert standing[OURS]["lead"] is None
 
 
-def test_a_merged_lora_takes_the_timing_of_its_backbone(standing):
+def test_latency_covers_every_timed_seed_and_a_merged_lora_takes_its_backbones(standing):
     assert [standing[c]["latency"] for c in (LORA, OURS, DENSE)] == [1.0, 1.2, None]

@@ -84,7 +84,7 @@ class EvaluationSpec(Section):
     text_windows: Count = 200
     oracle1_items: Amount = 0
     oracle2_items: Amount = 0
-    latency_items: Amount = 0
+    latency_items: Amount = 0  # for each seed
 
     @model_validator(mode="after")
     def _known(self) -> Self:

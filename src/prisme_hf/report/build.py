@@ -134,7 +134,8 @@ def _provenance(scores: Scores, protocol: Protocol) -> dict[str, Any]:
     provenance = {
         "seeds": sorted(record["seed"] for record in scores.training_records(SUBJECT)),
         "hardware": sorted({record["hardware"] for record in records}),
-        "timed_on": scores.latency and scores.latency["hardware"],
+        "timed_on": ", ".join(sorted({t["hardware"] for t in scores.latency.values()})) or None,
+        "timed_seeds": list(scores.latency),
         "versions": sorted(versions),
         "data_sha256": scores.data_sha256,
         "backbone": next(

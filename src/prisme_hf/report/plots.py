@@ -42,13 +42,10 @@ def quality_against_latency(scores: Scores) -> str | None:
     if not (scores.latency and scores.pooled):
         return None
 
-    def ratio(condition: Condition, _: pd.DataFrame) -> float | None:
-        return timing["ratio"] if (timing := scores.timing(condition)) else None
-
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure((10, 4.2), layout="constrained")
         axes = figure.subplots()
-        edge = frontier(_draw(axes, scores, scores.pooled, ratio))
+        edge = frontier(_draw(axes, scores, scores.pooled, lambda c, _: scores.latency_of(c)))
         axes.step(
             *zip(*edge, strict=True), where="post", color="black", linewidth=0.7, label="frontier"
         )

@@ -19,6 +19,7 @@ from ..scoring.statistics import (
     paired_bootstrap,
     seed_interval,
 )
+from ..scoring.system import NO_DIAL
 from ..systems.registry import BACKBONE, SUBJECT, Job, jobs_of, spec_of
 from ..training.probe import PROBE
 
@@ -40,6 +41,9 @@ class Condition(NamedTuple):
         return self.system if self.router == "none" else " ".join(map(str, self))
 
 
+FROZEN = Condition(BACKBONE, *NO_DIAL)
+
+
 class Grouping(NamedTuple):
     column: str
     values: dict[str, dict[str, str]]  # by split and item
@@ -55,7 +59,7 @@ class Scores:
     guesses: dict[str, dict[str, float]]  # by split and family
     training: dict[Job, dict[str, Any]]
     language: list[dict[str, Any]]
-    latency: dict[str, Any] | None
+    latency: dict[int, dict[str, Any]]  # by seed, of those that are timed
     labels: tuple[str, ...] = ()  # if the answers form a closed set
     grouping: Grouping | None = None
     unrelated: Sequence[dict[str, Any]] = ()  # by job, the requests whose answers are unchanged
@@ -184,18 +188,23 @@ class Scores:
         items = left.index.intersection(right.index)
         return crossed_interval(left.loc[items].T, right.loc[items].T) if len(items) else None
 
-    def timing(self, condition: Condition) -> dict[str, Any] | None:
-        rows = self.latency["rows"] if self.latency else []
-        is_like_backbone = rows and spec_of(condition.system).decodes_as_backbone
-        stand_in = rows[0] if is_like_backbone else None
-        return next((r for r in rows if Condition.of(r) == condition), stand_in)
+    def latency_ratio(
+        self, a: Condition, b: Condition = FROZEN, seeds: Sequence[int] = ()
+    ) -> Interval | None:
+        """a over b: the median over the items of every timed seed, or of some `seeds`."""
+        pairs = [(self._timing(a, seed), self._timing(b, seed)) for seed in seeds or self.latency]
+        ratios = [np.divide(ours, theirs) for ours, theirs in pairs if ours and theirs]
+        return median_interval(np.concatenate(ratios)) if ratios else None
 
-    def latency_ratio(self, a: Condition, b: Condition) -> Interval | None:
-        first = self.timing(a)
-        second = self.timing(b)
-        if not (first and second):
-            return None
-        return median_interval(np.divide(first["item_ms"], second["item_ms"]))
+    def latency_of(self, condition: Condition) -> float | None:
+        """In units of the backbone's."""
+        return ratio.mean if (ratio := self.latency_ratio(condition)) else None
+
+    def _timing(self, condition: Condition, seed: int) -> list[float] | None:
+        """Each item's milliseconds for a token."""
+        rows = {Condition.of(row): row["item_ms"] for row in self.latency[seed]["rows"]}
+        stand_in = rows[FROZEN] if spec_of(condition.system).decodes_as_backbone else None
+        return rows.get(condition, stand_in)
 
     def training_records(self, system: str) -> list[dict[str, Any]]:
         """Of its trained seeds."""

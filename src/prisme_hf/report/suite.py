@@ -65,9 +65,8 @@ def results_table(scores: Scores, conditions: list[Condition], intervals: bool =
         line = {"system": str(condition)}
         for regime, splits in regimes.items():
             line[regime] = exact_match(scores.select(condition, splits), intervals)
-        timing = scores.timing(condition)
         line["actions"] = number(mean_actions(scores.select(condition, scores.splits[:1])))
-        line["latency"] = number(timing["ratio"] if timing else None)
+        line["latency"] = number(scores.latency_of(condition))
         lines.append(line)
     note = (
         f"Exact match (%) of greedy generation. Actions are per token on {scores.splits[0]}, EOS "

@@ -47,8 +47,7 @@ def standings(scores: Scores) -> list[dict[str, Any]]:
     rows = []
     for theirs in (c for c in scores.conditions if not is_oracle(c.router)):
         lead = scores.lead(ours, theirs) if ours and ours != theirs else None
-        timing = scores.timing(theirs)
-        figures = {"lead": lead and asdict(lead), "latency": timing and timing["ratio"]}
+        figures = {"lead": lead and asdict(lead), "latency": scores.latency_of(theirs)}
         rows.append(theirs._asdict() | figures)
     return rows
 
@@ -141,6 +140,11 @@ def _meet(scores: Scores, ours: Condition, theirs: Condition) -> _Meeting:
         "seeds_and_items": with_items and asdict(with_items),
         "within_seed": [asdict(interval) for interval in within.values()],
         "latency_ratio": latency and asdict(latency),
+        "latency_by_seed": {
+            str(seed): ratio.mean
+            for seed in scores.latency
+            if (ratio := scores.latency_ratio(ours, theirs, [seed]))
+        },
     }
     return _Meeting(quality, latency, figures, numbers)
 

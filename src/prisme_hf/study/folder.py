@@ -97,10 +97,6 @@ class Run:
         return (self.corpus if self.config.corpus else self.folder / "data") / "tokenizer"
 
     @property
-    def latency(self) -> Path:
-        return self.folder / "latency.json"
-
-    @property
     def backbone(self) -> str:
         """What to load: a pretrained backbone is not copied into the run."""
         return self.config.backbone.pretrained or str(self.model(self.jobs[0]))
@@ -110,6 +106,10 @@ class Run:
         if job.spec.is_seeded:
             return self.folder / f"seed-{job.seed}" / job.system
         return self.folder / ("backbone" if job.system == BACKBONE else job.system)
+
+    def latency(self, seed: int) -> Path:
+        is_first = seed == self.config.seeds[0]
+        return self.folder / ("" if is_first else f"seed-{seed}") / "latency.json"
 
     def is_loadable(self, job: Job) -> bool:
         """Not so if it is untrained, or only its records came from the machine that trained it."""

@@ -1,5 +1,6 @@
-"""The latencies on which a study's verdicts rest, from its first seed."""
+"""The latencies on which a study's verdicts rest. Each seed is timed: its routers are its own."""
 
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -17,22 +18,25 @@ from .score import open_system
 def measure_latency(run: Run, is_quiet: bool = False) -> None:
     """Unless the machine `is_quiet` by the caller's word, any missing job may be training now."""
     with exclusive(run.folder / "work" / "bench", WAIT_SECONDS):
-        if run.latency.exists():
-            return
-        if not all(run.model(job).exists() for job in (_timed(run) if is_quiet else run.jobs)):
+        if not (is_quiet or all(run.model(job).exists() for job in run.jobs)):
             say("latency is measured once every system is trained")
             return
         prompting = run.inputs.prompting
-        prompts = prompts_of(run, run.config.evaluation.latency_items)
-        rows = time_decoding(
-            contenders_of(run), prompts, prompting.max_new_tokens, prompting.stop_token_ids
-        )
-        write_json(run.latency, described(rows))
+        for number, seed in enumerate(run.config.seeds):
+            if run.latency(seed).exists():
+                continue
+            if not all(map(run.is_loadable, _timed(run, seed))):
+                say(f"seed {seed} is not timed, since this folder lacks some of its models")
+                continue
+            prompts = prompts_of(run, run.config.evaluation.latency_items, number)
+            ending = (prompting.max_new_tokens, prompting.stop_token_ids)
+            rows = time_decoding(contenders_of(run, seed), prompts, *ending)
+            write_json(run.latency(seed), described(rows))
 
 
-def contenders_of(run: Run) -> list[Contender]:
+def contenders_of(run: Run, seed: int) -> list[Contender]:
     """The backbone first. A LoRA is merged, so that it pays no latency that it need not."""
-    models = {job: open_system(run, job, always_merges=True).model for job in _timed(run)}
+    models = {job: open_system(run, job, always_merges=True).model for job in _timed(run, seed)}
     return [
         Contender(job.system, dial, "stock", model)
         for job, model in models.items()
@@ -40,14 +44,17 @@ def contenders_of(run: Run) -> list[Contender]:
     ]
 
 
-def _timed(run: Run) -> list[Job]:
-    """The first seed's, less any missing one for which the backbone's timing can stand."""
-    firsts = [job for job in run.jobs if job.seed == run.config.seeds[0] or not job.spec.is_seeded]
-    return [job for job in firsts if run.is_loadable(job) or not job.spec.decodes_as_backbone]
+def _timed(run: Run, seed: int) -> list[Job]:
+    """The seed's, less any missing one for which the backbone's timing can stand."""
+    jobs = [job for job in run.jobs if job.seed == seed or not job.spec.is_seeded]
+    return [job for job in jobs if run.is_loadable(job) or not job.spec.decodes_as_backbone]
 
 
-def prompts_of(run: Run, count: int) -> list[list[int]]:
-    prompts = [example.prompt for example in run.task.timed_examples()[:count]]
+def prompts_of(run: Run, count: int, turn: int = 0) -> list[list[int]]:
+    """Each turn has other prompts, for as long as they last."""
+    examples = run.task.timed_examples()
+    count = min(count, len(examples))
+    prompts = [e.prompt for e in islice(cycle(examples), turn * count, (turn + 1) * count)]
     return run.inputs.prompting.encode_prompts(run.inputs.tokenizer, prompts)
 
 

@@ -84,7 +84,7 @@ def _scores(run: Run, group_by: str | None) -> Scores:
         guesses={split: run.task.guesses(split) for split in splits},
         training={job: record for job in run.jobs if (record := run.training(job))},
         language=[row for path in language if path.exists() for row in read_json(path)["rows"]],
-        latency=read_json(run.latency) if run.latency.exists() else None,
+        latency={s: read_json(path) for s in run.config.seeds if (path := run.latency(s)).exists()},
         labels=prompting.Prompting.load(asked).labels if asked.exists() else (),
         grouping=grouping(run.task, group_by) if group_by else None,
         unrelated=_unrelated(run),

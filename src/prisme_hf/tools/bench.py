@@ -53,7 +53,7 @@ def bench(
     if (folder / CONFIG).is_file() and not holds_weights(folder):
         run = Run.open(folder)
         stops = run.inputs.prompting.stop_token_ids
-        stock, ids, stops = _Workload(contenders_of(run), prompts_of(run, items), stops)
+        stock, ids = contenders_of(run, run.config.seeds[0]), prompts_of(run, items)
     elif folder.is_dir():
         stock, ids, stops = _of_model(folder, prompts or _suite_prompts(items))
     else:

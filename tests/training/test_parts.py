@@ -16,7 +16,7 @@ from prisme_hf.scoring.generation import predict
 from prisme_hf.scoring.prediction import summarise
 from prisme_hf.scoring.system import Dial
 from prisme_hf.training import forcing
-from prisme_hf.training.calibration import Outcome, calibrate, cheapest
+from prisme_hf.training.calibration import Outcome, calibrate, choose
 from prisme_hf.training.control import ControllerObjective
 from prisme_hf.training.language import LanguageObjective
 from prisme_hf.training.loop import TrainingJob, make_optimiser, train
@@ -196,15 +196,24 @@ def test_calibration_predicts_what_generation_then_does(trained):
     assert toy.system.dial() == Dial("value", 8)
 
 
-def test_calibration_gives_up_neither_accuracy_for_loss_nor_actions_for_noise():
-    figures = {
-        "timid": (0.52, 0.45, 1),
-        "short": (0.648, 0.6, 2),
-        "enough": (0.645, 0.552, 3),
-        "lucky": (0.65, 0.55, 7),
-    }
-    outcomes = [Outcome({name: 1}, *numbers) for name, numbers in figures.items()]
-    assert cheapest(outcomes, first_loss=0.6).settings == {"enough": 1}
+def outcome(name, right, loss, actions):
+    """Of 1,000 rows, those in the range `right`."""
+    return Outcome({name: 1}, torch.isin(torch.arange(1000), torch.tensor(right)), loss, actions)
+
+
+@pytest.mark.parametrize(
+    ("rival", "chosen"),
+    [
+        (outcome("timid", range(520), 0.45, 1), "eight"),  # its loss is low, and its answers wrong
+        (outcome("hasty", range(635), 0.55, 2), "eight"),  # 15 rows lost, and none won
+        (outcome("unlucky", range(45, 680), 0.555, 3), "unlucky"),  # 45 lost, and 30 won
+        (outcome("close", range(641), 0.555, 3), "close"),
+        (outcome("unsure", range(650), 0.6, 3), "eight"),
+        (outcome("lucky", range(670), 0.56, 7), "eight"),
+    ],
+)
+def test_calibration_gives_up_neither_accuracy_for_loss_nor_actions_for_noise(rival, chosen):
+    assert choose([outcome("eight", range(650), 0.55, 8), rival]).settings == {chosen: 1}
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "phi"])

@@ -1,7 +1,7 @@
 """Stage D: the routers' thresholds, swept over stored rollouts of calibration examples."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
@@ -23,14 +23,14 @@ from .rollouts import Rollout, roll_out
 from .states import StateStore
 
 EXACT_MATCH_MARGIN = 0.01
-LOSS_MARGIN = 0.02  # as a share of the loss after one action
-LAMBDAS = (-1.0, 0.0, *(round(1e-3 * 1.4**n, 5) for n in range(21)))  # -1: hardly ever stop
+STANDARD_ERRORS = 2
+ACTION_PRICE = 0.005  # in nats
+LAMBDAS = (0.0, *(round(1e-3 * 1.4**n, 5) for n in range(21)))
 KAPPAS = (-0.25, -0.1, 0.0, 0.1, 0.25, 0.5, 1.0)  # below zero, doubt is a reason to go on
+_NEVER_STOP = (-1.0, KAPPAS[0])  # no forecast is of more than a nat
 # Where later actions add so much exact match, rows deeper than any in calibration will need more.
-# A penalty above the second figure, or any kappa above zero, would cut those short.
+# A lambda above the price of an action, or any kappa above zero, would cut those short.
 _DEPTH_MATTERS = 0.05
-_PATIENT_LAMBDA = 0.005
-_LUCKY_ROWS = 2.5
 _QUANTILES = 41
 
 
@@ -39,9 +39,17 @@ class Outcome:
     """Teacher-forced, which for exact match equals greedy decoding."""
 
     settings: dict[str, float]
-    exact_match: float
+    is_right: Tensor  # [rows]
     loss: float
     mean_actions: float
+
+    @property
+    def exact_match(self) -> float:
+        return float(self.is_right.double().mean())
+
+    def record(self) -> dict[str, Any]:
+        names = ("settings", "exact_match", "loss", "mean_actions")
+        return {name: getattr(self, name) for name in names}
 
 
 def calibrate(
@@ -79,32 +87,48 @@ def calibrate(
         ],
         "calibration",
     )
-    first_loss = float(uniform["loss"][:, 1].mean())
     unseen = valued
     if seen is not None and not seen.all():
         is_kept = ~torch.from_numpy(seen)[valued["row"]]
         unseen = {key: tokens[is_kept] for key, tokens in valued.items()}
     chosen = {
-        "entropy": cheapest(list(_sweep_threshold(uniform, "entropy")), first_loss),
-        "norm": cheapest(list(_sweep_threshold(uniform, "norm")), first_loss),
-        "value": _penalties(unseen, _depth_matters(uniform), first_loss),
+        "entropy": choose(_sweep_threshold(uniform, "entropy")),
+        "norm": choose(_sweep_threshold(uniform, "norm")),
+        "value": choose(_sweep_penalties(unseen, _depth_matters(uniform))),
     }
     model.config.update({"value_actions": None})
     for outcome in chosen.values():
         model.config.update(outcome.settings)
     model.config.update({"router": "value", "budget": MAX_BUDGET})
-    return {name: asdict(outcome) for name, outcome in chosen.items()}
+    return {name: outcome.record() for name, outcome in chosen.items()}
+
+
+def choose(outcomes: Iterable[Outcome]) -> Outcome:
+    """The lowest loss, with a price on each action, of those that keep the first one's accuracy.
+
+    The first never stops. Exact match only rules settings out, since between close ones it moves
+    mostly by chance. It is needed: an overconfident editor's loss is lowest if it hardly acts.
+    """
+    unstopped, *others = outcomes
+
+    def keeps_up(outcome: Outcome) -> bool:
+        lost = unstopped.is_right.double() - outcome.is_right.double()
+        by_chance = STANDARD_ERRORS * lost.norm()  # as in a sign test
+        return bool(lost.sum() <= max(EXACT_MATCH_MARGIN * len(lost), by_chance))
+
+    accurate = filter(keeps_up, [unstopped, *others])
+    return min(accurate, key=lambda outcome: outcome.loss + ACTION_PRICE * outcome.mean_actions)
 
 
 def _outcome(rollout: Rollout, acts: Tensor, settings: dict[str, float]) -> Outcome:
     """The result if each token stops at the first step where `acts`, [tokens, steps], is False."""
     actions = (acts & rollout["is_open"][:, None]).cumprod(1).sum(1, keepdim=True)
     right, loss = (rollout[key].gather(1, actions)[:, 0] for key in ("right", "loss"))
-    wrong_rows = rollout["row"][~right].unique()
+    rows = rollout["row"][rollout["is_last"]]
     before_stop = actions[~rollout["is_last"]].float()
     return Outcome(
         settings,
-        exact_match=1 - len(wrong_rows) / int(rollout["is_last"].sum()),
+        is_right=~torch.isin(rows, rollout["row"][~right]),
         loss=float(loss.mean()),
         mean_actions=float(before_stop.sum()) / max(1, len(before_stop)),
     )
@@ -123,38 +147,12 @@ def _depth_matters(rollout: Rollout) -> bool:
     return most - one > _DEPTH_MATTERS
 
 
-def _penalties(rollout: Rollout, depth_matters: bool, first_loss: float) -> Outcome:
-    outcomes = list(_sweep_penalties(rollout, depth_matters))
-    if depth_matters:
-        return cheapest(outcomes, first_loss)
-    # Settings then differ mostly by chance, so more actions have to earn their place.
-    rows = int(rollout["is_last"].sum())
-    best = max(outcome.exact_match for outcome in outcomes)
-    floor = best - max(EXACT_MATCH_MARGIN, _LUCKY_ROWS / rows)
-    accurate = (outcome for outcome in outcomes if outcome.exact_match >= floor)
-    return min(accurate, key=lambda outcome: outcome.loss + _PATIENT_LAMBDA * outcome.mean_actions)
-
-
 def _sweep_penalties(rollout: Rollout, is_patient: bool) -> Iterator[Outcome]:
     mean, spread, best = (rollout[key].unbind(1) for key in ("mean", "spread", "best"))
     forecasts = [Forecast(*step) for step in zip(mean, spread, best, strict=True)]
-    for cost, caution in product(LAMBDAS, KAPPAS):
-        if is_patient and (cost > _PATIENT_LAMBDA or caution > 0):
+    for cost, caution in [_NEVER_STOP, *product(LAMBDAS, KAPPAS)]:
+        if is_patient and (cost > ACTION_PRICE or caution > 0):
             continue
         worth = [f.worth(best[n], MAX_BUDGET - n, cost, caution) for n, f in enumerate(forecasts)]
         settings = {"value_lambda": cost, "value_kappa": caution}
         yield _outcome(rollout, torch.stack(worth, 1) > 0, settings)
-
-
-def cheapest(outcomes: list[Outcome], first_loss: float) -> Outcome:
-    """Of the settings near the best exact match, the cheapest whose loss is near their best.
-
-    Exact match comes first, since an overconfident editor has its lowest loss by hardly acting.
-    The loss decides the rest, since between close settings exact match moves mostly by chance.
-    """
-    floor = max(outcome.exact_match for outcome in outcomes) - EXACT_MATCH_MARGIN
-    accurate = [outcome for outcome in outcomes if outcome.exact_match >= floor]
-    lowest = min(outcome.loss for outcome in accurate)
-    allowed = lowest + LOSS_MARGIN * first_loss
-    good = (outcome for outcome in accurate if outcome.loss <= allowed)
-    return min(good, key=lambda outcome: (outcome.mean_actions, outcome.loss))

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -167,7 +168,8 @@ def fit(
     sources = (data, splits)
     task = UserTask(out / "data" / "task", config.task, config.data, Scorer(metrics), sources)
     enough = steps_for(len(task.examples["training"]), batch_size)
-    config = configured(default_sections(steps or enough, batch_size, has_gate(editor)))
+    length = fmean(len(example.answer) for example in task.examples["training"])
+    config = configured(default_sections(steps or enough, batch_size, has_gate(editor), length))
     if group_by:
         grouping(task, group_by)  # to refuse an unknown column before any training
     if stored := on_first_rank(lambda: stored_config(out)):

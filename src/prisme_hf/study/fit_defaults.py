@@ -14,6 +14,9 @@ _AMPLE_STEPS = 3000
 _CHECKS = 12  # on the validation rows, in a whole run of stage B
 _PATIENCE = 4  # a third of the run, since several hops are learned late and suddenly
 _FEWEST_FOR_A_PART = 200
+# Of answers, in all. A rollout scores the whole vocabulary after every action of every token.
+_MOST_CHARACTERS = {"controller_items": 48_000, "calibration_items": 16_000}
+_FEWEST_LONG_ANSWERS = 8
 
 
 def steps_for(rows: int, batch_size: int) -> int:
@@ -23,17 +26,23 @@ def steps_for(rows: int, batch_size: int) -> int:
     return max(fewest, min(_PASSES * one_pass, _AMPLE_STEPS), one_pass)
 
 
-def default_sections(steps: int, batch_size: int, has_gate: bool) -> dict[str, Any]:
-    """Of a study's config."""
+def default_sections(
+    steps: int, batch_size: int, has_gate: bool, answer_length: float = 1
+) -> dict[str, Any]:
+    """Of a study's config. `answer_length` is the mean, in characters."""
     draws = max(1, min(steps * batch_size, 10**9))
+    wanted = max(_FEWEST_FOR_A_PART, draws // 4)
+    rolled_out = {
+        part: min(wanted, max(_FEWEST_LONG_ANSWERS, int(most / max(1, answer_length))))
+        for part, most in _MOST_CHARACTERS.items()
+    }
     return {
         "editor": {"training_budgets": TRAINING_BUDGETS},
         "evaluation": {"schedules": ["uniform"], "adaptive": ["value"]},
         # The states of rows that training never draws would be wasted.
         "data": {
             "adapter_items": draws,
-            "controller_items": max(_FEWEST_FOR_A_PART, draws // 4),
-            "calibration_items": max(_FEWEST_FOR_A_PART, draws // 4),
+            **rolled_out,
             "shares_validation": has_gate,
             "writes_text": has_gate,
         },

@@ -13,8 +13,8 @@ def _first(text, *patterns):
 def arith(text):
     start = re.search(r"\d\d", text)
     rest = text[start.end() :].replace("% 10", "")
-    up = re.findall(r"(?:\+=?|Add|won|Pour in|credit) (\d)|(\d) up", rest)
-    down = re.findall(r"(?:-=?|Subtract|lost|Drain|debit) (\d)|(\d) down", rest)
+    up = re.findall(r"(?:\+=?|Add|won|Pour in|credit|Raise it by|bought) (\d)|(\d) up", rest)
+    down = re.findall(r"(?:-=?|Subtract|lost|Drain|debit|Lower it by|sold) (\d)|(\d) down", rest)
     total = int(start[0]) + sum(int(a or b) for a, b in up) - sum(int(a or b) for a, b in down)
     assert total >= 0
     return [str(total % 10)], len(up) + len(down)
@@ -22,8 +22,10 @@ def arith(text):
 
 def chains(text):
     """Each name's value, and the look-ups that it takes."""
-    pairs = re.findall(rf"({NAME}) (?:=|is|to|->|repeats) (\w)\b", text)
-    pairs += [(name, source) for source, name in re.findall(r"\b(\w) (?:into|aka) (\w)", text)]
+    pairs = re.findall(rf"({NAME}) (?:=|is|to|->|repeats|equals) (\w)\b", text)
+    pairs += [
+        (name, source) for source, name in re.findall(r"\b(\w) (?:into|aka|comes) (\w)", text)
+    ]
     known = {}
     for name, source in pairs:
         assert name not in known
@@ -32,7 +34,9 @@ def chains(text):
 
 
 def bind(text):
-    value, depth = chains(text)[_first(text, r"(?:print|What is|read|Open|does|Resolve) (\w)\b")]
+    value, depth = chains(text)[
+        _first(text, r"(?:print|What is|read|Open|does|Resolve|value of|Trace) (\w)\b")
+    ]
     return [value], depth
 
 
@@ -46,21 +50,25 @@ def compose(text):
 
 
 def fsm(text):
-    held = {n: int(v) for n, v in re.findall(rf"({NAME})(?::| holds| has| :=)? (\d)", text)}
-    held |= {n: int(v) for v, n in re.findall(r"(\d) [oi]n (\w)", text)}
+    held = {n: int(v) for n, v in re.findall(rf"({NAME})(?::| holds| has| :=| with)? (\d)", text)}
+    held |= {n: int(v) for v, n in re.findall(r"(\d) (?:on|in|@) (\w)", text)}
     rules = {
         "swap": [
-            r"swap (\w) (\w)",
+            r"(?:swap|rotate) (\w) (\w)",
             r"Exchange (\w) and (\w)",
             r"(\w) trades with (\w)",
-            r"Dials (\w) and (\w)",
+            r"(?:Dials|Flip) (\w) and (\w)",
             r"(\w) (?:<->|xchg) (\w)",
             r"Interchange (\w) with (\w)",
         ],
-        "copy": [r"mov (\w) (\w)", r"Load (\w) from (\w)", r"(\w) (?:copies|<-|match|gets) (\w)"],
-        "push": [r"Dial (\w) overwrites (\w)"],
+        "copy": [
+            r"mov (\w) (\w)",
+            r"Load (\w) from (\w)",
+            r"(\w) (?:copies|<-|match|gets|equal to) (\w)",
+        ],
+        "push": [r"(\w) (?:overwrites|=>) (\w)"],
         "add": [
-            r"(?:inc|Increase|into|succ) (\w)",
+            r"(?:inc|Increase|into|succ|Bump|incr) (\w)",
             r"(\w) gains one",
             r"Turn (\w) up",
             r"(\w) \+\+",
@@ -80,7 +88,9 @@ def fsm(text):
             held[b] = held[a]
         else:
             held[a] = held[b] + (kind == "add")
-    asked = _first(text, r"\b(?:out|What does|so|Report dial|Track|cup|value of) (\w)\b")
+    asked = _first(
+        text, r"\b(?:out|What does|so|Report dial|Track|cup|value of|shelf|Query) (\w)\b"
+    )
     return [str(held[asked])], len(updates)
 
 
@@ -107,10 +117,12 @@ def sched(text):
         f"value {pay} key {name} size {cost}",
         f"dish {name} costs {cost} and rates {pay}",
         f"score {pay} load {cost} unit {name}",
+        f"{name} yields {pay} for {cost}",
+        f"Trail {name}: {cost} miles, view {pay}",
     )
     jobs = [job for wording in wordings for job in re.finditer(wording, text)]
-    limit = _first(text, r"(?:within|cap|fun in|lift|<=|With|at most) (\d)")
-    banned = _first(text, r"(?:not|skip|without|leave|!=|no|excluding) (\w)\b")
+    limit = _first(text, r"(?:within|cap|fun in|lift|<=|With|at most|Budget|up to) (\d)")
+    banned = _first(text, r"(?:not|skip|without|leave|!=|no|excluding|forget|Omit) (\w)\b")
     allowed = [job for job in jobs if job["cost"] <= limit and job["name"] != banned]
     most = max(job["pay"] for job in allowed)
     return [job["name"] for job in allowed if job["pay"] == most], len(jobs) - 2

@@ -13,7 +13,7 @@ from prisme_hf.tasks.suite import generate, splits
 from prisme_hf.tasks.suite.folder import read_split, write_suite
 from prisme_hf.tasks.suite.splits import FAMILIES, SPLIT_NAMES, SuiteSpec
 
-WORDINGS = [*product(FAMILIES, range(5)), *product(splits.TRAINED_FAMILIES, (5, 6))]
+WORDINGS = [*product(FAMILIES, range(5)), *product(splits.TRAINED_FAMILIES, range(5, 9))]
 
 
 @pytest.mark.parametrize(("family", "template"), WORDINGS)

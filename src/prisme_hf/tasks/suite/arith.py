@@ -29,6 +29,12 @@ TEMPLATES = (
         " | credit {}",
         " | debit {}",
     ),
+    (
+        "The counter {name} reads {start}.{steps} Its rightmost figure?",
+        " Raise it by {}.",
+        " Lower it by {}.",
+    ),
+    ("Modulo ten, what is stock {name}? Initially {start}{steps}.", " / bought {}", " / sold {}"),
 )
 
 

@@ -20,6 +20,8 @@ TEMPLATES = (
     ("Where does {asked} lead? Links:{statements}", " ( {name} -> {source} )"),
     ("Roll call.{statements} Which number does {asked} say?", " Pupil {name} repeats {source}."),
     ("Resolve {asked} from this table:{statements}", " < {source} aka {name} >"),
+    ("Notes:{statements} Tell me the value of {asked}.", " {name} equals {source}."),
+    ("Trace {asked} to its number.{statements}", " From {source} comes {name};"),
 )
 
 

@@ -40,6 +40,18 @@ TEMPLATES = (
         " {}",
         " &",
     ),
+    (
+        "On the farm:{items} Ignore{constraints}. Who stays?",
+        " {name} the {colour} {kind};",
+        " every {}",
+        " plus",
+    ),
+    (
+        "Choose the card lacking{constraints}. Deck:{items}",
+        " ( {colour} - {name} - {kind} )",
+        " {}",
+        " nor",
+    ),
 )
 
 

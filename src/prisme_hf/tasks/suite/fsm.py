@@ -48,6 +48,16 @@ TEMPLATES = (
         " {} := {} |",
         (" {a} xchg {b} |", " {a} gets {b} |", " succ {a} |"),
     ),
+    (
+        "Shelves store{initial}{updates} What is on shelf {asked}?",
+        " {} with {}.",
+        (" Flip {a} and {b}.", " Set {a} equal to {b}.", " Bump {a}."),
+    ),
+    (
+        "Query {asked}. Memory{initial} Program{updates}",
+        " ( {1} @ {0} )",
+        (" ( rotate {a} {b} )", " ( {b} => {a} )", " ( incr {a} )"),
+    ),
 )
 
 

@@ -31,6 +31,14 @@ TEMPLATES = (
         "Pick the top score, excluding {banned}, with load at most {limit}.{jobs}",
         " < score {pay} load {cost} unit {name} >",
     ),
+    (
+        "Offers:{jobs} Budget {limit}, and forget {banned}. Highest yield?",
+        " {name} yields {pay} for {cost};",
+    ),
+    (
+        "Omit {banned}, walk up to {limit} miles, and find the best view.{jobs}",
+        " Trail {name}: {cost} miles, view {pay}.",
+    ),
 )
 
 

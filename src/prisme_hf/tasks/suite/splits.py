@@ -36,8 +36,8 @@ class SuiteSpec(Section):
     dev_seed: int = 2
     calibration_seed: int = 3
     test_seed: int = 9
-    # 5 and 6 are in no open split, so that a study can test wordings that nothing was developed on.
-    test_templates: tuple[Literal[3, 4, 5, 6], ...] = Field(DEV_TEMPLATES, min_length=1)
+    # 5 to 8 are in no open split, so that a study can test wordings that nothing was developed on.
+    test_templates: tuple[Literal[3, 4, 5, 6, 7, 8], ...] = Field(DEV_TEMPLATES, min_length=1)
 
 
 @dataclass(frozen=True)

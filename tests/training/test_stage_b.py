@@ -11,10 +11,11 @@ from support import EDITOR, tiny_lm
 from prisme_hf import PrismeForCausalLM, Router
 from prisme_hf.data.rows import TokenRows
 from prisme_hf.model.thinking import OPEN_ABOVE, SHUT_BELOW
+from prisme_hf.training import shortlist
 from prisme_hf.training.forcing import memorise
 from prisme_hf.training.gating import fit_gate
 from prisme_hf.training.loop import TrainingJob, train
-from prisme_hf.training.marking import MarksObjective, doubts_after, marks_recipe
+from prisme_hf.training.marking import MarksObjective, doubts_after, marks_recipe, worked_out
 from prisme_hf.training.probe import labels_in, teach_labels
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
@@ -59,6 +60,18 @@ def test_a_token_is_in_doubt_if_what_follows_it_varies():
     doubts = doubts_after(TokenRows.from_pairs(topics(200, 0)), 64)
     assert doubts[CUE] < 0.1 and doubts[51] < 0.1 and doubts[7] > 1
     assert doubts[50] == pytest.approx(2 / 3 + 0.05, abs=0.03)
+
+
+def test_only_tokens_that_cannot_always_be_copied_are_named():
+    copied, sums, rare = [([1, 2], [2])] * 40, [([1, 3], [4]), ([4], [4])] * 20, [([1], [5])] * 3
+    assert worked_out(TokenRows.from_pairs(copied + sums + rare), 8).nonzero().tolist() == [[4]]
+
+
+@pytest.mark.parametrize("period", [2, 3, 5])
+def test_a_sample_of_many_rows_misses_no_kind_that_comes_in_turn(period, monkeypatch):
+    monkeypatch.setattr(shortlist, "_COUNTED_ROWS", 100)
+    rows = TokenRows.from_pairs([([9], [n % period]) for n in range(100 * period - 1)])
+    assert set(shortlist.answer_tokens(rows)) == set(range(period))
 
 
 def test_the_marks_learn_alone_and_are_then_trusted_over_an_untrained_glance(

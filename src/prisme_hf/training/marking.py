@@ -21,7 +21,7 @@ from ..model.routers import mix_bits
 from .editing import GlanceObjective, ShortlistedBatch, dropout
 from .forcing import weighted_loss
 from .recipe import Recipe
-from .shortlist import answer_tokens
+from .shortlist import answer_tokens, counted
 from .states import StateStore
 from .stream import Stream
 from .validation import Check, validation_scores
@@ -31,9 +31,13 @@ _PASSES = 12
 _FEW_ROWS = 3000  # with more, dropout only slows the learning of hops
 _AMPLE_STEPS = 6000
 _EACH_ACTION = 0.3  # the weight of the mean loss after every action, beside the last one's
-_AHEAD = 2  # later answer tokens are foreseen too: `upper` is only half of `upper-left`
-_AHEAD_WEIGHT = 0.5
-_CHECKS_OF_GRACE = 2
+# Without the pointer, the marks also name the token and foresee the next two, with these weights.
+# Pointing is quicker to learn, and would starve an answer that has to be worked out, such as one
+# more than a value in the text. And `upper` is only half of `upper-left`.
+_NAMING_WEIGHTS = (1, 0.5, 0.5)
+_AHEAD = len(_NAMING_WEIGHTS) - 1
+_OFTEN = 20  # rows whose prompt lacks a token of their answer; with fewer, it is only pointed at
+_STEPS_OF_GRACE = 200
 _LEAST_DOUBT = 0.05
 _CODE_DROPOUT = 0.1
 _VALIDATION_TOKENS = 2048  # of a batch
@@ -79,6 +83,7 @@ class MarksObjective(GlanceObjective):
             nn.init.zeros_(weight)
         places = torch.full((size,), -100).index_copy(0, known, torch.arange(len(known)))
         self.places: Tensor = places.to(model.device)  # of each token among the known answers
+        self.is_worked_out = worked_out(rows, size).to(model.device)
         self.doubts = doubts_after(rows, size).to(model.device)
         self.digests: dict[StateStore, dict[int, Tensor]] = {}
         write = self.editor.marks.write
@@ -109,11 +114,17 @@ class MarksObjective(GlanceObjective):
         answers = self.editor.marked(torch.cat(totals))
         wanted = targets[:, 0].repeat(micro.budget)
         loss = weighted_loss(lm, answers, wanted, weights.flatten(), part.shortlist)
-        foreseen = self.ahead(totals[-1][:, : self.ahead.in_features]).view(
-            len(columns), -1, _AHEAD
-        )
-        wanted = self.places[targets].where(is_scored, -100)[:, 1:]
-        return share * (loss + _AHEAD_WEIGHT * F.cross_entropy(foreseen, wanted, reduction="sum"))
+        is_scored[:, 0] &= self.is_worked_out[targets[:, 0]]
+        wanted = self.places[targets].where(is_scored, -100)
+        return share * (loss + self._naming_loss(totals[-1], wanted))
+
+    def _naming_loss(self, total: Tensor, wanted: Tensor) -> Tensor:
+        """`wanted` is [tokens, 3]: places among the known answers, or -100."""
+        thought = total[:, : self.ahead.in_features]
+        foreseen = self.ahead(thought).view(len(thought), -1, _AHEAD)
+        named = self.editor.marks.write(thought)[:, : foreseen.shape[1], None]
+        losses = F.cross_entropy(torch.cat([named, foreseen], -1), wanted, reduction="none")
+        return (losses * losses.new_tensor(_NAMING_WEIGHTS)).sum()
 
     def validate(self) -> tuple[float, float]:
         if (store := self.validation) is None:
@@ -128,7 +139,8 @@ class MarksObjective(GlanceObjective):
 
     def is_hopeless(self, checks: Sequence[Check]) -> bool:
         """Far behind the glance, as on long answers, whose wording takes the backbone's help."""
-        if len(checks) != _CHECKS_OF_GRACE or not (store := self.validation):
+        is_due = sum(check["step"] >= _STEPS_OF_GRACE for check in checks) == 1
+        if not (is_due and (store := self.validation)):
             return False
         _, glance = self._lent_scores(store, lambda batch: self.edited(batch, store[batch], 0))
         return checks[-1]["loss"] > 2 * glance + 1
@@ -187,6 +199,13 @@ class MarksObjective(GlanceObjective):
         results = editor.actions(memory, start, self.router(seeds), budget)
         with self.precision():
             return [result.workspace.total for result in results]
+
+
+def worked_out(rows: TokenRows, vocabulary: int) -> Tensor:
+    """For each token, whether answers often need it where there is none to copy."""
+    rows = counted(rows)
+    absent = [token for p, a in map(rows.pair, range(len(rows))) for token in set(a) - set(p)]
+    return torch.tensor(absent, dtype=torch.long).bincount(minlength=vocabulary) >= _OFTEN
 
 
 def doubts_after(rows: TokenRows, vocabulary: int) -> Tensor:

@@ -52,10 +52,18 @@ class Shortlister:
         return Shortlist(torch.from_numpy(ids), torch.from_numpy(log_weights).float())
 
 
+def counted(rows: TokenRows) -> TokenRows:
+    """All the rows, or a sample if they are many."""
+    if len(rows) <= _COUNTED_ROWS:
+        return rows
+    # Not at a stride, which in the suite could meet one family alone.
+    return rows[np.random.default_rng(0).permutation(len(rows))[:_COUNTED_ROWS]]
+
+
 def answer_tokens(rows: TokenRows, back: int = 0) -> Indices:
-    """Those of all the rows, or of a sample if they are many; or the tokens `back` before those."""
-    counted = rows[:: 1 + len(rows) // _COUNTED_ROWS]
-    spans = zip(counted.starts + counted.prompt_lengths - back, counted.answer_lengths, strict=True)
+    """Those of the `counted` rows; or the tokens `back` before those."""
+    rows = counted(rows)
+    spans = zip(rows.starts + rows.prompt_lengths - back, rows.answer_lengths, strict=True)
     return np.concatenate([rows.ids[start : start + size] for start, size in spans]).astype(int)
 
 

@@ -1,6 +1,8 @@
 # The replication's suite and backbone, with today's editor and the recipe that `fit` would choose.
 # It scores development splits only.
 name: development
+seeds: [1, 2, 3]
+systems: [frozen, prisme, lora-tuned]
 suite:
   train_items: 18000
   calibration_items: 1200
@@ -33,11 +35,12 @@ adapter_training:
   length_pool: 4
   learning_rate: 0.001
   check_every: 125
-  patience: 4
+  patience: 100  # no early stop
   micro_tokens: 2048
   average_steps: 375
   feature_dropout: 0.3
   sampled_tokens: 1536
+lora_tuned: {max_seeds: 1, max_epochs: 5}
 evaluation:
   items: 600
   selection_items: 0

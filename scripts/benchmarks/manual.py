@@ -15,6 +15,7 @@ from typing import Any
 import ablations
 import numpy as np
 import pandas as pd
+import panel_cost
 import study_tables
 from measures import NAMES
 from measures.tables import stored_table
@@ -38,7 +39,7 @@ MARKED = re.compile(r"<!-- table: (.+) -->\n(?:\|.*\n)*")
 
 @cache
 def panel(name: str) -> list[str]:
-    """Its tables of scores, of harm and of cost."""
+    """Its tables of scores and of harm."""
     return panel_tables(RESULTS / name).split("\n\n")
 
 
@@ -156,7 +157,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "panel scores": lambda: panel("panel")[0],
     "by hops": by_hops,
     "panel harm": lambda: panel("panel")[1],
-    "panel cost": lambda: panel("panel")[2],
+    "panel cost": lambda: panel_cost.table(RESULTS / "panel"),
     "few rows": lambda: panel("few-rows")[0],
     "demo": lambda: suite("demo"),
     "development": lambda: suite("development"),

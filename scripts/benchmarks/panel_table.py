@@ -46,14 +46,6 @@ def by_seed(task: dict[str, Any], split: str, condition: Condition) -> list[dict
     return [row for row in rows if [row["split"], row["router"], row["budget"]] == [split, *dial]]
 
 
-def timed_costs(task: dict[str, Any]) -> tuple[float, float]:
-    """The core-seconds of PRISME's first seed, and of LoRA at its timed pace."""
-    editor = task["systems"]["prisme"][0]["core_seconds"]
-    stage = task["systems"][LORA[0]][0]["stages"]["B"]
-    tokens = stage["tokens"] * stage["best"]["step"] / stage["steps"]
-    return editor, task["lora_core_seconds_per_token"] * tokens
-
-
 def panel_tables(folder: Path) -> str:
     tasks = read_tasks(folder)
     scores = {}
@@ -65,8 +57,7 @@ def panel_tables(folder: Path) -> str:
             if _NOTABLE_SHARE <= 1 - is_new.mean() < 1:
                 scores[f"{title}, new wordings"] = _scores(task, split, is_new)
     harms = {f"`{name}`": _harms(task) for name, task in tasks.items()}
-    costs = {f"`{name}`": _costs(task) for name, task in tasks.items()}
-    return "\n\n".join(map(markdown, (scores, harms, costs)))
+    return "\n\n".join(map(markdown, (scores, harms)))
 
 
 def _harms(task: dict[str, Any]) -> dict[str, str]:
@@ -99,25 +90,6 @@ def _scores(task: dict[str, Any], split: str, items: NDArray[np.bool_]) -> dict[
         for name in ("frozen", "PRISME, controller", "`lora-tuned`"):
             if rows := by_seed(task, split, CONDITIONS[name]):
                 column[f"answer loss: {name}"] = f"{fmean(row['loss'] for row in rows):.3f}"
-    return column
-
-
-def _costs(task: dict[str, Any]) -> dict[str, str]:
-    """In core-seconds, as means over seeds."""
-    seeds = task["systems"]["prisme"]
-
-    def spent(*names: str) -> str:
-        return f"{sum(seeds[0]['stages'][name]['core_seconds'] for name in names):,.0f}"
-
-    column = {
-        "the backbone's states": spent("states"),
-        "the glance": spent("B"),
-        "the marks": spent("marks"),
-        "probe, trust, gate and controller": spent("settling", "C", "D"),
-    }
-    if "lora_core_seconds_per_token" in task:
-        editor, rival = timed_costs(task)
-        column |= {"LoRA": f"{rival:,.0f}", "PRISME over LoRA": f"{editor / rival:.2f}"}
     return column
 
 

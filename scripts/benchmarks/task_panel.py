@@ -4,7 +4,7 @@ python scripts/benchmarks/task_panel.py TASKS --out runs/panel --results results
 
 A task is a folder with a `train` file, and a file for each split to score. `--results` gets a file
 for each task, with every item's score but none of its text. A rival that is already there, for the
-same data and backbone, is not trained again: only a few of its steps are timed, after PRISME's.
+same data and backbone, is not trained again.
 """
 
 import argparse
@@ -15,7 +15,6 @@ from typing import Any
 import pandas as pd
 from harness import begin
 from panel_harm import harms
-from panel_pace import lora_pace
 from panel_table import flags_as_digits, panel_tables
 
 from prisme_hf import fit
@@ -25,7 +24,6 @@ from prisme_hf.study.predictions import read_predictions
 
 LORA = "lora-tuned"
 RIVALS = ("five-shot", LORA)
-_PACE = "lora_core_seconds_per_token"
 _PASSED_ON = ("dtype", "max_examples", "max_new_tokens", "states_dir")
 
 
@@ -47,15 +45,11 @@ def measure(task: Path, options: argparse.Namespace) -> None:
     if all(earlier.get(key) == summary[key] for key in ("data_sha256", "backbone", "dtype")):
         rivals = {name: earlier["systems"][name] for name in RIVALS if name in earlier["systems"]}
         summary["systems"] |= rivals
-        if _PACE in earlier:  # it was timed beside the first seed
-            summary[_PACE] = earlier[_PACE]
     if missing := [name for name in options.rivals if name not in summary["systems"]]:
         trained = summarise(fitted(compare=missing))
         summary["systems"] |= {name: trained["systems"][name] for name in missing}
         summary["comparisons"] = trained["comparisons"]
     summary["other_text"] = harms(run, task)
-    if options.timing and LORA in summary["systems"]:
-        summary[_PACE] = lora_pace(run)
     write_json(path, summary)
 
 
@@ -67,7 +61,7 @@ def summarise(run: Run) -> dict[str, Any]:
         own = frame[(frame["system"] == job.system) & (frame["seed"] == job.seed)]
         groups = own.groupby(["split", "router", "budget"], sort=False)
         scores = [item_scores(*key, group) for key, group in groups]
-        kept = {key: record[key] for key in ("seed", "core_seconds", "peak_memory_mb", "threads")}
+        kept = {key: run.training(job)[key] for key in ("seed", "hardware", "versions")}
         part = "all-training" if job.system == LORA else "training"
         kept["training_rows"] = len(run.inputs.examples[part])
         systems.setdefault(job.system, []).append(
@@ -76,7 +70,7 @@ def summarise(run: Run) -> dict[str, Any]:
     if (local := Path(results["backbone"]["name"])).is_dir():
         results["backbone"]["name"] = local.name  # its hash identifies it
     return {
-        **{key: results[key] for key in ("data_sha256", "backbone", "hardware", "versions")},
+        **{key: results[key] for key in ("data_sha256", "backbone")},
         "comparisons": [c for c in results["comparisons"] if c["router"] == "value"],
         "dtype": run.config.backbone.dtype,
         "new_wording": new_wordings(run),
@@ -135,7 +129,6 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, help="1, where only the loss matters.")
     parser.add_argument("--seeds", type=int, default=1, help="Of PRISME; a rival has one.")
     parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=RIVALS)
-    parser.add_argument("--timing", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--out", type=Path, default=Path("runs/panel"))
     parser.add_argument("--results", type=Path, default=Path("runs/panel"))
     parser.add_argument("--states-dir", type=Path, help="Share stored states between runs.")

@@ -76,6 +76,7 @@ FORMAT_1_STUDY = {
         "max_epochs": 20,
         "patience": 2,
         "max_seeds": None,
+        "micro_tokens": 1024,
     },
 }
 

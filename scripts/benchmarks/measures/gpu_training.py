@@ -46,7 +46,7 @@ def _against_lora(options: Options) -> Figures:
     model = PrismeForCausalLM.from_backbone(lm)
     lora_of_rank(tuned, 8)
     glance = Recipe(**default_sections(100, BATCH, True)["adapter_training"], batch_size=BATCH)
-    lora = until_it_stalls(len(rows), BATCH, 20, 2).model_copy(update={"micro_tokens": 2048})
+    lora = until_it_stalls(len(rows), BATCH, 20, 2, glance.micro_tokens)
 
     def stream(recipe: Recipe) -> Stream:
         return Stream(TrainingRows(rows), recipe, TRAINING_BUDGETS, 0)

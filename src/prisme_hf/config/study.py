@@ -70,6 +70,7 @@ class TunedLoraSpec(Section):
     max_epochs: int = Field(20, ge=1, le=1000)
     patience: Count = 2  # checks, of which an epoch has at least two
     max_seeds: Count | None = None  # the first so many of the study's, since each costs hours
+    micro_tokens: Count = 1024  # per forward pass; a GPU is quicker with a whole batch
 
 
 class EvaluationSpec(Section):

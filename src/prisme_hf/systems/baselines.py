@@ -201,7 +201,9 @@ class TunedLora(SystemSpec):
     def recipe(self, config: StudyConfig, rows: int | None = None) -> Recipe:
         spec = config.lora_tuned
         rows = rows or config.data.adapter_items
-        return until_it_stalls(rows, spec.batch_size, spec.max_epochs, spec.patience)
+        return until_it_stalls(
+            rows, spec.batch_size, spec.max_epochs, spec.patience, spec.micro_tokens
+        )
 
     def train(self, model: PeftModel, setup: Setup) -> Stages:
         """It has no controller, so it also learns from the rows that PRISME's controller gets."""

@@ -40,7 +40,9 @@ def lora_of_size(lm: PreTrainedModel, parameters: int) -> PeftModel:
     return _with_ranks(lm, {name: rank for name, rank in ranks.items() if rank})
 
 
-def until_it_stalls(rows: int, batch_size: int, max_epochs: int, patience: int) -> Recipe:
+def until_it_stalls(
+    rows: int, batch_size: int, max_epochs: int, patience: int, micro_tokens: int
+) -> Recipe:
     """AdamW, with a check every half epoch."""
     epoch = math.ceil(rows / batch_size)
     return Recipe(
@@ -52,7 +54,7 @@ def until_it_stalls(rows: int, batch_size: int, max_epochs: int, patience: int) 
         decay_share=0.2,
         check_every=min(max(10, epoch // 2), 500, max_epochs * epoch),
         patience=patience,
-        micro_tokens=1024,
+        micro_tokens=micro_tokens,
     )
 
 

@@ -2,7 +2,7 @@
 # It scores development splits only.
 name: development
 seeds: [1, 2, 3]
-systems: [frozen, prisme, lora-tuned]
+systems: [frozen, prisme]
 suite:
   train_items: 18000
   calibration_items: 1200
@@ -40,7 +40,6 @@ adapter_training:
   average_steps: 375
   feature_dropout: 0.3
   sampled_tokens: 1536
-lora_tuned: {max_seeds: 1, max_epochs: 5}
 evaluation:
   items: 600
   selection_items: 0

@@ -34,6 +34,11 @@ from prisme_hf.storage import read_json, write_text
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "results"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+STUDIES = {
+    "demo": [study_tables.scores],
+    "development": [study_tables.scores, study_tables.language],
+    "replication": [study_tables.verdicts, study_tables.meetings, study_tables.routing],
+}
 MARKED = re.compile(r"<!-- table: (.+) -->\n(?:\|.*\n)*")
 
 
@@ -78,28 +83,23 @@ def by_hops() -> str:
     return markdown(dict(sorted(columns.items())))
 
 
-def suite(name: str) -> str:
-    """One seed's scores by regime: the budgets of `uniform`, and each adaptive router."""
-    results = read_json(RESULTS / name / "results.json")
-    columns = {
-        split.removeprefix("dev_"): {"best guess": f"{100 * fmean(guesses.values()):.1f}"}
-        for split, guesses in results["guesses"].items()
+def long_answers() -> str:
+    task = read_json(RESULTS / "long" / "gsm8k.json")
+    (split,) = task["new_wording"]
+    losses = {
+        name: fmean(row["loss"] for row in rows)
+        for name, condition in CONDITIONS.items()
+        if (rows := by_seed(task, split, condition))
     }
-    columns["actions"] = {}
-    for row in results["rows"]:
-        if row["router"] == "none":
-            label = f"`{row['system']}`"
-        elif row["router"] == "uniform" and row["budget"]:
-            label = f"PRISME, budget {row['budget']}"
-        elif row["router"] in ("entropy", "norm", "value"):
-            label = f"PRISME, `{row['router']}`"
-        else:
-            continue
-        if row["split"] in results["guesses"]:
-            columns[row["split"].removeprefix("dev_")][label] = f"{100 * row['exact_match']:.1f}"
-        if row["split"] == "dev_iid" and row["budget"]:
-            columns["actions"][label] = f"{row['mean_actions']:.2f}"
-    return markdown(columns)
+    gains = {name: losses["frozen"] - loss for name, loss in losses.items()}
+    return markdown(
+        {
+            "loss for a token": {name: f"{loss:.3f}" for name, loss in losses.items()},
+            "share of LoRA's gain": {
+                name: f"{gain / gains['`lora-tuned`']:.0%}" for name, gain in gains.items()
+            },
+        }
+    )
 
 
 def families(name: str) -> str:
@@ -151,16 +151,16 @@ TABLES: dict[str, Callable[[], str]] = {
     "headline": headline,
     **{
         f"{study} {table.__name__}": partial(table, RESULTS / study)
-        for study in ("replication", "cpu")
-        for table in study_tables.TABLES
+        for study, tables in STUDIES.items()
+        for table in tables
     },
     "panel scores": lambda: panel("panel")[0],
     "by hops": by_hops,
     "panel harm": lambda: panel("panel")[1],
     "panel cost": lambda: panel_cost.table(RESULTS / "panel"),
     "few rows": lambda: panel("few-rows")[0],
-    "demo": lambda: suite("demo"),
-    "development": lambda: suite("development"),
+    "few rows cost": lambda: panel_cost.table(RESULTS / "few-rows"),
+    "long answers": long_answers,
     "development families": lambda: families("development"),
     "conversations": conversations,
     "labels": labels,

@@ -70,11 +70,13 @@ def table(folder: Path) -> str:
     for name, task in read_tasks(folder).items():
         cost = read_json(folder / "cost" / f"{name}.json")
         spent = {part: sum(cost["core_seconds"][s] for s in own) for part, own in PARTS.items()}
-        stage = task["systems"][LORA[0]][0]["stages"]["B"]
-        tokens = stage["tokens"] * stage["best"]["step"] / stage["steps"]
-        rival = cost["lora_core_seconds_per_token"] * tokens
-        column = {part: f"{seconds:,.0f}" for part, seconds in (spent | {"LoRA": rival}).items()}
-        columns[f"`{name}`"] = column | {"PRISME over LoRA": f"{sum(spent.values()) / rival:.2f}"}
+        column = columns[f"`{name}`"] = {part: f"{seconds:,.0f}" for part, seconds in spent.items()}
+        for lora in task["systems"].get(LORA[0], ())[:1]:
+            stage = lora["stages"]["B"]
+            tokens = stage["tokens"] * stage["best"]["step"] / stage["steps"]
+            rival = cost["lora_core_seconds_per_token"] * tokens
+            column["LoRA"] = f"{rival:,.0f}"
+            column["PRISME over LoRA"] = f"{sum(spent.values()) / rival:.2f}"
     return markdown(columns)
 
 

@@ -1,4 +1,4 @@
-"""The manual's tables of a study with several seeds, from what `keep_scores.py` has kept of it."""
+"""The manual's tables of a study on the suite, from what `keep_scores.py` has kept of it."""
 
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,8 @@ def scores(folder: Path) -> str:
             "latency": f"{latency:.2f}" if latency else "",
             "seeds": str(len(pooled)),
         }
-    return markdown(pd.DataFrame(table).T.fillna("").to_dict())
+    cells = pd.DataFrame(table).T.fillna("")
+    return markdown(cells.loc[:, cells.ne("").any()].to_dict())
 
 
 def verdicts(folder: Path) -> str:
@@ -91,6 +92,7 @@ def language(folder: Path) -> str:
                 for name, own in group.groupby("system", sort=False)
             }
             for column, group in columns.items()
+            if len(group)
         }
     )
 
@@ -102,6 +104,3 @@ def _verdicts(folder: Path, *openings: str) -> list[dict[str, Any]]:
 
 def _points(lead: Interval) -> str:
     return lead.format(100) if lead.count > 1 else f"{100 * lead.mean:+.1f}"
-
-
-TABLES = (scores, verdicts, meetings, routing, language)

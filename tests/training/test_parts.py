@@ -196,9 +196,19 @@ def test_calibration_predicts_what_generation_then_does(trained):
     assert toy.system.dial() == Dial("value", 8)
 
 
-def outcome(name, right, loss, actions):
-    """Of 1,000 rows, those in the range `right`."""
-    return Outcome({name: 1}, torch.isin(torch.arange(1000), torch.tensor(right)), loss, actions)
+def outcome(name, right, loss, actions, rows=1000):
+    """Its rows have three tokens each, and those in the range `right` are right."""
+    is_right = torch.isin(torch.arange(rows), torch.tensor(right))
+    return Outcome({name: 1}, is_right, loss, actions, 3 * rows)
+
+
+@pytest.mark.parametrize(
+    ("rows", "gain", "chosen"), [(10, 0.1, "one"), (10, 0.5, "eight"), (100, 0.1, "eight")]
+)
+def test_a_few_rows_must_gain_more_to_earn_actions(rows, gain, chosen):
+    right = range(rows * 8 // 10)
+    outcomes = [outcome("eight", right, 0.1, 8, rows), outcome("one", right, 0.1 + gain, 1, rows)]
+    assert choose(outcomes).settings == {chosen: 1}
 
 
 @pytest.mark.parametrize(

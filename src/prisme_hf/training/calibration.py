@@ -25,6 +25,7 @@ from .states import StateStore
 EXACT_MATCH_MARGIN = 0.01
 STANDARD_ERRORS = 2
 ACTION_PRICE = 0.005  # in nats
+_ENOUGH_TOKENS = 200  # any that are missing count as gaining nothing, or one row could decide
 LAMBDAS = (0.0, *(round(1e-3 * 1.4**n, 5) for n in range(21)))
 KAPPAS = (-0.25, -0.1, 0.0, 0.1, 0.25, 0.5, 1.0)  # below zero, doubt is a reason to go on
 _NEVER_STOP = (-1.0, KAPPAS[0])  # no forecast is of more than a nat
@@ -42,6 +43,11 @@ class Outcome:
     is_right: Tensor  # [rows]
     loss: float
     mean_actions: float
+    tokens: int
+
+    @property
+    def cost(self) -> float:
+        return self.loss * min(1, self.tokens / _ENOUGH_TOKENS) + ACTION_PRICE * self.mean_actions
 
     @property
     def exact_match(self) -> float:
@@ -117,7 +123,7 @@ def choose(outcomes: Iterable[Outcome]) -> Outcome:
         return bool(lost.sum() <= max(EXACT_MATCH_MARGIN * len(lost), by_chance))
 
     accurate = filter(keeps_up, [unstopped, *others])
-    return min(accurate, key=lambda outcome: outcome.loss + ACTION_PRICE * outcome.mean_actions)
+    return min(accurate, key=lambda outcome: outcome.cost)
 
 
 def _outcome(rollout: Rollout, acts: Tensor, settings: dict[str, float]) -> Outcome:
@@ -131,6 +137,7 @@ def _outcome(rollout: Rollout, acts: Tensor, settings: dict[str, float]) -> Outc
         is_right=~torch.isin(rows, rollout["row"][~right]),
         loss=float(loss.mean()),
         mean_actions=float(before_stop.sum()) / max(1, len(before_stop)),
+        tokens=len(loss),
     )
 
 

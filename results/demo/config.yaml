@@ -153,6 +153,7 @@ lora_tuned:
   max_epochs: 20
   patience: 2
   max_seeds: null
+  micro_tokens: 1024
 evaluation:
   regimes:
   - iid

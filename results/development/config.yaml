@@ -2,6 +2,8 @@ format: 1
 name: development
 seeds:
 - 1
+- 2
+- 3
 systems:
 - frozen
 - prisme
@@ -113,7 +115,7 @@ adapter_training:
   feature_dropout: 0.3
   sampled_tokens: 1536
   check_every: 125
-  patience: 4
+  patience: 100
   micro_tokens: 2048
   checkpoint_seconds: 60.0
 controller_training:
@@ -152,6 +154,7 @@ lora_tuned:
   max_epochs: 20
   patience: 2
   max_seeds: null
+  micro_tokens: 1024
 evaluation:
   regimes:
   - iid

@@ -15,7 +15,7 @@ import yaml
 
 from .errors import PrismeError
 from .model.settings import FORMAT as EDITOR_FORMAT
-from .storage import FORMAT, read_json, sha256_json, write_text
+from .storage import FORMAT, read_json, read_json_if_any, sha256_json, write_text
 
 STORED_ADAPTER = "adapter"  # in a job's work folder: the editor that its checkpoints belong to
 _FIT_REQUEST = "fit.json"  # by which earlier releases knew a fit
@@ -168,10 +168,16 @@ def upgrade_fit(config: Path) -> None:
     for source, target in copies.items():
         if source.exists():
             shutil.copytree(source, target, dirs_exist_ok=True)
-    for file in folder.glob("adapter_*"):
+    for file in (*folder.glob("adapter_*"), *folder.glob("training.json")):
         (work / STORED_ADAPTER).mkdir(parents=True, exist_ok=True)
         shutil.copy(file, work / STORED_ADAPTER)
     write_text(config, yaml.safe_dump(settings, sort_keys=False))
+
+
+def stored_thresholds(work: Path) -> dict[str, Any]:
+    """What an upgraded fit's calibration chose, which today's rule might not choose again."""
+    record = read_json_if_any(work / STORED_ADAPTER / "training.json")
+    return record.get("stages", {}).get("D", {}).get("chosen", {})
 
 
 def require_same_tokens(folder: Path, digests: list[str]) -> None:

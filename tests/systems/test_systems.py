@@ -27,7 +27,7 @@ def test_systems_share_their_stream_and_their_size(study):
 
 
 def test_each_system_loads_alone(study, tmp_path):
-    for folder in (study / "backbone", *(study / "seed-2").iterdir()):
+    for folder in (study / "backbone", *study.glob("seed-2/*/")):
         system = load_system(shutil.copytree(folder, tmp_path / folder.name))
         assert system.thinks == (folder.name in ("prisme", "dense", "recurrent"))
     frozen = load_file(study / "backbone/model.safetensors")

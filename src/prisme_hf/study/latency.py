@@ -25,7 +25,7 @@ def measure_latency(run: Run, is_quiet: bool = False) -> None:
         for number, seed in enumerate(run.config.seeds):
             if run.latency(seed).exists():
                 continue
-            if not all(map(run.is_loadable, _timed(run, seed))):
+            if not all(map(run.can_open, _timed(run, seed))):
                 say(f"seed {seed} is not timed, since this folder lacks some of its models")
                 continue
             prompts = prompts_of(run, run.config.evaluation.latency_items, number)

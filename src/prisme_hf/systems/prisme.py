@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from ..config.study import StudyConfig
 from ..data.written import cost_of_writing
-from ..migrate import STORED_ADAPTER, require_makeable
+from ..migrate import STORED_ADAPTER, require_makeable, stored_thresholds
 from ..model import PrismeForCausalLM
 from ..model.conversion import to_adapter
 from ..model.settings import SHAPE_NAMES
@@ -75,10 +75,7 @@ class Prisme(SystemSpec):
             objective = ControllerObjective(model, data, recipe, setup.seed, stores["controller"])
             stages["C"] = train(objective, recipe, setup.job.part("C"))
         if setup.until == "D":
-            clock = Clock(setup.job.part("D").folder)
-            chosen = calibrate(model, stores["calibration"], inputs.seen_by_controller())
-            on_first_rank(clock.save)
-            stages["D"] = clock.read() | {"complete": True, "chosen": chosen}
+            stages["D"] = self._calibrate(model, setup, stores["calibration"])
         model.editor.requires_grad_()
         return stages
 
@@ -130,6 +127,18 @@ class Prisme(SystemSpec):
         torch.manual_seed(seed)  # again, since loading a backbone may draw numbers
         settings = self._settings(config, seed)
         return PrismeForCausalLM.from_backbone(backbone, tokenizer=tokenizer, **settings)
+
+    def _calibrate(
+        self, model: PrismeForCausalLM, setup: Setup, rows: StateStore
+    ) -> dict[str, Any]:
+        clock = Clock(setup.job.part("D").folder)
+        if chosen := stored_thresholds(setup.job.folder):
+            for outcome in chosen.values():
+                model.config.update(outcome["settings"])
+        else:
+            chosen = calibrate(model, rows, setup.inputs.seen_by_controller())
+        on_first_rank(clock.save)
+        return clock.read() | {"complete": True, "chosen": chosen}
 
     def _stores(self, model: PrismeForCausalLM, setup: Setup) -> dict[str, StateStore]:
         """Computed once for all editors and seeds. Those that are read most come first."""

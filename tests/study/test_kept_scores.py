@@ -49,6 +49,7 @@ def test_a_study_goes_on_from_its_scores_alone(prisme, script, base, tmp_path):
 
     # A record is neither scored as if it were the model, nor taken for a changed model.
     prisme("run", run, "--stage", "eval", refused="holds a record and no model")
+    prisme("run", run, "--stage", "eval", "--system", "frozen", refused="holds a record")
     prisme("protocol", "deviate", run, "--reason", "None needed.", *locked)
     assert not Protocol(protocol).read()["deviations"][0]["hashes"]
 

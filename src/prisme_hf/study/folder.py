@@ -115,11 +115,6 @@ class Run:
         """Not so if it is untrained, or only its records came from the machine that trained it."""
         return any(path.name not in (TRAINING, SCORES) for path in self.model(job).glob("*"))
 
-    def can_open(self, job: Job) -> bool:
-        """A pretrained backbone needs no more than its record."""
-        is_outside = job.system == BACKBONE and bool(self.config.backbone.pretrained)
-        return self.is_loadable(job) or (is_outside and self.model(job).exists())
-
     def weights(self, job: Job) -> str:
         """What to load for a trained job, which may have no weights but the backbone's."""
         return str(self.model(job)) if holds_weights(self.model(job)) else self.backbone

@@ -4,11 +4,13 @@ from itertools import cycle, islice
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from ..ranks import WAIT_SECONDS
 from ..scoring.latency import Contender, time_decoding
+from ..scoring.loading import load_model
 from ..storage import exclusive, write_json
-from ..systems.registry import Job
+from ..systems.registry import BACKBONE, Job
 from ..terminal import say
 from .environment import environment
 from .folder import Run
@@ -25,7 +27,9 @@ def measure_latency(run: Run, is_quiet: bool = False) -> None:
         for number, seed in enumerate(run.config.seeds):
             if run.latency(seed).exists():
                 continue
-            if not all(map(run.can_open, _timed(run, seed))):
+            if not all(
+                run.is_loadable(job) or _is_pretrained(run, job) for job in _timed(run, seed)
+            ):
                 say(f"seed {seed} is not timed, since this folder lacks some of its models")
                 continue
             prompts = prompts_of(run, run.config.evaluation.latency_items, number)
@@ -36,12 +40,23 @@ def measure_latency(run: Run, is_quiet: bool = False) -> None:
 
 def contenders_of(run: Run, seed: int) -> list[Contender]:
     """The backbone first. A LoRA is merged, so that it pays no latency that it need not."""
-    models = {job: open_system(run, job, always_merges=True).model for job in _timed(run, seed)}
+    models = {job: _model_of(run, job) for job in _timed(run, seed)}
     return [
         Contender(job.system, dial, "stock", model)
         for job, model in models.items()
         for dial in job.spec.dials(run.config)
     ]
+
+
+def _model_of(run: Run, job: Job) -> PreTrainedModel:
+    if _is_pretrained(run, job):
+        return load_model(run.backbone, run.config.backbone.dtype, always_merges=True)
+    return open_system(run, job, always_merges=True).model
+
+
+def _is_pretrained(run: Run, job: Job) -> bool:
+    """Such a backbone can be timed from its record alone, though the lock could not hash it."""
+    return job.system == BACKBONE and bool(run.config.backbone.pretrained and run.training(job))
 
 
 def _timed(run: Run, seed: int) -> list[Job]:

@@ -41,7 +41,7 @@ def open_system(
     """A trained job. Given the frozen `backbone`, it shares that if it can."""
     if not run.model(job).exists():
         raise PrismeError(f"{job} is not trained yet; run its training stages first")
-    if not run.can_open(job):
+    if not run.is_loadable(job):
         raise PrismeError(
             f"{run.model(job)} holds a record and no model; delete it to train {job} again"
         )

@@ -4,11 +4,12 @@ python scripts/benchmarks/task_panel.py TASKS --out runs/panel --results results
 
 A task is a folder with a `train` file, and a file for each split to score. `--results` gets a file
 for each task, with every item's score but none of its text. A rival that is already there, for the
-same data and backbone, is not trained again.
+same data and backbone, is not trained again. With `--seeds 0`, only rivals are trained.
 """
 
 import argparse
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,64 +19,80 @@ from panel_harm import harms
 from panel_table import flags_as_digits, panel_tables
 
 from prisme_hf import fit
-from prisme_hf.storage import read_json, write_json
+from prisme_hf.config.study import StudyConfig
+from prisme_hf.schema import validated
+from prisme_hf.storage import read_json_if_any, write_json
 from prisme_hf.study.folder import Run
 from prisme_hf.study.predictions import read_predictions
+from prisme_hf.study.run import run_stages, start_run
+from prisme_hf.systems.registry import BACKBONE, SUBJECT, Job
 
 LORA = "lora-tuned"
 RIVALS = ("five-shot", LORA)
-_PASSED_ON = ("dtype", "max_examples", "max_new_tokens", "states_dir")
+_OF_TASK = ("max_examples", "max_new_tokens")
 
 
 def measure(task: Path, options: argparse.Namespace) -> None:
-    files = {path.name.split(".")[0]: path for path in sorted(task.iterdir())}
+    files = {path.name.split(".")[0]: str(path) for path in sorted(task.iterdir())}
     train = files.pop("train")
     splits = {name: files[name] for name in sorted(files, key=lambda n: n not in ("dev", "test"))}
-    out = options.out / task.name
     path = options.results / f"{task.name}.json"
-
-    def fitted(**more: Any) -> Run:
-        more |= {key: getattr(options, key) for key in _PASSED_ON}
-        fit(options.model, train, out, eval_data=splits, **more)
-        return Run.open(out)
-
-    run = fitted(seeds=options.seeds)
-    summary = summarise(run)
-    earlier = read_json(path) if path.exists() else {}
-    if all(earlier.get(key) == summary[key] for key in ("data_sha256", "backbone", "dtype")):
-        rivals = {name: earlier["systems"][name] for name in RIVALS if name in earlier["systems"]}
-        summary["systems"] |= rivals
-    if missing := [name for name in options.rivals if name not in summary["systems"]]:
-        trained = summarise(fitted(compare=missing))
-        summary["systems"] |= {name: trained["systems"][name] for name in missing}
-        summary["comparisons"] = trained["comparisons"]
-    summary["other_text"] = harms(run, task)
-    write_json(path, summary)
-
-
-def summarise(run: Run) -> dict[str, Any]:
-    results = read_json(run.folder / "results.json")
-    frame = read_predictions(run)
-    systems: dict[str, Any] = {}
-    for job, record in zip(run.jobs, results["systems"], strict=True):
-        own = frame[(frame["system"] == job.system) & (frame["seed"] == job.seed)]
-        groups = own.groupby(["split", "router", "budget"], sort=False)
-        scores = [item_scores(*key, group) for key, group in groups]
-        kept = {key: run.training(job)[key] for key in ("seed", "hardware", "versions")}
-        part = "all-training" if job.system == LORA else "training"
-        kept["training_rows"] = len(run.inputs.examples[part])
-        systems.setdefault(job.system, []).append(
-            kept | {"stages": record["stages"], "scores": scores}
+    if options.seeds:
+        out = options.out / task.name
+        given = {key: getattr(options, key) for key in ("dtype", "seeds", "states_dir", *_OF_TASK)}
+        fit(options.model, train, out, eval_data=splits, **given)
+        run = Run.open(out)
+        store(path, run, run.config.systems, other_text=harms(run, task))
+    stored = read_json_if_any(path).get("systems", ())
+    if missing := [name for name in options.rivals if name not in stored]:
+        spec = {"data": train, "eval_data": splits} | {k: getattr(options, k) for k in _OF_TASK}
+        store(
+            path, train_rivals(options.out / "rivals" / task.name, spec, missing, options), missing
         )
-    if (local := Path(results["backbone"]["name"])).is_dir():
-        results["backbone"]["name"] = local.name  # its hash identifies it
-    return {
-        **{key: results[key] for key in ("data_sha256", "backbone")},
-        "comparisons": [c for c in results["comparisons"] if c["router"] == "value"],
+
+
+def train_rivals(
+    folder: Path, task: dict[str, Any], names: list[str], options: argparse.Namespace
+) -> Run:
+    """In a run of their own, so that they need not wait for PRISME. Its rows are the fit's."""
+    settings = {
+        "name": "rivals",
+        "systems": [BACKBONE, SUBJECT, *RIVALS],
+        "task": task,
+        "backbone": {"pretrained": options.model, "dtype": options.dtype},
+        "lora_tuned": {"max_core_hours": options.lora_core_hours},
+    }
+    run = start_run(folder, validated(StudyConfig, settings))
+    run_stages(run, systems=names)
+    return run
+
+
+def store(path: Path, run: Run, names: Sequence[str], **more: Any) -> None:
+    """Put these systems into the task's file. Others stay, if their data and backbone are ours."""
+    backbone = run.training(run.jobs[0])["backbone"]
+    if (local := Path(backbone["name"])).is_dir():
+        backbone["name"] = local.name  # its hash identifies it
+    summary = {"data_sha256": run.task.digest(), "backbone": backbone}
+    earlier = read_json_if_any(path)
+    if all(earlier.get(key) == value for key, value in summary.items()):
+        summary = earlier
+    frame = read_predictions(run)
+    systems = summary.get("systems", {}) | {
+        name: [summarise(run, job, frame) for job in run.jobs if job.system == name]
+        for name in names
+    }
+    more |= {"new_wording": new_wordings(run), "hops": hops(run), "systems": systems}
+    write_json(path, summary | more)
+
+
+def summarise(run: Run, job: Job, predictions: pd.DataFrame) -> dict[str, Any]:
+    own = predictions[(predictions["system"] == job.system) & (predictions["seed"] == job.seed)]
+    groups = own.groupby(["split", "router", "budget"], sort=False)
+    part = "all-training" if job.system == LORA else "training"
+    return {key: run.training(job)[key] for key in ("seed", "hardware", "versions", "stages")} | {
         "dtype": run.config.backbone.dtype,
-        "new_wording": new_wordings(run),
-        "hops": hops(run),
-        "systems": systems,
+        "training_rows": len(run.inputs.examples[part]),
+        "scores": [item_scores(*key, group) for key, group in groups],
     }
 
 
@@ -129,6 +146,7 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, help="1, where only the loss matters.")
     parser.add_argument("--seeds", type=int, default=1, help="Of PRISME; a rival has one.")
     parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=RIVALS)
+    parser.add_argument("--lora-core-hours", type=float, default=5, help="For each task.")
     parser.add_argument("--out", type=Path, default=Path("runs/panel"))
     parser.add_argument("--results", type=Path, default=Path("runs/panel"))
     parser.add_argument("--states-dir", type=Path, help="Share stored states between runs.")
@@ -137,7 +155,8 @@ def main() -> None:
     found = sorted(path.parent.name for path in options.tasks.glob("*/train.*"))
     for name in options.only or found:
         measure(options.tasks / name, options)
-    print(panel_tables(options.results))
+    if options.seeds:
+        print(panel_tables(options.results))
 
 
 if __name__ == "__main__":

@@ -74,6 +74,7 @@ FORMAT_1_STUDY = {
         "learning_rates": [3e-4, 1e-3, 3e-3],
         "batch_size": 16,
         "max_epochs": 20,
+        "max_core_hours": None,
         "patience": 2,
         "max_seeds": None,
         "micro_tokens": 1024,

@@ -128,6 +128,7 @@ def test_the_replications_systems_with_a_lora_that_comes_late(prisme, base, tmp_
     assert len(against["lora-tuned"]["within_seed"]) == 2
     assert against["lora-tuned"]["latency_ratio"] == against["frozen"]["latency_ratio"]
     assert "the held-out corpus" in (run / "tables.md").read_text()
+    assert "lora-tuned was still improving" in (run / "report.html").read_text()
     assert {row["tokens"] for row in results(run)["cross_entropy"]} == {4 * 32}
     items = read_jsonl(run / "predictions/dev_iid/items.jsonl")
     ends = {(item["prompt"][-1], item["answer"].isdigit()) for item in items}

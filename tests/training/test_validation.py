@@ -1,11 +1,15 @@
 """Early stopping, the best checkpoint, and the choice of LoRA's rate."""
 
+from itertools import count
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from support import assert_close, read_jsonl, tiny_lm
 
 from prisme_hf.data.rows import TokenRows
+from prisme_hf.training import clock
 from prisme_hf.training.language import LanguageObjective
 from prisme_hf.training.loop import TrainingJob, train
 from prisme_hf.training.lora import lora_of_rank, train_at_best_rate
@@ -93,3 +97,23 @@ def test_the_chosen_rate_trains_as_if_no_other_had_been_tried(tmp_path):
     train(alone := objective(recipe), recipe, TrainingJob(tmp_path / "alone", ""))
     assert record["learning_rate"] == 0.02
     assert_close(searched.trained_weights(), alone.trained_weights())
+
+
+@pytest.mark.parametrize(
+    ("hours", "stalls", "steps"), [(32, False, 30), (32, True, 8), (1, False, 2), (999, False, 100)]
+)
+def test_an_allowance_covers_the_search_and_ends_in_a_decay(
+    tmp_path, monkeypatch, hours, stalls, steps
+):
+    trained = objective()
+    taken = []
+    trained.register_forward_hook(lambda *_: taken.append(1))
+    an_hour_a_step = SimpleNamespace(monotonic=float, process_time=lambda: 3600 * len(taken))
+    monkeypatch.setattr(clock, "time", an_hour_a_step)
+    trained.validate = ((0, 1 if stalls else 1 / n) for n in count(1)).__next__
+    record = train_at_best_rate(trained, [0.01, 0.02], TrainingJob(tmp_path, ""), hours)
+    assert (record["steps"], record["complete"]) == (steps, True)
+    assert record["still_improving"] != stalls
+    log = read_jsonl(tmp_path / f"rate-{record['learning_rate']}" / "log.jsonl")
+    if steps > RECIPE.check_every:
+        assert log[-1]["learning_rate"] == pytest.approx(record["learning_rate"] / (0.2 * steps))

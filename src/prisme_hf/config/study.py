@@ -68,6 +68,7 @@ class TunedLoraSpec(Section):
     learning_rates: tuple[Rate, ...] = Field((3e-4, 1e-3, 3e-3), min_length=1)
     batch_size: int = Field(16, ge=1, le=1_000_000)
     max_epochs: int = Field(20, ge=1, le=1000)
+    max_core_hours: float | None = Field(None, gt=0)  # with the search; the rate decays in time
     patience: Count = 2  # checks, of which an epoch has at least two
     max_seeds: Count | None = None  # the first so many of the study's, since each costs hours
     micro_tokens: Count = 1024  # per forward pass; a GPU is quicker with a whole batch

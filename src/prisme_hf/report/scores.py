@@ -211,6 +211,16 @@ class Scores:
         return [record for job, record in self.training.items() if job.system == system]
 
     @property
+    def understated(self) -> list[str]:
+        """A line for each rival that was to train until it stalled, and met a limit first."""
+        systems = dict.fromkeys(
+            job.system
+            for job, record in self.training.items()
+            if any(stage.get("still_improving") for stage in record["stages"].values())
+        )
+        return [f"{name} was still improving when it reached its limit." for name in systems]
+
+    @property
     def seconds(self) -> dict[str, float]:
         """Of training one seed, for each system that trains."""
         return {

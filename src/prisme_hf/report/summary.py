@@ -20,6 +20,7 @@ def summary(scores: Scores, comparisons: list[dict[str, Any]]) -> list[str]:
         *_confusion(scores),
         *_thinking(scores),
         *_rivals(scores, comparisons),
+        *scores.understated,
         *_other_requests(scores),
         *_other_text(scores),
         *_cost(scores),

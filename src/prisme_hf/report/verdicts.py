@@ -76,6 +76,7 @@ def headline(scores: Scores, verdicts: list[Verdict]) -> list[str]:
                 lines.append(
                     f"{name} {outcome} PRISME: PRISME minus it is {spread.format(100)} points."
                 )
+    lines += scores.understated
     if scores.is_exploratory:
         lines.append("These are development splits, so every verdict is exploratory.")
     return lines

@@ -211,8 +211,9 @@ class TunedLora(SystemSpec):
         stream = Stream(TrainingRows(rows), self.recipe(setup.config, len(rows)), [1], setup.seed)
         validation = setup.inputs.rows("validation")
         objective = LanguageObjective(model.get_base_model(), stream, validation)
-        rates = setup.config.lora_tuned.learning_rates
-        return {"B": train_at_best_rate(objective, rates, setup.job.part("B"))}
+        spec = setup.config.lora_tuned
+        job = setup.job.part("B")
+        return {"B": train_at_best_rate(objective, spec.learning_rates, job, spec.max_core_hours)}
 
     def record(self, model: PeftModel, stages: Stages) -> dict[str, Any]:
         """It is charged only for the chosen rate, up to its best checkpoint."""

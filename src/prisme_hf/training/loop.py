@@ -74,6 +74,8 @@ class TrainingJob:
     cap: Cap | None = None
     precision: str = "no"  # or "bf16", for autocast on any device but a CPU
     trackers: tuple[str, ...] = ()
+    # A cap cuts training off. Within an allowance, the checks shorten the schedule to fit.
+    allowed_core_seconds: float | None = None
 
     def part(self, name: str) -> "TrainingJob":
         return replace(self, folder=self.folder / name, label=f"{self.label} {name}")
@@ -107,6 +109,7 @@ def train(
         state.save(job.folder / CHECKPOINT)
         clock.save()
 
+    _end_within(job.allowed_core_seconds, recipe, progress)
     if goes_on():
         if progress.steps:
             say(f"{job.label}: resuming after step {progress.steps}")
@@ -143,6 +146,7 @@ def train(
             ):
                 with state.averaged():
                     _check(objective, recipe, state, clock)
+                _end_within(job.allowed_core_seconds, recipe, progress)
             if monitor.observe(total_loss, rate) and accelerator.is_main_process:
                 clock.save()
             bar.total = progress.last_step
@@ -253,6 +257,16 @@ def _check(objective: Objective, recipe: Recipe, state: TrainingState, clock: Cl
         progress.last_step = progress.steps
     elif has_stalled(progress.checks, recipe.patience):
         progress.last_step = min(progress.last_step, recipe.end_of_decay_from(progress.steps))
+
+
+def _end_within(core_seconds: float | None, recipe: Recipe, progress: Progress) -> None:
+    """Plan the end as late as leaves time for the decay, when the pace is best known."""
+    if core_seconds is None or not progress.checks:
+        return
+    check = on_first_rank(lambda: progress.checks[-1])  # each rank has a clock of its own
+    affordable = int(check["step"] * core_seconds / check["core_seconds"])
+    if recipe.end_of_decay_from(check["step"] + recipe.check_every) > affordable:
+        progress.last_step = min(progress.last_step, max(progress.steps, affordable))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,10 +16,13 @@ from transformers.pytorch_utils import Conv1D
 
 from ..errors import DivergedError
 from ..model.backbone import decoder_name, decoder_of
+from ..ranks import on_first_rank
 from ..terminal import say
+from .clock import time_spent
 from .language import LanguageObjective
 from .loop import TrainingJob, train
 from .recipe import Recipe
+from .validation import has_stalled
 
 LORA_SCALE = 2
 
@@ -59,12 +63,19 @@ def until_it_stalls(
 
 
 def train_at_best_rate(
-    objective: LanguageObjective, rates: Sequence[float], job: TrainingJob
+    objective: LanguageObjective,
+    rates: Sequence[float],
+    job: TrainingJob,
+    core_hours: float | None = None,
 ) -> dict[str, Any]:
-    """Try each rate up to the first check; the one with the lowest validation loss trains on."""
+    """Try each rate up to the first check; the one with the lowest validation loss trains on.
+
+    It has what the other trials leave of `core_hours`.
+    """
     recipe = objective.stream.recipe
     weights = objective.trained_weights()
     start = {name: weight.detach().clone() for name, weight in weights.items()}
+    jobs = {rate: job.part(f"rate-{rate:g}") for rate in rates}
 
     def run(rate: float, pause_at: int | None = None) -> dict[str, Any]:
         objective.zero_grad()
@@ -73,7 +84,7 @@ def train_at_best_rate(
                 weight.copy_(start[name])
         at_rate = recipe.model_copy(update={"learning_rate": rate})
         with without_casts(objective.lm):
-            return train(objective, at_rate, job.part(f"rate-{rate:g}"), pause_at)
+            return train(objective, at_rate, jobs[rate], pause_at)
 
     losses = {}
     for rate in rates:
@@ -84,7 +95,14 @@ def train_at_best_rate(
             say(f"{job.label}: diverged at a learning rate of {rate:g}")
     chosen = min(losses, key=losses.__getitem__, default=min(rates))
     trials = [{"learning_rate": rate, "loss": loss} for rate, loss in losses.items()]
-    return run(chosen) | {"learning_rate": chosen, "trials": trials}
+    if core_hours:
+        others = [own.folder for rate, own in jobs.items() if rate != chosen]
+        spent = on_first_rank(lambda: sum(time_spent(own)["core_seconds"] for own in others))
+        jobs[chosen] = replace(jobs[chosen], allowed_core_seconds=3600 * core_hours - spent)
+    record = run(chosen)
+    checks = record["checks"]
+    stalled = any(has_stalled(checks[: n + 1], recipe.patience) for n in range(len(checks)))
+    return record | {"learning_rate": chosen, "trials": trials, "still_improving": not stalled}
 
 
 def without_casts(lm: PreTrainedModel) -> AbstractContextManager[None]:

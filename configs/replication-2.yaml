@@ -17,7 +17,7 @@ corpus:
   licence: public domain; collected by the American Presidency Project
 backbone:
   pretrained: HuggingFaceTB/SmolLM2-135M
-  dtype: bfloat16
+  dtype: float32
   # Its shape, which only --dry-run reads.
   vocab_size: 49152
   width: 576
@@ -44,7 +44,7 @@ adapter_training:
   feature_dropout: 0.3
   sampled_tokens: 1536
   text_length: 64
-lora_tuned: {max_seeds: 1, max_epochs: 16}
+lora_tuned: {max_seeds: 1, max_core_hours: 8}
 evaluation:
   items: 600
   selection_items: 600

@@ -40,6 +40,8 @@ def plan(config: StudyConfig) -> Table:
     columns = ["stage", "system", "runs", "parameters", "steps", "tokens", "disk", *DEVICES]
     rates = " and ".join(f"{rate / 1e12:g} TFLOP/s" for rate in DEVICES.values())
     note = f"Then eval, bench and report. Times are estimates of training alone, at {rates}."
+    if any(line.name == "lora-tuned" for line in lines):
+        note += " lora-tuned is shown at its limit of epochs, and may end far sooner."
     if config.backbone.pretrained:
         note += " The pretrained backbone's size is taken from the shape given in the config."
     return Table(f"Plan of {config.name}", columns, rows, note, text_columns=2)

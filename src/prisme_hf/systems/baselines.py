@@ -205,6 +205,12 @@ class TunedLora(SystemSpec):
             rows, spec.batch_size, spec.max_epochs, spec.patience, spec.micro_tokens
         )
 
+    def cost(self, config: StudyConfig) -> Cost:
+        with torch.device("meta"):
+            lm = AutoModelForCausalLM.from_config(llama_config(config))
+            added, _ = lora_of_rank(lm, config.lora_tuned.rank).get_nb_trainable_parameters()
+        return super().cost(config)._replace(parameters=added)
+
     def train(self, model: PeftModel, setup: Setup) -> Stages:
         """It has no controller, so it also learns from the rows that PRISME's controller gets."""
         rows = setup.inputs.rows("all-training")

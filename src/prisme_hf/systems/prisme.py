@@ -1,6 +1,7 @@
 """The systems that have an editor and a controller: stages B to D."""
 
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ..data.written import cost_of_writing
 from ..migrate import STORED_ADAPTER, require_makeable, stored_thresholds
 from ..model import PrismeForCausalLM
 from ..model.conversion import to_adapter
+from ..model.editor import MarksEditor
 from ..model.settings import SHAPE_NAMES
 from ..ranks import in_lockstep, on_first_rank
 from ..scoring.latency import script_controller
@@ -21,13 +23,14 @@ from ..training.calibration import calibrate
 from ..training.clock import Clock
 from ..training.control import ControllerObjective
 from ..training.loop import train
+from ..training.marking import marks_recipe
 from ..training.probe import labels_in
 from ..training.sharding import load_sharded
 from ..training.stage_b import train_editor
 from ..training.states import StateStore
 from ..training.stream import Stream
 from .registry import Cost, Setup, Stages, SystemSpec, register_system
-from .sizing import editor_parameters, planned_tokens
+from .sizing import count_parameters, planned_editor, planned_tokens
 
 TYPICAL_CONTEXT = 40  # tokens of a suite prompt, for operation counts
 ANSWER_TOKENS = 2  # of a suite item, for estimates
@@ -98,13 +101,20 @@ class Prisme(SystemSpec):
 
     def cost(self, config: StudyConfig) -> Cost:
         recipe = config.adapter_training
-        added = editor_parameters(config, config.backbone.width, self.kind or "sparse")
+        editor = planned_editor(config, config.backbone.width, self.kind or "sparse")
+        added = count_parameters(editor)
         tokens = planned_tokens(recipe)
         text_scored = recipe.text_rows * config.data.scored_per_window
         scored = recipe.steps * (recipe.batch_size * ANSWER_TOKENS + text_scored)
         head = config.backbone.width * config.backbone.vocab_size
         operations = 2 * added * tokens + (16 * added + 4 * head) * scored
-        return Cost(added, recipe.steps, tokens, operations)
+        if not isinstance(editor, MarksEditor):
+            return Cost(added, recipe.steps, tokens, operations)
+        marks = marks_recipe(recipe, config.data.adapter_items)
+        marked = planned_tokens(marks)
+        actions = fmean(editor.settings.training_budgets)
+        marking = 6 * count_parameters(editor.marks) * actions * marked
+        return Cost(added, recipe.steps + marks.steps, tokens + marked, operations + marking)
 
     @torch.no_grad()
     def for_timing(self, config: StudyConfig, backbone: PreTrainedModel) -> PrismeForCausalLM:

@@ -121,7 +121,8 @@ def table(folder: Path) -> str:
             column[name] = (
                 crossed_interval(scores[name], scores[WHOLE]).format(100) if is_run else "not run"
             )
-        columns[f"`{path.stem}`"] = column
+        anew = min(len(scores.get(name, ())) for name in (NO_LINKS, NO_STATES))
+        columns[f"`{path.stem}`"] = column | {"seeds of the last two": str(anew)}
     return markdown(columns)
 
 
@@ -129,6 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fits", type=Path, nargs="*")
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--seeds-anew", type=int, help="The first so many; by default all.")
     parser.add_argument("--states-dir", type=Path, help="If the fits were given one.")
     parser.add_argument("--results", type=Path, default=Path("runs/ablations"))
     options = parser.parse_args()
@@ -139,8 +141,9 @@ def main() -> None:
         scores = read_json(path)["scores"] if path.exists() else {}
         for variant in options.only:
             seeds = scores.setdefault(variant, {})
-            for job in run.jobs:
-                if job.system == "prisme" and str(job.seed) not in seeds:
+            jobs = [job for job in run.jobs if job.system == "prisme"]
+            for job in jobs if variant in TAKEN_OUT else jobs[: options.seeds_anew]:
+                if str(job.seed) not in seeds:
                     seeds[str(job.seed)] = measure(
                         run, job, variant, options.states_dir or run.states
                     )

@@ -199,7 +199,15 @@ def test_calibration_predicts_what_generation_then_does(trained):
 def outcome(name, right, loss, actions, rows=1000):
     """Its rows have three tokens each, and those in the range `right` are right."""
     is_right = torch.isin(torch.arange(rows), torch.tensor(right))
-    return Outcome({name: 1}, is_right, loss, actions, 3 * rows)
+    return Outcome({name: 1}, is_right, torch.full((rows,), 3 * loss), actions, 3 * rows)
+
+
+@pytest.mark.parametrize(("rows", "chosen"), [(1, "four"), (2, "four"), (50, "eight")])
+def test_the_same_loss_turns_the_router_off_only_if_many_rows_share_it(rows, chosen):
+    eight, four = (outcome(name, range(70), 0.3, n, 100) for name, n in (("eight", 8), ("four", 4)))
+    four.losses[-rows:] += 15 / rows
+    assert four.costs.sum() > eight.costs.sum()
+    assert choose([eight, four]).settings == {chosen: 1}
 
 
 @pytest.mark.parametrize(

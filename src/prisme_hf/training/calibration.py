@@ -41,13 +41,19 @@ class Outcome:
 
     settings: dict[str, float]
     is_right: Tensor  # [rows]
-    loss: float
+    losses: Tensor  # [rows]: each one's sum over its tokens
     mean_actions: float
     tokens: int
 
     @property
-    def cost(self) -> float:
-        return self.loss * min(1, self.tokens / _ENOUGH_TOKENS) + ACTION_PRICE * self.mean_actions
+    def loss(self) -> float:
+        return float(self.losses.sum()) / self.tokens
+
+    @property
+    def costs(self) -> Tensor:
+        """Each row's part in the cost."""
+        price = ACTION_PRICE * self.mean_actions / len(self.losses)
+        return self.losses / max(self.tokens, _ENOUGH_TOKENS) + price
 
     @property
     def exact_match(self) -> float:
@@ -112,8 +118,9 @@ def calibrate(
 def choose(outcomes: Iterable[Outcome]) -> Outcome:
     """The lowest loss, with a price on each action, of those that keep the first one's accuracy.
 
-    The first never stops. Exact match only rules settings out, since between close ones it moves
-    mostly by chance. It is needed: an overconfident editor's loss is lowest if it hardly acts.
+    Exact match only rules settings out, since between close ones it moves mostly by chance. It is
+    needed: an overconfident editor's loss is lowest if it hardly acts. The first never stops, and
+    is taken only for a gain beyond chance, or one badly wrong row would turn the router off.
     """
     unstopped, *others = outcomes
 
@@ -122,8 +129,9 @@ def choose(outcomes: Iterable[Outcome]) -> Outcome:
         by_chance = STANDARD_ERRORS * lost.norm()  # as in a sign test
         return bool(lost.sum() <= max(EXACT_MATCH_MARGIN * len(lost), by_chance))
 
-    accurate = filter(keeps_up, [unstopped, *others])
-    return min(accurate, key=lambda outcome: outcome.cost)
+    best = min(filter(keeps_up, others), key=lambda o: float(o.costs.sum()), default=unstopped)
+    gains = best.costs - unstopped.costs
+    return unstopped if gains.sum() > STANDARD_ERRORS * (gains - gains.mean()).norm() else best
 
 
 def _outcome(rollout: Rollout, acts: Tensor, settings: dict[str, float]) -> Outcome:
@@ -135,7 +143,7 @@ def _outcome(rollout: Rollout, acts: Tensor, settings: dict[str, float]) -> Outc
     return Outcome(
         settings,
         is_right=~torch.isin(rows, rollout["row"][~right]),
-        loss=float(loss.mean()),
+        losses=rollout["row"].bincount(loss.double())[rows],
         mean_actions=float(before_stop.sum()) / max(1, len(before_stop)),
         tokens=len(loss),
     )

@@ -39,6 +39,7 @@ STUDIES = {
     "development": [study_tables.scores, study_tables.language],
     "replication": [study_tables.verdicts, study_tables.meetings, study_tables.routing],
 }
+DIALS = {"PRISME, budget 1": "1 action", "PRISME, controller": "controller"}
 MARKED = re.compile(r"<!-- table: (.+) -->\n(?:\|.*\n)*")
 
 
@@ -53,11 +54,10 @@ def exact_match(task: dict[str, Any], split: str, condition: tuple[str, str, int
     return f"{100 * fmean(digits_as_flags(seed['correct']).mean() for seed in seeds):.1f}"
 
 
-def headline() -> str:
+def headline(folder: str, names: dict[str, str]) -> str:
+    """`names` has a column's title for each condition."""
     columns: dict[str, dict[str, str]] = {}
-    names = {"PRISME, budget 1": "1 action", "PRISME, controller": "controller"}
-    names |= {"`lora-tuned`": "tuned LoRA"}
-    for name, task in read_tasks(RESULTS / "panel").items():
+    for name, task in read_tasks(RESULTS / folder).items():
         for number, split in enumerate(task["new_wording"]):
             row = f"`{name}/{split}`" if number else f"`{name}`"
             for condition, title in names.items():
@@ -148,7 +148,8 @@ def labels() -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    "headline": headline,
+    "headline": partial(headline, "panel", DIALS | {"`lora-tuned`": "tuned LoRA"}),
+    "pythia": partial(headline, "pythia", {"frozen": "frozen"} | DIALS),
     **{
         f"{study} {table.__name__}": partial(table, RESULTS / study)
         for study, tables in STUDIES.items()

@@ -46,9 +46,8 @@ def measure(task: Path, options: argparse.Namespace) -> None:
     stored = read_json_if_any(path).get("systems", ())
     if missing := [name for name in options.rivals if name not in stored]:
         spec = {"data": train, "eval_data": splits} | {k: getattr(options, k) for k in _OF_TASK}
-        store(
-            path, train_rivals(options.out / "rivals" / task.name, spec, missing, options), missing
-        )
+        rivals = train_rivals(options.out / "rivals" / task.name, spec, missing, options)
+        store(path, rivals, missing)
 
 
 def train_rivals(

@@ -237,6 +237,7 @@ def test_what_only_an_earlier_editor_has_is_refused_by_name(setting):
         get_peft_model(tiny_lm(), prisme_hf.PrismeAdapterConfig(**setting))
 
 
-def test_the_replications_preset_has_the_hash_that_its_protocol_froze():
-    frozen = Protocol(ROOT / "protocol-replication").accepted()["config:replication"]
-    assert frozen in load_config("replication").digests()
+@pytest.mark.parametrize("name", ["replication", "replication-2"])
+def test_a_replications_preset_has_the_hash_that_its_protocol_froze(name):
+    frozen = Protocol(ROOT / f"protocol-{name}").accepted()[f"config:{name}"]
+    assert frozen in load_config(name).digests()

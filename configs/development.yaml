@@ -14,7 +14,7 @@ suite:
   test_templates: [5, 6]
 backbone:
   pretrained: HuggingFaceTB/SmolLM2-135M
-  dtype: bfloat16
+  dtype: float32
   # Its shape, which only --dry-run reads.
   vocab_size: 49152
   width: 576

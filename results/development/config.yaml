@@ -40,7 +40,7 @@ data:
   prompts_space_before_digits: true
 backbone:
   pretrained: HuggingFaceTB/SmolLM2-135M
-  dtype: bfloat16
+  dtype: float32
   seed: 0
   vocab_size: 49152
   width: 576
@@ -152,6 +152,7 @@ lora_tuned:
   - 0.003
   batch_size: 16
   max_epochs: 20
+  max_core_hours: null
   patience: 2
   max_seeds: null
   micro_tokens: 1024

@@ -1,7 +1,9 @@
 """The stream, the optimiser, stored states, the chunked loss, LoRA's size and calibration."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from threading import Barrier
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from prisme_hf.data.rows import TokenRows
 from prisme_hf.scoring.generation import predict
 from prisme_hf.scoring.prediction import summarise
 from prisme_hf.scoring.system import Dial
-from prisme_hf.training import forcing
+from prisme_hf.training import forcing, states
 from prisme_hf.training.calibration import Outcome, calibrate, choose
 from prisme_hf.training.control import ControllerObjective
 from prisme_hf.training.language import LanguageObjective
@@ -115,6 +117,26 @@ def test_states_are_computed_once_for_the_same_weights_tokens_and_dtype(tmp_path
     for shard in tmp_path.iterdir():
         os.truncate(shard, 100)
     assert passes(tiny_lm())
+
+
+def test_two_jobs_in_one_folder_compute_each_shard_once(monkeypatch, tmp_path):
+    monkeypatch.setattr(states, "SHARD_TOKENS", 32)
+    write, written, both_are_busy = StateStore._write, [], Barrier(2, timeout=60)
+
+    def recording(store, rows, path):
+        written.append(path)
+        if len(written) <= 2:
+            both_are_busy.wait()
+        return write(store, rows, path)
+
+    monkeypatch.setattr(StateStore, "_write", recording)
+    with ThreadPoolExecutor(2) as jobs:
+        first, second = jobs.map(
+            lambda lm: StateStore(lm, ROWS, tmp_path, 1, taps=1), [tiny_lm(), tiny_lm()]
+        )
+    assert len(written) == len(set(written)) == len(first.shards) > 2
+    assert_close(first.shards, second.shards)
+    assert first.cost == second.cost
 
 
 @pytest.mark.parametrize("head_learns", [False, True])

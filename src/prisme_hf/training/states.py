@@ -2,10 +2,12 @@
 
 import hashlib
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -14,7 +16,7 @@ from transformers import PreTrainedModel
 from ..data.rows import TokenBatch, TokenRows
 from ..model.features import Features, inner_layers
 from ..model.placement import weights_of
-from ..ranks import in_lockstep, map_shared, world
+from ..ranks import WAIT_SECONDS, in_lockstep, map_shared, world
 from ..storage import FORMAT, replacing, sha256_json
 from ..terminal import say
 from .forcing import batch_tokens, read_features
@@ -96,10 +98,20 @@ class StateStore:
         names = (sha256_json([FORMAT, backbone, rows.digest()])[:32] for rows in shards)
         paths = [folder / f"{name}.safetensors" for name in names]
 
-        def ensure(number: int) -> dict[str, str]:
-            return _metadata_if_intact(paths[number]) or self._write(shards[number], paths[number])
+        def ensure(number: int, wait_seconds: float) -> dict[str, str]:
+            path = paths[number]
+            with FileLock(path.with_suffix(".lock"), wait_seconds):
+                return _metadata_if_intact(path) or self._write(shards[number], path)
 
-        for metadata in map_shared(ensure, range(len(shards)), "backbone states"):
+        def unless_taken(number: int) -> dict[str, str] | None:
+            with suppress(Timeout):
+                return _metadata_if_intact(paths[number]) or ensure(number, 0)
+            return None
+
+        # Jobs that share the folder share the work: each comes back to what another had begun.
+        first_pass = map_shared(unless_taken, range(len(shards)), "backbone states")
+        for number, found in enumerate(first_pass):
+            metadata = found or ensure(number, WAIT_SECONDS)
             self.cost["seconds"] += float(metadata["seconds"]) / world().num_processes
             self.cost["core_seconds"] += float(metadata["core_seconds"])
         return [load_file(path)["states"].view(-1, *self.shape) for path in paths]  # memory-mapped

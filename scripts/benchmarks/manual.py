@@ -14,7 +14,6 @@ from typing import Any
 
 import ablations
 import numpy as np
-import pandas as pd
 import panel_cost
 import study_tables
 from measures import NAMES
@@ -36,8 +35,15 @@ RESULTS = ROOT / "results"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STUDIES = {
     "demo": [study_tables.scores],
-    "development": [study_tables.scores, study_tables.language],
     "replication": [study_tables.verdicts, study_tables.meetings, study_tables.routing],
+    "replication-2": [
+        study_tables.verdicts,
+        study_tables.meetings,
+        study_tables.routing,
+        study_tables.scores,
+        study_tables.families,
+        study_tables.deep_problems,
+    ],
 }
 DIALS = {"PRISME, budget 1": "1 action", "PRISME, controller": "controller"}
 MARKED = re.compile(r"<!-- table: (.+) -->\n(?:\|.*\n)*")
@@ -102,18 +108,6 @@ def long_answers() -> str:
     )
 
 
-def families(name: str) -> str:
-    """The controller's exact match, by family and depth."""
-    folders = [RESULTS / name / "predictions" / split for split in ("dev_iid", "dev_depth")]
-    items = pd.concat(pd.read_json(folder / "items.jsonl.xz", lines=True) for folder in folders)
-    answers = pd.concat(pd.read_parquet(folder / "predictions.parquet") for folder in folders)
-    scored = answers[answers["router"] == "value"].merge(items, on="id")
-    columns: dict[str, dict[str, str]] = {}
-    for (depth, family), group in scored.groupby(["depth", "family"]):
-        columns.setdefault(str(depth), {})[f"`{family}`"] = f"{100 * group['correct'].mean():.0f}"
-    return markdown(columns)
-
-
 def against(scores: dict[str, float]) -> str:
     return f"{100 * scores['difference']:+.1f} ± {100 * scores['standard_error']:.1f}"
 
@@ -162,7 +156,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "few rows": lambda: panel("few-rows")[0],
     "few rows cost": lambda: panel_cost.table(RESULTS / "few-rows"),
     "long answers": long_answers,
-    "development families": lambda: families("development"),
     "conversations": conversations,
     "labels": labels,
     "ablations": lambda: ablations.table(RESULTS / "ablations"),

@@ -49,8 +49,21 @@ def scores(folder: Path) -> str:
             "latency": f"{latency:.2f}" if latency else "",
             "seeds": str(len(pooled)),
         }
-    cells = pd.DataFrame(table).T.fillna("")
-    return markdown(cells.loc[:, cells.ne("").any()].to_dict())
+    return _filled_columns(table)
+
+
+def families(folder: Path) -> str:
+    """The controller's exact match in each family, by depth and then by new wording."""
+    columns: dict[str, dict[str, str]] = {}
+    for regime, key in (("iid", "depth"), ("depth", "depth"), ("template", "template")):
+        split = folder / "predictions" / f"test_{regime}"
+        answers = pd.read_parquet(split / "predictions.parquet")
+        answers = answers[(answers["system"] == "prisme") & (answers["router"] == "value")]
+        scored = answers.merge(pd.read_json(split / "items.jsonl.xz", lines=True), on="id")
+        for (value, family), share in scored.groupby([key, "family"])["correct"].mean().items():
+            title = f"depth {value}" if key == "depth" else f"wording {value}"
+            columns.setdefault(title, {})[f"`{family}`"] = f"{100 * share:.0f}"
+    return markdown(columns)
 
 
 def verdicts(folder: Path) -> str:
@@ -65,11 +78,35 @@ def meetings(folder: Path) -> str:
             "across seeds": Interval(**met["quality"]).format(100),
             "across seeds and items": Interval(**met["seeds_and_items"]).format(100),
             "latency over its": f"{met['latency_ratio']['mean']:.2f}",
+            "at each seed": " ".join(f"{r:.2f}" for r in met.get("latency_by_seed", {}).values()),
         }
         for verdict in _verdicts(folder, "Meaningful")
         for met in verdict["numbers"].get("settings", ())
     }
-    return markdown(pd.DataFrame(table).T.to_dict())
+    return _filled_columns(table)
+
+
+def deep_problems(folder: Path) -> str:
+    """Each seed against what the second pre-registration expects of its controller."""
+    rows = pd.DataFrame(read_json(folder / "results.json")["rows"])
+    table = {}
+    for seed, own in rows[rows["system"] == "prisme"].groupby("seed"):
+        own = own.set_index(["split", "router", "budget"])
+        shallow, deep = (own["mean_actions"][f"test_{r}", "value", 8] for r in ("iid", "depth"))
+        controller, eight, four = (
+            100 * own["exact_match"]["test_depth", *dial]
+            for dial in (("value", 8), ("uniform", 8), ("uniform", 4))
+        )
+        is_met = shallow < deep < 8 and abs(controller - eight) <= 3 and controller > four
+        table[f"seed {seed}"] = {
+            "actions on `iid`": f"{shallow:.1f}",
+            "actions on `depth`": f"{deep:.1f}",
+            "exact match on `depth`": f"{controller:.1f}",
+            "at budget 8": f"{eight:.1f}",
+            "at budget 4": f"{four:.1f}",
+            "expectations": "met" if is_met else "not met",
+        }
+    return _filled_columns(table)
 
 
 def routing(folder: Path) -> str:
@@ -95,6 +132,11 @@ def language(folder: Path) -> str:
             if len(group)
         }
     )
+
+
+def _filled_columns(rows: dict[str, dict[str, str]]) -> str:
+    cells = pd.DataFrame(rows).T.fillna("")
+    return markdown(cells.loc[:, cells.ne("").any()].to_dict())
 
 
 def _verdicts(folder: Path, *openings: str) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Reports of the shared study, whose stored predictions each test changes in a copy."""
 
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -9,6 +10,7 @@ from support import read_jsonl, results, write_jsonl
 from prisme_hf.report.rendering import Table
 from prisme_hf.report.suite import exact_match
 from prisme_hf.scoring.operations import Operations
+from prisme_hf.storage import read_json
 
 
 def test_the_report_is_rebuilt_from_predictions_alone(prisme, study, copied, with_figures):
@@ -24,6 +26,14 @@ def test_the_report_is_rebuilt_from_predictions_alone(prisme, study, copied, wit
     page = (copied / "report.html").read_text()
     assert page.index("Verdicts") < page.index("Controls") and "http" not in page
     assert page.count("<img") == 2 and "best guess" in (copied / "accuracy.svg").read_text()
+
+
+def test_the_report_counts_what_the_marks_trained_on_too(study):
+    stages = read_json(study / "seed-1/prisme/training.json")["stages"]
+    glance, marks = stages["B"], stages["marks"]
+    tables = (study / "tables.md").read_text()
+    assert f"{glance['tokens']:,} + {marks['tokens']:,}" in tables
+    assert re.search(rf"of {glance['steps']} \+ \d+ of {marks['steps']} ", tables)
 
 
 def test_an_incomplete_stage_withholds_only_what_rests_on_it(prisme, copied):

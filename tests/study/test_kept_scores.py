@@ -43,6 +43,7 @@ def test_a_study_goes_on_from_its_scores_alone(prisme, script, base, tmp_path):
     results = read_json(run / "results.json")
     assert results["seeds"] == [1, 2] and not results["exploratory"]
     assert list(results["verdicts"][0]["numbers"]["latency_by_seed"]) == ["1", "2"]
+    assert "(by seed: " in results["verdicts"][0]["figures"]
     again = [row for row in results["rows"] if row["seed"] != 2]
     assert [row["exact_match"] for row in again] == [row["exact_match"] for row in first]
     assert [row["loss"] for row in again] == pytest.approx([r["loss"] for r in first], abs=1e-4)

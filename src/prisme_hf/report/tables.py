@@ -64,32 +64,35 @@ def language_table(scores: Scores) -> Table:
 
 
 def systems_table(scores: Scores) -> Table:
-    lines = [
-        {
+    def line(system: str, records: list[dict[str, Any]]) -> dict[str, str]:
+        stages = _learning_stages(records[0])
+        return {
             "system": system,
             "inference": spec_of(system).inference,
             "seeds": " ".join(str(record["seed"]) for record in records),
-            "stream": _main_stage(records[0]).get("stream_hash", "")[:8],
+            "stream": " + ".join(stage.get("stream_hash", "")[:8] for stage in stages),
             "parameters": f"{records[0]['parameters']:,}",
             "added": f"{records[0]['added_parameters']:,}",
-            "examples": f"{_main_stage(records[0]).get('examples', 0):,}",
-            "tokens": f"{_main_stage(records[0]).get('tokens', 0):,}",
+            "examples": " + ".join(f"{stage.get('examples', 0):,}" for stage in stages) or "0",
+            "tokens": " + ".join(f"{stage.get('tokens', 0):,}" for stage in stages) or "0",
         }
-        for system in scores.config.systems
-        if (records := scores.training_records(system))
-    ]
-    note = "Figures are the first seed's. Systems with one stream hash saw the same batches."
+
+    trained = {system: scores.training_records(system) for system in scores.config.systems}
+    lines = [line(system, records) for system, records in trained.items() if records]
+    note = (
+        "Figures are the first seed's. Systems with one stream hash saw the same batches. "
+        "Where there are two figures, they are for an editor's glance and its marks."
+    )
     return Table.of("Systems", lines, note, text_columns=4)
 
 
 def cost_table(scores: Scores) -> Table:
     lines = []
     for job, record in scores.training.items():
-        if stage := _main_stage(record):
-            kept = stage["best"]["step"] if "best" in stage else stage["steps"]
+        if stages := _learning_stages(record):
             line = {
                 "system": str(job),
-                "step kept": f"{kept:,} of {stage['steps']:,}",
+                "step kept": " + ".join(map(_step_kept, stages)),
                 "seconds": number(seconds_of(record), 0),
                 "core-seconds": number(record.get("core_seconds"), 0),
                 "peak MB": number(record["peak_memory_mb"], 0),
@@ -125,5 +128,11 @@ def bench_table(measured: Mapping[str, Any]) -> Table:
     return Table.of(title, list(map(line, measured["rows"])), note, text_columns=2)
 
 
-def _main_stage(record: dict[str, Any]) -> dict[str, Any]:
-    return record["stages"].get("A") or record["stages"].get("B") or {}
+def _learning_stages(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those in which a system learns the task's answers."""
+    return [stage for name in ("A", "B", "marks") if (stage := record["stages"].get(name))]
+
+
+def _step_kept(stage: dict[str, Any]) -> str:
+    kept = stage["best"]["step"] if "best" in stage else stage["steps"]
+    return f"{kept:,} of {stage['steps']:,}"

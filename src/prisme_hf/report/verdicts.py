@@ -129,23 +129,26 @@ def _meet(scores: Scores, ours: Condition, theirs: Condition) -> _Meeting:
     quality, within = scores.difference(ours, theirs)
     with_items = scores.crossed_difference(ours, theirs)
     latency = scores.latency_ratio(ours, theirs)
+    each_seed = {
+        str(seed): ratio.mean
+        for seed in scores.latency
+        if (ratio := scores.latency_ratio(ours, theirs, [seed]))
+    }
     figures = f"{ours} minus {theirs}: "
     if len(within) > 1 and with_items:
         figures += f"{quality.format(100)} points ({with_items.format(100)} with new items too)"
     else:
         figures += f"{next(iter(within.values())).format(100)} points over items"
     figures += f", at {latency.mean:.2f}x its latency" if latency else ""
+    if len(each_seed) > 1:
+        figures += f" (by seed: {', '.join(f'{ratio:.2f}' for ratio in each_seed.values())})"
     numbers = {
         "setting": theirs._asdict(),
         "quality": asdict(quality),
         "seeds_and_items": with_items and asdict(with_items),
         "within_seed": [asdict(interval) for interval in within.values()],
         "latency_ratio": latency and asdict(latency),
-        "latency_by_seed": {
-            str(seed): ratio.mean
-            for seed in scores.latency
-            if (ratio := scores.latency_ratio(ours, theirs, [seed]))
-        },
+        "latency_by_seed": each_seed,
     }
     return _Meeting(quality, latency, figures, numbers)
 

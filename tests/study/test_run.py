@@ -119,7 +119,7 @@ def test_the_replications_systems_with_a_lora_that_comes_late(prisme, base, tmp_
     prisme("run", *settings, "--out", run, "--system", "frozen", "--system", "prisme")
     assert not (run / "latency.json").exists()
     # Those of stages B, C and D and of the gate, once for both seeds.
-    assert len(list(run.glob("states/*"))) == 4
+    assert len(list(run.glob("states/*.safetensors"))) == 4
     prisme("run", run, "--stage", "bench")
     prisme("run", run)
 

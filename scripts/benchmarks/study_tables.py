@@ -53,16 +53,17 @@ def scores(folder: Path) -> str:
 
 
 def families(folder: Path) -> str:
-    """The controller's exact match in each family, by depth and then by new wording."""
+    """The controller's exact match in each family, and LoRA's, by depth and then by new wording."""
     columns: dict[str, dict[str, str]] = {}
     for regime, key in (("iid", "depth"), ("depth", "depth"), ("template", "template")):
         split = folder / "predictions" / f"test_{regime}"
         answers = pd.read_parquet(split / "predictions.parquet")
-        answers = answers[(answers["system"] == "prisme") & (answers["router"] == "value")]
         scored = answers.merge(pd.read_json(split / "items.jsonl.xz", lines=True), on="id")
-        for (value, family), share in scored.groupby([key, "family"])["correct"].mean().items():
+        shares = 100 * scored.groupby(["system", "router", key, "family"])["correct"].mean()
+        for (value, family), share in shares["prisme", "value"].items():
             title = f"depth {value}" if key == "depth" else f"wording {value}"
-            columns.setdefault(title, {})[f"`{family}`"] = f"{100 * share:.0f}"
+            lora = shares["lora-tuned", "none", value, family]
+            columns.setdefault(title, {})[f"`{family}`"] = f"{share:.0f} / {lora:.0f}"
     return markdown(columns)
 
 

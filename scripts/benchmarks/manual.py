@@ -35,6 +35,12 @@ RESULTS = ROOT / "results"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STUDIES = {
     "demo": [study_tables.scores],
+    "cpu": [
+        study_tables.verdicts,
+        study_tables.routing,
+        study_tables.scores,
+        study_tables.language,
+    ],
     "replication": [study_tables.verdicts, study_tables.meetings, study_tables.routing],
     "replication-2": [
         study_tables.verdicts,

@@ -38,11 +38,11 @@ for _name in FIGURES:  # drawing is most of a tiny report's time; `with_figures`
     setattr(plots, _name, lambda _: None)
 
 
-# Two workers take files in this order, and then the rest as they come. While the first compiles the
-# kernel and trains the shared study, the second gets files that need neither, so that it does not
-# compile too, or wait. The longest files come next, so that both workers end together.
-_NEED_NEITHER = ["suite", "examples", "config", "statistics", "corpus", "validation"]
-FIRST_FILES = ["run", *_NEED_NEITHER, "fit", "ranks", "publish", "devices", "beside_lora"]
+# Two workers take files in this order, and then the rest as they come. While the first trains the
+# shared study, the second gets files that do not need it, so that it does not wait. The longest
+# files come next, so that both workers end together.
+_NEED_NO_STUDY = ["suite", "examples", "config", "statistics", "corpus", "validation"]
+FIRST_FILES = ["run", *_NEED_NO_STUDY, "fit", "ranks", "publish", "devices", "beside_lora"]
 
 
 def pytest_configure(config):

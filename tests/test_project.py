@@ -100,10 +100,7 @@ answer(system, "Code: x = 4; print x. Answer:", system.dial())
 assert not {{"datasets", "evaluate"}} & set(sys.modules) and "ACCELERATE_USE_CPU" not in os.environ
 print("answered")
 """
-    # With the kernel turned off, as a user may.
-    assert "answered" in run_program(
-        f"import os; os.environ['NUMBA_DISABLE_JIT'] = '1'{program}", cwd=tmp_path
-    )
+    assert "answered" in run_program(program, cwd=tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,6 @@ NO_STATES = "embeddings in place of states"
 
 
 def without_marks(editor: Any) -> None:
-    editor.kernel = None  # which has equations of its own
     editor.marked = lambda total: total.new_zeros(len(total), editor.reader.dual.shape[1])
 
 

@@ -7,8 +7,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from .adapter import PrismeAdapterConfig, register_adapter
 from .configuration import PrismeConfig
-from .editor import MarksEditor
-from .kernel import Kernel
 from .modeling import PrismeForCausalLM
 
 __all__ = ["PrismeAdapterConfig", "PrismeConfig", "PrismeForCausalLM"]
@@ -19,5 +17,3 @@ AutoModelForCausalLM.register(PrismeConfig, PrismeForCausalLM)
 PrismeConfig.register_for_auto_class()
 PrismeForCausalLM.register_for_auto_class("AutoModelForCausalLM")
 register_adapter()
-# Handed down from here, so that a checkpoint's own copy of the code does not need numba.
-MarksEditor.kernel = Kernel

@@ -47,14 +47,13 @@ def row_index(rows: list[int]) -> slice | list[int]:
 class EditorCache(DynamicLayer):
     """The `memory` of the tokens noted so far, and the later ones, which wait.
 
-    Tokens wait while the budget is 0, which therefore runs no editor code at all, and on a CPU
-    while the gate is shut. The layer grows even inside a static cache: the editor runs outside the
-    backbone's compiled graph, and a sliding window could not say how long the text may become.
+    Tokens wait while the budget is 0, which therefore runs no editor code at all. The layer grows
+    even inside a static cache: the editor runs outside the backbone's compiled graph, and a
+    sliding window could not say how long the text may become.
     """
 
     is_compileable = True
-    _memory: Memory | None
-    _kernel: Any  # holds the memory instead, for as long as tokens come one at a time
+    memory: Memory | None
     _is_one_text: bool | None
 
     def __init__(self, share: Share | None = None, memory: Memory | None = None) -> None:
@@ -77,14 +76,11 @@ class EditorCache(DynamicLayer):
             )
         return layer
 
-    @property
-    def memory(self) -> Memory | None:
-        return self._kernel.memory() if self._kernel else self._memory
-
     def postpone(self, tokens: Tokens) -> None:
-        if self._kernel:
-            self._hold(self.memory, self._waiting)
-        self._wait(tokens)
+        real = None if tokens.real is None else tokens.real.clone()
+        # Copies, since a caller may write its next token into the same tensors.
+        self._waiting.append(Tokens(tokens.ids.clone(), tokens.features, real, tokens.starts))
+        self._length += tokens.ids.shape[1]
 
     def remember(self, editor: Editor, head_rows: Tensor, *tokens: Tokens) -> Memory:
         """Note the waiting tokens and these, and return the memory of the whole text."""
@@ -98,30 +94,18 @@ class EditorCache(DynamicLayer):
 
     def step(self, editor: Editor, head_rows: Tensor, tokens: Tokens) -> None:
         """Add one real token to each text."""
-        if not (self._kernel.is_wanted() if self._kernel else editor.is_fused()):
-            is_one_text = None if self._waiting else self._is_one_text
-            self.remember(editor, head_rows, tokens)
-            self._is_one_text = is_one_text
-            return
-        if self._memory and not self._waiting:
-            self._kernel, self._memory = editor.kernel(editor, self._memory), None
-        if self._kernel and not self._kernel.add(head_rows, tokens.ids, tokens.features):
-            self._wait(tokens)
-        elif self._kernel and not self._waiting:
-            self._length += 1
-        else:  # what has waited is read sooner together
-            self.remember(editor, head_rows, tokens)
+        is_one_text = None if self._waiting else self._is_one_text
+        self.remember(editor, head_rows, tokens)
+        self._is_one_text = is_one_text
 
     def think(
         self, hidden: Tensor, router: Router, budget: int, rows: Sequence[int] | None = None
     ) -> tuple[Tensor, Tensor]:
         """h', [rows, 1, d], and the actions, [rows, 1], of each row's last token."""
-        if self._waiting:  # its gate is shut, or the budget is 0
+        if self._waiting:  # the budget is 0
             return hidden, torch.zeros(len(hidden), 1, dtype=torch.long, device=hidden.device)
         rows = range(len(hidden)) if rows is None else rows
         last = self._length - 1
-        if self._kernel and self._kernel.follows(router):
-            return self._kernel.think(rows, [last] * len(rows), hidden, router, budget)
         editor = router.editor
         memory = self.memory
         assert memory
@@ -141,26 +125,19 @@ class EditorCache(DynamicLayer):
             self._is_one_text = int(memory.positions[0, -1]) == memory.length - 1
         return bool(self._is_one_text)
 
-    def _wait(self, tokens: Tokens) -> None:
-        real = None if tokens.real is None else tokens.real.clone()
-        # Copies, since a caller may write its next token into the same tensors.
-        self._waiting.append(Tokens(tokens.ids.clone(), tokens.features, real, tokens.starts))
-        self._length += tokens.ids.shape[1]
-
     def _hold(self, memory: Memory | None, waiting: list[Tokens]) -> None:
-        self._memory = memory
+        self.memory = memory
         self._waiting = waiting
         self._length = sum(each.ids.shape[1] for each in waiting) + (memory.length if memory else 0)
-        self._kernel = self._is_one_text = None
+        self._is_one_text = None
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> None:
         waiting = [Tokens(*map(change, _joined(self._waiting)))] if self._waiting else []
         self._hold(self.memory and self.memory.map(change), waiting)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy goes on by itself, and takes none of the editor's weights along."""
-        own = {"_memory": self.memory, "_waiting": list(self._waiting), "_kernel": None}
-        return vars(self) | own
+        """A copy goes on by itself."""
+        return vars(self) | {"_waiting": list(self._waiting)}
 
     # What transformers asks of every layer.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,6 @@ class Editor(nn.Module):
     is_centred: Tensor
     controller: Controller
     learns_in_parts = False  # or stage B trains it as a whole
-    kernel: ClassVar[Any] = None  # the same equations, fused for a CPU: see kernel.py
 
     def __init__(self, settings: EditorSettings) -> None:
         super().__init__()
@@ -174,8 +173,6 @@ class Editor(nn.Module):
 
         A token whose gate is shut takes no action, except in training, which may open it.
         """
-        if self.is_fused() and self.kernel.follows(router):
-            return self.kernel(self, memory).think(rows, columns, hidden, router, budget)
         memory, columns = memory.without_gaps(rows, columns)
         thinking = torch.arange(len(rows), device=rows.device)
         if not (self.training and torch.is_grad_enabled()):
@@ -220,10 +217,6 @@ class Editor(nn.Module):
         if result is None:
             return start.hidden, actions
         return self.edited(start, total).where(actions[:, None] > 0, start.hidden), actions
-
-    def is_fused(self) -> bool:
-        """Whether the kernel can stand in for the equations, here and now."""
-        return self.kernel is not None and self.kernel.is_wanted() and self.kernel.serves(self)
 
 
 def _gated(shift: Tensor, relevance: Tensor) -> Tensor:

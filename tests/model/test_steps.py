@@ -1,25 +1,19 @@
-"""The fused kernel, and a device's way with one token, give what the plain equations give."""
+"""A token at a time, on any device, gives what one pass over the whole text gives."""
 
 import copy
 import pickle
-from contextlib import contextmanager
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, inject_adapter_in_model
 from support import EDITOR, ROUTERS, assert_close, randomised, small_tokenizer, some_ids, tiny_lm
 
 from prisme_hf import PrismeForCausalLM
-from prisme_hf.model import fused
-from prisme_hf.model.editor import MarksEditor
 from prisme_hf.model.routers import router_class
 from prisme_hf.model.versions import CACHE
-
-FUSED_ROUTERS = ("uniform", "fixed", "random", "value", "value-stop")
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -28,68 +22,23 @@ def no_gradients():
         yield
 
 
-@contextmanager
-def calls_of(name):
-    with mock.patch.object(fused, name, wraps=getattr(fused, name)) as calls:
-        yield calls
-
-
-def plainly(model, *arguments, **options):
-    with mock.patch.object(MarksEditor, "kernel", None):
-        return model(*arguments, **options)
-
-
 def assert_same(output, expected, at=slice(None)):
     assert torch.equal(output.actions_taken, expected.actions_taken[:, at])
     assert_close(output.logits, expected.logits[:, at])
 
 
-def with_labels(model):
-    model.editor.expect_labels(5)
-    probe = model.editor.probe
-    probe.weight.normal_(std=0.3)
-    probe.steps[:, :6] = torch.randint(1, 9, (5, 6, 2))
-    probe.turn[:] = torch.tensor([3, 1])
-    return model
-
-
-@pytest.mark.parametrize("editor", ["sparse", "dense", "recurrent"])
-@settings(max_examples=4)
-@given(st.integers(1, 40), st.integers(1, 150), st.sampled_from([4, 20, 48]))
-def test_the_kernel_thinks_as_the_equations_do(editor, window, length, size):
-    model = with_labels(randomised(tiny_lm(), editor=editor, window=window, mark_size=size))
-    for weight in model.editor.marks.parameters():
-        weight.mul_(0.5)  # or wide marks would blow rounding up
-    ids = some_ids(2, length + 2) % 12
-    for router in FUSED_ROUTERS:
-        dial = {"budget": 8, "router": router}
-        expected = plainly(model, ids, logits_to_keep=3, **dial)
-        with calls_of("think") as thoughts, calls_of("read") as readings:
-            first = model(ids[:, :length], use_cache=True, logits_to_keep=1, **dial)
-            assert_same(first, expected, slice(0, 1))
-            for at in range(2):
-                step = model(ids[:, length + at, None], **{CACHE: first[CACHE]}, **dial)
-                assert_same(step, expected, slice(at + 1, at + 2))
-        assert (thoughts.call_count, readings.call_count) == (3, 2)
-
-
-def test_padding_packed_texts_and_threads():
+def test_a_step_after_padding():
     model, ids = randomised(tiny_lm()), some_ids(3, 20) % 9
     mask = torch.ones_like(ids)
     mask[0, :4] = mask[1, 7:11] = 0
-    packed = torch.arange(20)[None] % 8
-    for options in ({"attention_mask": mask}, {"position_ids": packed}):
-        with mock.patch("torch.get_num_threads", return_value=3):
-            output = model(ids, router="value", **options)
-        assert_same(output, plainly(model, ids, router="value", **options))
     mask[2, 16:18] = 0  # just before a step
     cache = model(ids[:, :18], attention_mask=mask[:, :18], use_cache=True)[CACHE]
     step = model(ids[:, 18:19], attention_mask=mask[:, :19], **{CACHE: cache})
-    assert_same(step, plainly(model, ids, attention_mask=mask), slice(18, 19))
+    assert_same(step, model(ids, attention_mask=mask), slice(18, 19))
 
 
 @given(st.lists(st.integers(0, 509), min_size=1, max_size=10))
-def test_the_kernel_spells_as_the_reader_does(speller, tokens):
+def test_words_are_spelt_alike_in_steps(speller, tokens):
     model, opening = speller
     ids = torch.tensor([opening + tokens])
     expected = model(ids, use_cache=True)[CACHE].layers[-1].memory
@@ -109,24 +58,10 @@ def speller():
     return model, tokenizer.encode("The Marie MARIE marie, x")
 
 
-def test_a_token_whose_gate_is_shut_is_not_read_until_a_later_one_thinks():
-    model, ids = randomised(tiny_lm()), some_ids(1, 170)
-    model.editor.relevance.weight.mul_(10)
-    model.editor.relevance.bias.fill_(-2.5)
-    expected = plainly(model, ids)
-    is_shut = expected.actions_taken[0, 4:] == 0
-    assert 0.2 < is_shut.float().mean() < 0.9
-    cache = model(ids[:, :4], use_cache=True)[CACHE]
-    for at, shut in enumerate(is_shut, 4):
-        with calls_of("read") as readings, calls_of("think") as thoughts:
-            assert_same(model(ids[:, at, None], **{CACHE: cache}), expected, slice(at, at + 1))
-        assert not (shut and readings.call_count + thoughts.call_count)
-
-
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))])
-def test_a_cache_can_be_copied_cropped_and_paused_while_the_kernel_holds_it(copied):
+def test_a_cache_can_be_copied_cropped_and_paused(copied):
     model, ids = randomised(tiny_lm()), some_ids(1, 16)
-    expected = plainly(model, ids)
+    expected = model(ids)
     cache = model(ids[:, :10], use_cache=True)[CACHE]
     model(ids[:, 10:11], **{CACHE: cache})
     other = copied(cache)
@@ -141,14 +76,6 @@ def test_a_cache_can_be_copied_cropped_and_paused_while_the_kernel_holds_it(copi
     assert before.ids[0, -1] == ids[0, 0]
 
 
-def test_the_kernel_sees_weights_that_have_changed():
-    model, ids = randomised(tiny_lm()), some_ids(1, 9)
-    model(ids)
-    model.editor.marks.say.weight.mul_(-1)
-    model.editor.glance.mix.weight.data = -model.editor.glance.mix.weight
-    assert_same(model(ids), plainly(model, ids))
-
-
 def test_a_hook_or_a_lora_on_the_editor_is_honoured():
     ids = some_ids(1, 9)
     hooked, wrapped = randomised(tiny_lm()), randomised(tiny_lm())
@@ -157,7 +84,6 @@ def test_a_hook_or_a_lora_on_the_editor_is_honoured():
     lora = LoraConfig(target_modules=["say", "query"], init_lora_weights=False)
     inject_adapter_in_model(lora, wrapped.editor)
     for model in (hooked, wrapped):
-        assert_same(model(ids), plainly(model, ids))
         assert not torch.allclose(model(ids).logits, before, atol=1e-2)
 
 
@@ -167,23 +93,7 @@ def test_a_caller_may_reuse_the_tensor_of_a_token_that_waits():
     token = ids[:, :1].clone()
     for at in range(5, 9):
         output = model(token.copy_(ids[:, at, None]), **{CACHE: cache}, budget=4 * (at == 8))
-    assert_same(output, plainly(model, ids, budget=4), slice(8, 9))
-
-
-def test_a_damaged_table_of_labels_is_refused():
-    model = with_labels(randomised(tiny_lm()))
-    model.editor.probe.steps[0, 0] = torch.tensor([7, 10**8])
-    with pytest.raises(ValueError, match="labels is damaged"):
-        model(torch.tensor([[3, 7]]))
-
-
-def test_every_array_has_one_type_so_that_nothing_is_compiled_twice():
-    for model in (randomised(tiny_lm()), with_labels(randomised(tiny_lm()))):
-        model.backbone.to(torch.bfloat16)
-        for rows in (1, 2):
-            model.generate(some_ids(rows, 1), max_new_tokens=3, budget=np.int32(2))
-    entries = (fused.open_column, fused.spell, fused.read, fused.think)
-    assert [len(entry.signatures) for entry in entries] == [1] * 4
+    assert_same(output, model(ids, budget=4), slice(8, 9))
 
 
 @pytest.mark.parametrize("odd", [{"attention_mask": [[1] * 13 + [0]]}, {"position_ids": [[0]]}])
@@ -218,7 +128,7 @@ def test_at_a_fixed_budget_a_generated_token_reads_nothing_back(editor, router):
     cache = model(some_ids(1, 13), use_cache=True)[CACHE]
     *layers, ours = cache.layers
     assert ours.is_one_text()
-    ours._memory = ours.memory.map(lambda part: part.to("meta"))
+    ours.memory = ours.memory.map(lambda part: part.to("meta"))
     for layer in layers:
         layer.keys, layer.values = layer.keys.to("meta"), layer.values.to("meta")
     inputs = model.to("meta").prepare_inputs_for_generation(

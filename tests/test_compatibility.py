@@ -23,6 +23,7 @@ from prisme_hf.scoring.loading import load_system
 
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
 FORMAT_2 = ROOT / "tests/fixtures/format-2"
+FORMAT_3 = ROOT / "tests/fixtures/format-3"
 PUBLIC = json.loads((ROOT / "tests/fixtures/public.json").read_text())
 EXPECTED = json.loads((FORMAT_1 / "expected-more.json").read_text())
 
@@ -176,31 +177,54 @@ def test_presets_have_the_hashes_that_format_1_froze():
         assert digest not in load_config(preset).digests()  # today it trains another editor
 
 
-@pytest.fixture
-def format_2(tmp_path):
-    folder = shutil.copytree(FORMAT_2, tmp_path / "format-2")
+def relocated(fixture, tmp_path):
+    folder = shutil.copytree(fixture, tmp_path / fixture.name)
     for path in (*folder.rglob("*.json"), *folder.rglob("*.yaml")):
-        path.write_text(path.read_text().replace("/srv/format-2", str(folder)))
+        path.write_text(path.read_text().replace(f"/srv/{fixture.name}", str(folder)))
     return folder
 
 
-@pytest.mark.parametrize(
-    "name", ["run/seed-1/prisme", "run/seed-1/dense", "run/seed-1/recurrent", "fit"]
-)
-def test_format_2_weights_give_the_logits_that_they_gave(format_2, name):
-    expected = json.loads((FORMAT_2 / "expected.json").read_text())
-    model = load_system(format_2 / name).model
-    ids = torch.tensor([expected["ids"]])
-    for router, logits in expected[name].items():
-        dial = {"router": router, "budget": 8}
+@pytest.fixture
+def format_2(tmp_path):
+    return relocated(FORMAT_2, tmp_path)
+
+
+@pytest.fixture
+def format_3(tmp_path):
+    return relocated(FORMAT_3, tmp_path)
+
+
+def assert_gives_with_and_without_a_cache(model, ids, logits_by_router):
+    ids = torch.tensor([ids])
+    for router, logits in logits_by_router.items():
+        dial = {"router": router, "budget": 8, "logits_to_keep": 1}
         assert_close(model(ids, **dial).logits[0, -1, : len(logits)], torch.tensor(logits))
         cache = model(ids[:, :-1], use_cache=True, **dial)[CACHE]
         step = model(ids[:, -1:], **{CACHE: cache}, **dial)
         assert_close(step.logits[0, -1, : len(logits)], torch.tensor(logits))
 
 
-def test_a_format_2_run_opens_whole(prisme, format_2):
-    run = format_2 / "run"
+STORED_EDITORS = ["run/seed-1/prisme", "run/seed-1/dense", "run/seed-1/recurrent", "fit"]
+
+
+@pytest.mark.parametrize("name", STORED_EDITORS)
+def test_format_2_weights_give_the_logits_that_they_gave(format_2, name):
+    expected = json.loads((FORMAT_2 / "expected.json").read_text())
+    model = load_system(format_2 / name).model
+    assert_gives_with_and_without_a_cache(model, expected["ids"], expected[name])
+
+
+@pytest.mark.parametrize("name", STORED_EDITORS)
+def test_format_3_weights_give_the_logits_that_they_gave(format_3, name):
+    expected = json.loads((FORMAT_3 / "expected.json").read_text())
+    model = load_system(format_3 / name).model
+    for text, ids in expected["texts"].items():
+        assert_gives_with_and_without_a_cache(model, ids, expected[name][text])
+
+
+@pytest.mark.parametrize("fixture", [FORMAT_2, FORMAT_3], ids=lambda path: path.name)
+def test_a_later_formats_run_opens_whole(prisme, fixture, tmp_path):
+    run = relocated(fixture, tmp_path) / "run"
     before = json.loads((run / "results.json").read_text())["rows"]
     (run / "predictions/dev_iid/prisme.seed-1.jsonl").unlink()
     prisme("run", run)
@@ -208,6 +232,31 @@ def test_a_format_2_run_opens_whole(prisme, format_2):
         before, json.loads((run / "results.json").read_text())["rows"], strict=True
     ):
         assert_keeps(old, new)
+
+
+def fit_format_3(folder, name):
+    """The call that wrote the fixture. Returns the adapter's weights."""
+    sizes = {"width": 8, "heads": 2, "head_size": 4, "controller_size": 8, "code_size": 8}
+    settings = sizes | {"mark_size": 8, "steps": 12, "batch_size": 8, "learning_rate": 0.02}
+    prisme_hf.fit(folder / "run/backbone", folder / "rows.jsonl", folder / name, **settings)
+    return load_file(folder / name / "adapter_model.safetensors")
+
+
+def test_a_format_3_fit_is_taken_up_and_trained_further(format_3, tmp_path):
+    stored = load_file(FORMAT_3 / "fit/adapter_model.safetensors")
+    torch.testing.assert_close(fit_format_3(format_3, "fit"), stored, atol=0, rtol=0)
+    rows, further = format_3 / "rows.jsonl", tmp_path / "further"
+    prisme_hf.fit(None, rows, further, steps=2, init_from=format_3 / "fit")
+    weights = load_file(further / "adapter_model.safetensors")
+    assert weights.keys() == stored.keys()
+    assert any(not torch.equal(new, stored[name]) for name, new in weights.items())
+
+
+def test_a_stopped_format_3_fit_ends_with_the_marks_that_it_would_have_had(format_3):
+    stored = load_file(FORMAT_3 / "fit/adapter_model.safetensors")
+    for name, weight in fit_format_3(format_3, "stopped").items():
+        if ".marks." in name or ".glance." in name:
+            torch.testing.assert_close(weight, stored[name], atol=0.02, rtol=0)
 
 
 def test_a_format_2_fit_is_taken_up_trained_further_and_calibrated(prisme, format_2, tmp_path):

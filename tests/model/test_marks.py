@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from prisme_hf import PrismeForCausalLM, Router, to_adapter
 from prisme_hf.data.tokenizer import train_tokenizer
-from prisme_hf.model.editor import LabelProbe
+from prisme_hf.model.probe import LabelProbe
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 

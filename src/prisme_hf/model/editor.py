@@ -15,6 +15,7 @@ from .controller import SIGNALS, MarksController
 from .features import Features
 from .layers import FeedForward, norm
 from .memory import in_order, round_length, text_positions, window
+from .probe import LabelProbe
 from .reader import NEIGHBOURS, NewTokens, Reader, TextMemory, tail_of
 from .settings import SLOTS, EditorSettings
 from .spelling import spelling_table
@@ -26,8 +27,6 @@ GLANCE_DISTANCES = 128
 RECENT = 4  # words of the thinking token, whose other mentions a glance can find
 OFFSETS = 4  # and how far after such a mention
 FEATURE_WEIGHT = 0.5  # beside the token's own vector
-LABEL_TOKENS = 16  # of each label get the probe's votes
-LEAST_CHANCE = 1e-4
 LINKS = 4  # of each kind; each carries a quarter of a mark
 QUESTION = 12  # the last columns, whose marks are read in full
 MARK_DISTANCES = 24
@@ -159,34 +158,6 @@ class Glance(nn.Module):
         free, logits = self.write(u).split([reader.dual.shape[1], len(reader.dual)], -1)
         copied = GLANCE_COPY_GAIN * (codes[:, 0, 0] + codes[:, 1, 1])
         return u, reader.written(logits, copied) + free * (WRITE_GAIN * reader.head_scale)
-
-
-class LabelProbe(nn.Module):
-    """Where answers are labels: a linear probe on the text's mean features, which votes for tokens.
-
-    On a few thousand rows nothing that is trained by steps does as well.
-    """
-
-    steps: Tensor  # [labels, tokens, 2]: a token, and the place of the next among the answer tokens
-    turn: Tensor  # the token that ends a turn, and how many of those a mean goes back over
-
-    def __init__(self, features: int, labels: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(labels, features))
-        self.bias = nn.Parameter(torch.zeros(labels))
-        self.register_buffer("steps", torch.full((labels, LABEL_TOKENS, 2), -1, dtype=torch.int32))
-        self.register_buffer("turn", torch.tensor([-1, 0], dtype=torch.int32))
-
-    def forward(self, scores: Tensor, ids: Tensor, answers: int) -> Tensor:
-        """Each answer token's logit, from the labels in which it follows the token in `ids`.
-
-        `scores`, [tokens, labels], are the means over the text of `weight` times the features.
-        """
-        after, places = self.steps.unbind(-1)
-        chances = (scores + self.bias).softmax(-1)[..., None] * (after == ids[:, None, None])
-        votes = chances.new_zeros(len(ids), answers)
-        votes = votes.index_add(1, places.clamp(min=0).flatten(), chances.flatten(1))
-        return (votes / LEAST_CHANCE).log1p()
 
 
 class Links(NamedTuple):

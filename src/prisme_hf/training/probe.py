@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..data.rows import TokenRows
-from ..model.editor import LABEL_TOKENS, MarksEditor
+from ..model.editor import MarksEditor
+from ..model.probe import LABEL_TOKENS
 from .optimiser import minimise
 from .states import StateStore
 

@@ -131,3 +131,19 @@ def test_a_template_gets_its_options_and_a_fixed_date():
 
 def test_a_lone_message_is_a_plain_prompt_to_a_model_trained_on_those():
     assert trained(tokenizer_with(), conversation(), chat=False) == ["Hi", " Yes<|endoftext|>"]
+
+
+def test_no_message_vanishes_in_a_template_that_knows_few_roles():
+    tokenizer = small_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages if m.role in ['system', 'user', 'assistant'] %}"
+        "{{ m.role }}: {{ m.content | upper }};{% endfor %}"
+    )
+
+    def asked(role):
+        turns = [{"role": role, "content": "terse"}, {"role": "user", "content": "hi"}]
+        return tokenizer.decode(Prompting(chat=True).encode_prompts(tokenizer, [turns])[0])
+
+    assert asked("developer") == "system: TERSE;user: HI;"
+    with pytest.raises(PrismeError, match="leaves out message 1, whose role is tool"):
+        asked("tool")

@@ -47,7 +47,14 @@ SPELLINGS = {
     "clean.csv": table(),
     "bom.csv": table().encode("utf-8-sig"),
     "utf16.tsv": table(delimiter="\t").encode("utf-16"),
-    "windows.csv": table().replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": table().replace("\n", "\r\n"),
+    "joined.csv": table(rows=PAIRS[:1]).encode("utf-8-sig")
+    + table(("PROMPT", "Answer"), PAIRS[1:2], quoting=csv.QUOTE_ALL).encode("utf-8-sig")
+    + table(("answer", "prompt"), [pair[::-1] for pair in PAIRS[2:]]).encode(),
+    "joined16.csv": table(rows=PAIRS[:2]).encode("utf-16") + table(rows=PAIRS[2:]).encode("utf-16"),
+    "index.csv": table(("", "", "prompt", "answer", ""), [(0, 1, *pair, "x") for pair in PAIRS]),
+    "keyed.json": json.dumps({f"q{n}": row for n, row in enumerate(ROWS)}),
+    "pandas.json": json.dumps({k: dict(enumerate(row[k] for row in ROWS)) for k in ROWS[0]}),
     "semicolons.csv": table(delimiter=";"),
     "header.CSV": table((" Question ", "ANSWER")),
     "blank.csv": "\n" + table(rows=[PAIRS[0], (), ("", ""), *PAIRS[1:]]) + "\n\n",
@@ -79,26 +86,6 @@ def test_parquet_datasets_and_named_columns(tmp_path):
     assert read(tmp_path, "a.csv", table(("In", "Out")), prompt="in", answer="out") == EXPECTED
 
 
-def test_windows_1252_is_read_even_where_two_bytes_look_like_utf_8(tmp_path, capsys):
-    content = "prompt,completion\nthe “CAFÉ”,Zoë\n".encode("cp1252")
-    assert read(tmp_path, "a.csv", content) == [("the “CAFÉ”", "Zoë")]
-    assert "read as Windows-1252" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "Où est ma carte ? J’ai reçu un prélèvement étrange",
-        "Ich möchte mein Konto schließen",
-        "Não consigo fazer a transferência",
-        "Jeg vil gerne ændre på min købsgrænse",
-        "It’s £5 for 3 m³ – why?",
-    ],
-)
-def test_western_text_needs_no_flag(text):
-    assert decode(text.encode("cp1252"), "a.csv") == text
-
-
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff"), min_size=1))
 @example("\x91")
 @example("¿¡Qué!? “é”")
@@ -110,6 +97,8 @@ def test_valid_utf_8_is_never_taken_for_anything_else(text):
     ("encoding", "prompt", "answer"),
     [
         ("cp1251", "Где моя новая карта", "карта"),
+        ("cp1252", "the “CAFÉ”, s’il vous plaît", "Zoë"),
+        ("mac-roman", "Où est ma carte", "reçu"),
         ("gbk", "我的卡在哪里", "卡片"),
         ("cp1250", "Chcę zamknąć konto, bo może być za późno", "opłata"),
         ("cp1250", "Gdzie jest moja karta i jaka jest opłata", "karta"),
@@ -120,7 +109,9 @@ def test_valid_utf_8_is_never_taken_for_anything_else(text):
 )
 def test_another_code_page_is_refused_until_it_is_named(tmp_path, encoding, prompt, answer):
     content = table(("prompt", "completion"), [(prompt, answer)])
-    with pytest.raises(PrismeError, match=rf"a\.csv is not text in .*--encoding.*{encoding}"):
+    with pytest.raises(
+        PrismeError, match=rf"a\.csv, line 2: the byte .*UTF-8.*--encoding.*{encoding}"
+    ):
         read(tmp_path, "a.csv", content.encode(encoding))
     for saved in (content.encode(encoding), content):
         assert read(tmp_path, "a.csv", saved, encoding=encoding) == [(prompt, answer)]
@@ -205,7 +196,8 @@ def test_a_folder_reads_its_shards_as_files_and_names_the_rest(tmp_path, capsys)
     write_jsonl(tmp_path / "test.jsonl", ROWS)
     (tmp_path / "notes.md").touch()
     assert [(e.prompt, e.answer) for e in read_examples(tmp_path)] == EXPECTED
-    assert "notes.md, test.jsonl" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "notes.md" in said and "read for training, and not test.jsonl" in said
 
 
 def test_a_workbook_is_read_as_it_is_shown(tmp_path):
@@ -308,7 +300,7 @@ def test_completions_chats_and_plain_text():
         ("a.jsonl.gz", LINES, "cannot be read"),
         (
             "a.csv",
-            "prompt,answer".encode("utf-16-le"),
+            "prompt,answer\0",
             "line 1: a NUL byte; save the file as",
         ),
         ("a.jsonl", '{"prompt": "x", "answer": ' + "9" * 5000 + "}", "line 1: a number has"),
@@ -384,3 +376,75 @@ def test_answer_patterns(pattern, text, answer):
 def test_an_example_past_the_context_is_reported():
     with pytest.raises(PrismeError, match=r"a\.csv, line 2: 9 tokens do not fit"):
         require_within_context([Example("0", "q", "a", "a.csv, line 2")], [9], 8)
+
+
+@pytest.mark.parametrize("lines", [
+    ['"Great film\tpos', "awful\tneg", 'the screen is 5"\tneg'],
+    ['"Great film\tpos', 'the screen is 5"\tneg'],
+    ['fine\t"pos', "awful\tneg", 'bad\tneg"'],
+    ['"size\t5"'],
+])  # fmt: skip
+def test_stray_quotes_in_a_tsv_join_nothing(tmp_path, lines):
+    content = "\n".join(["prompt\tcompletion", *lines])
+    assert read(tmp_path, "a.tsv", content) == [tuple(line.split("\t")) for line in lines]
+
+
+def test_a_csvs_quotes_may_hold_lines_but_not_whole_rows(tmp_path):
+    assert read(tmp_path, "a.csv", 'text,label\n"Hi, all\nbye",neg\nok,pos')[0][0] == "Hi, all\nbye"
+    with pytest.raises(PrismeError, match="line 2: a quote joins 3 lines"):
+        read(tmp_path, "a.csv", 'text,label\n"Great,pos\nawful,neg\nit is 5",neg\nok,pos')
+
+
+@pytest.mark.parametrize(
+    ("names", "weights"), [(("prompt", "answer"), (0, 2.5, 1)), (("text", "label"), (0, 1, 1))]
+)
+def test_a_parcels_weight_drops_no_row(names, weights):
+    assert len(read_examples([dict.fromkeys(names, "a") | {"weight": w} for w in weights])) == 3
+
+
+def test_a_text_beside_another_column_is_plain_only_when_told():
+    assert read_examples([{"text": "a", "category": "b"}])[0].answer == " b"
+    assert read_examples([{"text": "a", "id": 1}])[0].answer == "a"
+    rows = [{"text": "a", "queue": "b", "prompt": "c"}]
+    assert read_examples(rows, Columns(answer="text"))[0].prompt == "c"
+    rows = [{"text": "a", "queue": "b"}]
+    with pytest.raises(PrismeError, match=r"answers: queue\? Name it with --answer-column"):
+        read_examples(rows)
+    for columns in (Columns(answer="text"), Prompting(answer_column="text").columns(Columns())):
+        assert [(e.prompt, e.answer) for e in read_examples(rows, columns)] == [("", "a")]
+
+
+@pytest.mark.parametrize(
+    ("column", "passages", "text"),
+    [
+        ("story", ["A.", "B."], "A.\nB."),
+        ("paragraphs", [{"title": "T", "paragraph_text": "A.", "is_supporting": True}], "T: A."),
+        ("ctxs", [{"text": "A.", "score": 1}, {"title": "U", "text": "B."}], "A.\nU: B."),
+        ("context", [["T", ["A.", " B."]], ["U", ["C."]]], "T: A. B.\nU: C."),
+        ("context", {"title": ["T", "U"], "sentences": [["A.", " B."], ["C."]]}, "T: A. B.\nU: C."),
+    ],
+)
+def test_passages_reach_the_prompt(column, passages, text):
+    rows = [{column: passages, "question": "Q?", "answer": "A"}]
+    assert read_examples(rows)[0].prompt == f"{text}\n\nQ?"
+    assert (
+        read_examples(rows, Columns(template=f"{{question}} {{{column}}}"))[0].prompt
+        == f"Q? {text}"
+    )
+
+
+def test_squads_nesting_gives_a_row_for_each_question(tmp_path):
+    answers = [{"text": "Ann", "answer_start": 0}, {"text": "Ann ran", "answer_start": 0}]
+    qas = [{"question": "Who?", "answers": answers}, {"question": "Why?", "answers": []}]
+    article = {"title": "T", "paragraphs": [{"context": "Ann ran.", "qas": qas}]}
+    (tmp_path / "a.json").write_text(json.dumps({"version": "2", "data": [article]}))
+    assert [(e.prompt, e.answer, e.also_accepted) for e in read_examples(tmp_path / "a.json")] == [
+        ("Ann ran.\n\nWho?", " Ann", ("Ann ran",)),
+        ("Ann ran.\n\nWhy?", " unanswerable", ()),
+    ]
+
+
+def test_aliases_are_right_too_but_options_are_not():
+    rows = [{"prompt": "?", "answer": "a", "answers": ["a", other]} for other in "ba"]
+    assert [example.also_accepted for example in read_examples(rows)] == [("b",), ()]
+    assert read_examples(rows[:1])[0].also_accepted == ()

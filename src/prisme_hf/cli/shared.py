@@ -34,7 +34,7 @@ PromptTemplate = Annotated[
     ),
 ]
 Encoding = Annotated[
-    str | None, Option(help="Of a text file that is not Unicode or Western, such as cp1251.")
+    str | None, Option(help="Of text files that are not Unicode; Excel's usually need cp1252.")
 ]
 GroupBy = Annotated[
     str | None, Option(metavar="COLUMN", help="Break scores and actions down by this column.")

@@ -21,7 +21,17 @@ _PROBE = Example("", "?", "ANSWER", "the chat template")
 
 
 def chat_prompt(tokenizer: PreTrainedTokenizerBase, example: Example) -> str:
-    return _render(tokenizer, example, example.turns(), add_generation_prompt=True)
+    turns = example.turns()
+    prompt = _render(tokenizer, example, turns, add_generation_prompt=True)
+    for number, turn in enumerate(turns):
+        if (text := turn["content"].strip()) and text not in prompt:  # left out, or only rewritten?
+            changed = [*turns[:number], turn | {"content": "?"}, *turns[number + 1 :]]
+            if _render(tokenizer, example, changed, add_generation_prompt=True) == prompt:
+                raise PrismeError(
+                    f"{example.where}: this model's chat template leaves out message {number + 1}, "
+                    f"whose role is {turn['role']}; give its text to another message"
+                )
+    return prompt
 
 
 def chat_answer(tokenizer: PreTrainedTokenizerBase, example: Example, prompt: str) -> str:
@@ -112,9 +122,12 @@ def _broken(value: Any, starts: re.Pattern[str]) -> Any:
 
 def _looked_for(tokenizer: PreTrainedTokenizerBase) -> set[str]:
     """The texts at which the chat template splits a message, or that it tests one for."""
+    return {split or tested for split, tested in _SEARCH.findall(_template_source(tokenizer))}
+
+
+def _template_source(tokenizer: PreTrainedTokenizerBase) -> str:
     templates = tokenizer.chat_template or ""
-    source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
-    return {split or tested for split, tested in _SEARCH.findall(source)}
+    return "\n".join(templates.values()) if isinstance(templates, dict) else templates
 
 
 def script_prompt(example: Example) -> str:
@@ -171,6 +184,8 @@ def _render(
     tokenizer: PreTrainedTokenizerBase, example: Example, turns: Messages, **options: Any
 ) -> str:
     options = {**(example.template_options or {}), **options}
+    if "developer" not in _template_source(tokenizer):  # OpenAI's newer name for `system`
+        turns = [t | {"role": "system"} if t["role"] == "developer" else t for t in turns]
     try:
         return tokenizer.apply_chat_template(turns, example.tools, tokenize=False, **options)
     except (TemplateError, TypeError) as error:

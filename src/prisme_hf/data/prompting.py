@@ -110,8 +110,9 @@ class Prompting:
 
     def columns(self, given: Columns) -> Columns:
         """How to read a file for this model: as the user says, and otherwise as in training."""
-        has_two = self.prompt_column or self.prompt_template  # unlike a conversation, or plain text
-        trained = Layout(self.prompt_column, self.answer_column) if has_two else None
+        has_two = self.prompt_column or self.prompt_template  # unlike a conversation
+        is_known = has_two or self.answer_column == "text"
+        trained = Layout(self.prompt_column, self.answer_column) if is_known else None
         template = given.template or (None if given.prompt else self.prompt_template)
         return replace(given, template=template, trained=trained)
 

@@ -11,6 +11,7 @@ import pyarrow
 from ..errors import PrismeError
 
 MAX_RECORDS = 5_000_000
+UNNAMED = "unnamed:"  # and its place: the key of a column that has no name
 
 HeaderTest = Callable[[Sequence[str]], bool]
 
@@ -48,14 +49,32 @@ def column_key(name: str) -> str:
 def make_record(where: str, pairs: Iterable[tuple[str, Any]]) -> Record:
     fields: dict[str, Any] = {}
     names = {}
-    for name, value in pairs:
-        key = column_key(name)
-        if key and key in fields:
+    for place, (name, value) in enumerate(pairs):
+        name = str(name)
+        if not (key := column_key(name)):
+            key = f"{UNNAMED} {place}"
+            name = f"Unnamed: {place}" if name in names.values() else name  # as pandas names them
+        if key in fields:
             raise PrismeError(f"{where}: two columns are named {name.strip()!r}; rename one")
         fields[key] = value
         if name != key:
             names[key] = name
     return Record(where, fields, names)
+
+
+def each_question(record: Record) -> Iterator[Record]:
+    """SQuAD nests questions in paragraphs, and those in articles. Any other record is one row."""
+    for key, noun in (("paragraphs", "paragraph"), ("qas", "question")):
+        inner = record.fields.get(key)
+        if isinstance(inner, list) and all(isinstance(entry, dict) for entry in inner):
+            if key == "paragraphs" and not any("qas" in entry for entry in inner):
+                continue  # they are passages
+            outer = Record("", {k: v for k, v in record.fields.items() if k != key}, record.names)
+            for number, entry in enumerate(inner, 1):
+                where = f"{record.where}, {noun} {number}"
+                yield from each_question(make_record(where, (outer.as_written() | entry).items()))
+            return
+    yield record
 
 
 def text_of(record: Record, key: str, may_be_empty: bool = False) -> str:

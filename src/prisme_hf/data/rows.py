@@ -112,4 +112,4 @@ class TokenBatch:
     scored: Tensor  # the positions whose prediction counts
 
     def to(self, device: torch.device) -> "TokenBatch":
-        return TokenBatch(*(tensor.to(device, non_blocking=True) for tensor in vars(self).values()))
+        return TokenBatch(*(tensor.to(device) for tensor in vars(self).values()))

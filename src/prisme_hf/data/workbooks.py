@@ -16,6 +16,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 from ..errors import PrismeError
 from ..terminal import say
 from .records import HeaderTest, Record, column_key
+from .splits import Purpose, names_for
 from .tables import MAX_TITLE_ROWS, Line, under_header
 
 _BUILT_IN = {"1": "0", "2": "0.00"}
@@ -24,8 +25,10 @@ _ONLY_ZEROS = re.compile(r"0+(\.0+)?")
 Formats = dict[tuple[int, int], str]  # by row and column, both from 1
 
 
-def read_workbook(path: Path, raw: bytes, is_header: HeaderTest) -> Iterator[Record]:
-    """Every sheet that has the header."""
+def read_workbook(
+    path: Path, raw: bytes, is_header: HeaderTest, purpose: Purpose
+) -> Iterator[Record]:
+    """Every sheet that has the header, unless their names say that they are splits."""
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(raw))
         sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in book.sheet_names}
@@ -33,15 +36,19 @@ def read_workbook(path: Path, raw: bytes, is_header: HeaderTest) -> Iterator[Rec
         raise PrismeError(f"{path} is not a readable workbook: {error}") from None
     is_xlsx = ".xlsx" in path.name.lower() and zipfile.is_zipfile(io.BytesIO(raw))
     padded = _padded_cells(raw) if is_xlsx else {}
+    tables = {}
     for name, sheet in sheets.items():
         if not is_xlsx and any(isinstance(cell, float) for cells in sheet for cell in cells):
             say(f"{path}: numbers are read without their format, so 007 is 7; XLSX keeps the zeros")
         rows = _sheet_rows(f"{path}, sheet {name}", sheet, padded.get(name, {}))
         opening = (cells for _, cells in islice(rows, MAX_TITLE_ROWS + 1))
         if header := next((c for c in opening if is_header(list(map(column_key, c)))), None):
-            yield from under_header(header, rows)
+            tables[name] = (header, rows)
         elif sheet:
             say(f"{path}: sheet {name} has no header with the expected columns, and is not read")
+    for name in names_for(purpose, tables, path) if len(tables) > 1 else tables:
+        header, rows = tables[name]
+        yield from under_header(header, list(rows), is_header)
 
 
 def _sheet_rows(where: str, sheet: list[list[Any]], formats: Formats) -> Iterator[Line]:

@@ -8,6 +8,8 @@ from typing import Any
 import psutil
 import torch
 
+from ..ranks import world
+
 _LIBRARIES = ("prisme-hf", "torch", "transformers", "peft", "datasets", "accelerate")
 
 
@@ -17,8 +19,10 @@ def environment() -> dict[str, Any]:
 
 
 def hardware() -> str:
-    if torch.cuda.is_available():
-        return torch.cuda.get_device_name()
+    device = world().device
+    if device.type != "cpu":
+        named = getattr(torch.get_device_module(device), "get_device_name", None)
+        return named(device) if named else f"{device.type} on {platform.machine()}"
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.split(":")[1].strip() for line in lines if "model name" in line)

@@ -93,7 +93,9 @@ def _read(path: Path) -> pd.DataFrame:
 def import_predictions(path: Path, examples: Sequence[Example]) -> Predictions:
     """Another method's answers: a row with `id` and `prediction` for each of `examples`."""
     given: dict[str, str] = {}
-    for record in read_path(path, lambda keys: {"id", "prediction"} <= set(keys)):
+    for record in read_path(
+        path, lambda keys: {"id", "prediction"} <= set(keys), None, "evaluation"
+    ):
         if not {"id", "prediction"} <= record.fields.keys():
             raise PrismeError(f"{record.where}: a row needs `id` and `prediction`")
         identifier = str(record.fields["id"]).strip()

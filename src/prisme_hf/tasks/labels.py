@@ -4,13 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from ..data.columns import CLASS_COLUMNS
 from ..data.examples import TURN_MARKS, Example
 
 MAX_LABELS = 1000
 _FEWEST_ROWS_A_LABEL = 3  # on average
 # The share of rows whose answer occurs once estimates how often a new row has a new answer.
 _MOST_SEEN_ONCE = 0.05
-_CLASS_COLUMNS = ("label", "labels", "class", "category", "intent")
 _SAMPLE = 200  # prompts that are searched for answers
 
 
@@ -50,7 +50,7 @@ def extended(
 
 def _are_quantities(answers: Collection[str], column: str | None) -> bool:
     """A sum or a count repeats too, but the next row's may be larger than any before."""
-    are_classes = column in _CLASS_COLUMNS or set(answers) == {"0", "1"}
+    are_classes = column in CLASS_COLUMNS or set(answers) == {"0", "1"}
     numbers = sum(bool(re.match(r"\W*\d", answer)) for answer in answers)
     return not are_classes and numbers > len(answers) / 2
 

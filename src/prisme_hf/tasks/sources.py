@@ -1,32 +1,39 @@
-"""Examples from a file, a folder, a Hub dataset, the suite, or rows in memory."""
+"""Examples from a file, a folder, a Hub dataset, the suite, or rows in memory.
+
+`datasets` is imported only for the sources that need it, so that a bad file is refused at once.
+"""
 
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import datasets
-
 from ..data.columns import Columns
 from ..data.examples import Example
 from ..data.files import KINDS, kind_of, read_path
-from ..data.records import Record, arrow_records, make_record, within_limit
+from ..data.records import Record, arrow_records, each_question, make_record, within_limit
+from ..data.splits import Purpose, listed, names_for, records_for
 from ..errors import PrismeError
-from .suite.builder import load_suite
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 
-def read_examples(source: Source, columns: Columns | None = None) -> list[Example]:
+def read_examples(
+    source: Source, columns: Columns | None = None, purpose: Purpose = "training"
+) -> list[Example]:
     """Read a path, `suite[:SPLIT]`, a Hub dataset `OWNER/NAME[:CONFIG[:SPLIT]]`, or rows."""
     columns = columns or Columns()
-    return columns.to_examples(read_records(source, columns))
+    return columns.to_examples(read_records(source, columns, purpose), purpose)
 
 
-def read_records(source: Source, columns: Columns) -> list[Record]:
-    if records := _records_of(source, columns):
-        return records
-    raise PrismeError(f"{source if isinstance(source, str | Path) else 'the data'} has no examples")
+def read_records(source: Source, columns: Columns, purpose: Purpose) -> list[Record]:
+    name = source if isinstance(source, str | Path) else "the data"
+    records = _records_of(source, columns, purpose)
+    records = within_limit(name, (row for record in records for row in each_question(record)))
+    if not records:
+        raise PrismeError(f"{name} has no examples")
+    # `predict` answers every row of a table, whichever split a column puts it in.
+    return records_for(purpose, records, name) if columns.has_answers else records
 
 
 def source_name(source: Source) -> str:
@@ -37,20 +44,38 @@ def source_name(source: Source) -> str:
     return str(path.resolve()) if path.exists() else os.fspath(source)
 
 
-def _records_of(source: Source, columns: Columns) -> list[Record]:
-    if not isinstance(source, str | os.PathLike):
-        return _in_memory("the data", source)
-    name = os.fspath(source)
+def is_local(name: str) -> bool:
+    """Whether it names plain files, and not the suite or what `datasets` loads."""
     path = Path(name).expanduser()
-    repo, _, rest = name.partition(":")
-    if repo == "suite" and not path.is_file():
-        return _in_memory(name, load_suite(rest or "train"))
-    if path.is_file() or (path.is_dir() and not _is_dataset_repository(path)):
-        return read_path(path, lambda keys: bool(columns.layouts(keys)), columns.encoding)
+    repo = name.partition(":")[0]
+    if path.is_file():
+        return True
+    if repo == "suite":
+        return False
+    if path.is_dir():
+        return not _is_dataset_repository(path)
     if not Path(repo).is_dir() and (kind_of(path) in KINDS or repo.count("/") != 1):
         raise PrismeError(f"no such file: {name} (a Hub dataset is named OWNER/NAME)")
+    return False
+
+
+def _records_of(source: Source, columns: Columns, purpose: Purpose) -> list[Record]:
+    if not isinstance(source, str | os.PathLike):
+        return _in_memory("the data", source, columns, purpose)
+    name = os.fspath(source)
+    if is_local(name):
+        return read_path(Path(name).expanduser(), columns.is_header, columns.encoding, purpose)
+    import datasets
+
+    from .suite.builder import load_suite
+
+    repo, _, rest = name.partition(":")
     config, _, split = rest.partition(":")
-    return _in_memory(name, datasets.load_dataset(repo, config or None, split=split or "train"))
+    if repo == "suite":
+        rows = load_suite(rest or ("train" if purpose == "training" else "dev_iid"))
+    else:
+        rows = datasets.load_dataset(repo, config or None, split=split or None)
+    return _in_memory(name, rows, columns, purpose)
 
 
 def _is_dataset_repository(folder: Path) -> bool:
@@ -59,8 +84,29 @@ def _is_dataset_repository(folder: Path) -> bool:
     return card.exists() and b"\nconfigs:" in card.read_bytes()
 
 
-def _in_memory(name: str, rows: Iterable[Mapping[str, Any]]) -> list[Record]:
+def _in_memory(name: str, rows: Any, columns: Columns, purpose: Purpose) -> list[Record]:
+    import datasets
+
+    if isinstance(rows, Mapping):  # of splits, such as a DatasetDict
+        splits = [
+            split for split in rows if not (columns.has_answers and _hides_labels(rows[split]))
+        ]
+        chosen = names_for(purpose, splits, name)
+        usual = [split for split in chosen if split in ("train", "validation", "test")]
+        if len(usual or chosen) > 1:
+            raise PrismeError(
+                f"{name} has several splits for {purpose} ({listed(chosen)}); "
+                "name one, as in OWNER/NAME:CONFIG:SPLIT"
+            )
+        rows = rows[(usual or chosen)[0]]
     if isinstance(rows, datasets.Dataset):
         return list(arrow_records(name, rows.with_format("arrow")[:]))
     records = (make_record(f"{name}, row {n}", row.items()) for n, row in enumerate(rows, 1))
     return within_limit(name, records)
+
+
+def _hides_labels(split: Any) -> bool:
+    """The Hub writes -1 for every label of a test split whose labels are not public."""
+    features = getattr(split, "features", None) or {}
+    classes = (name for name, feature in features.items() if hasattr(feature, "int2str"))
+    return any(split.unique(name) == [-1] for name in classes)

@@ -101,8 +101,10 @@ class UserTask(Task):
         data, eval_data = self.sources or (spec.data, spec.eval_data)
         named = (spec.prompt_column, spec.answer_column, spec.prompt_template)
         columns = Columns(*named, encoding=spec.encoding, trained=spec.earlier_columns)
-        splits = {name: read_examples(source, columns) for name, source in eval_data.items()}
-        records = read_records(data, columns)
+        splits = {
+            name: read_examples(source, columns, "evaluation") for name, source in eval_data.items()
+        }
+        records = read_records(data, columns, "training")
         parts = partition(columns.to_examples(records)[: spec.max_examples], splits)
         # After the partition, so that the turns of one conversation stay in one part.
         for name in _LEARNED_FROM if self.spec.all_turns else ():

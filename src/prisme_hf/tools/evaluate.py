@@ -104,7 +104,7 @@ class Evaluation:
     def _predict(self) -> Iterator[tuple[str, Predictions]]:
         if self.data:
             columns = self._system.prompting.columns(self.columns)
-            examples = read_examples(self.data, columns)[: self.items]
+            examples = read_examples(self.data, columns, "evaluation")[: self.items]
             yield "eval_data", predict(self._system, examples, self._dials)
             return
         for split in self._splits:

@@ -16,7 +16,7 @@ from typing import Any, TextIO
 
 from ..data.columns import Columns
 from ..data.prompting import require_within_context
-from ..data.records import Record
+from ..data.records import Record, column_key
 from ..data.rows import TokenRows
 from ..errors import PrismeError, unknown
 from ..model.backbone import context_length
@@ -71,7 +71,7 @@ def predict(
         system = replace(system, prompting=replace(system.prompting, max_new_tokens=max_new_tokens))
     given = Columns(prompt_column, None, prompt_template, has_answers=False, encoding=encoding)
     columns = system.prompting.columns(given)
-    records = read_records(data, columns)
+    records = read_records(data, columns, "evaluation")
     _require_room(records)
     examples = columns.to_examples(records)
     prompts = system.prompting.encode(system.tokenizer, examples)
@@ -90,8 +90,8 @@ def predict(
 
 def _require_room(records: Sequence[Record]) -> None:
     for record in records:
-        if taken := record.as_written().keys() & {*ADDED, PROBABILITY}:
-            raise PrismeError(f"{record.where}: the column {min(taken)} would be overwritten")
+        if taken := [name for name in (*ADDED, PROBABILITY) if column_key(name) in record.fields]:
+            raise PrismeError(f"{record.where}: the column {taken[0]} would be overwritten")
 
 
 def _journal_of(out: Path, system: System, dial: Dial, prompts: TokenRows) -> Path:

@@ -80,7 +80,7 @@ class StateStore:
             length = self.rows.lengths[row] - 1
             start = self.starts[row] - self.starts[self.firsts[shard]]
             states[place, :length] = self.shards[shard][start : start + length]
-        return states.to(batch.mask.device, non_blocking=True)
+        return states.to(batch.mask.device)
 
     @torch.no_grad()
     def _compute(self, batch: TokenBatch) -> Features:

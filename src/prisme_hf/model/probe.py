@@ -2,16 +2,72 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-LABEL_TOKENS = 16  # of each label get the probe's votes
+LABEL_TOKENS = 16  # of each label get a `LabelProbe`'s votes
 LEAST_CHANCE = 1e-4
+_EXCLUDED = -1e4  # the logit of a label that the answer so far rules out
+
+
+class TrieProbe(nn.Module):
+    """A linear classifier of a prompt's mean features, which then spells its label token by token.
+
+    The labels are sorted by their tokens and form a trie, so each edge leads to a range of them. A
+    node is recognised by a hash of the text's last tokens. `training/probe.py` fills the tensors.
+    """
+
+    turn: Tensor  # the token that ends a turn, and how many of those a mean goes back over
+    class_means: Tensor  # [labels, features]: stand in for a label's rows in further training
+    multipliers: Tensor  # [edges]: the hash's, for the newest token, the one before it, and so on
+    depths: Tensor  # [edges]: of the node that each edge leaves
+    keys: Tensor  # [edges]: that node's hash
+    ranges: Tensor  # [edges, 2]: the first label below each edge, and the one after the last
+    floors: Tensor  # [edges]: a probability under which an edge gets almost no vote
+    directions: Tensor  # [edges, d]: adding one to h raises its token's logit, not its siblings'
+
+    def __init__(self, features: int, labels: int, edges: int, hidden_size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(labels, features))
+        self.bias = nn.Parameter(torch.zeros(labels))
+        self.register_buffer("turn", torch.tensor([-1, 0], dtype=torch.int32))
+        self.register_buffer("class_means", torch.zeros(labels, features))
+        for name in ("multipliers", "depths", "keys"):
+            self.register_buffer(name, torch.zeros(edges, dtype=torch.long))
+        self.register_buffer("ranges", torch.zeros(edges, 2, dtype=torch.long))
+        self.register_buffer("floors", torch.ones(edges))
+        self.register_buffer("directions", torch.zeros(edges, hidden_size))
+
+    def locate(self, recent_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """How many tokens of a label each text ends with, [tokens], and the edges that may follow.
+
+        `recent_ids` is [tokens, positions], newest first, with -1 before the start of a text. No
+        more positions than there are edges are read. The second result is a mask, [tokens, edges].
+        """
+        recent_ids = recent_ids[:, : len(self.multipliers)]
+        length = recent_ids.shape[1]
+        hashes = F.pad(((recent_ids + 1) * self.multipliers[:length]).cumsum(1), (1, 0))
+        matches = (hashes[:, self.depths.clamp(max=length)] == self.keys) & (self.depths <= length)
+        written = (self.depths * matches).amax(1)
+        return written, matches & (self.depths == written[:, None])
+
+    def forward(self, scores: Tensor, next_edges: Tensor) -> Tensor:
+        """The probe's prediction of the next token, as a final state: [tokens, d].
+
+        `scores`, [tokens, labels], are means of `weight` times the features. They cover the prompt
+        alone, without the tokens of the label that `locate` counted.
+        """
+        starts, ends = self.ranges.unbind(1)
+        labels = torch.arange(len(self.bias), device=scores.device)
+        first = starts.where(next_edges, len(labels)).amin(1, keepdim=True)
+        last = ends.where(next_edges, 0).amax(1, keepdim=True)
+        logits = (scores.float() + self.bias).where((first <= labels) & (labels < last), _EXCLUDED)
+        cumulative = F.pad(logits.softmax(-1).cumsum(1), (1, 0))
+        chances = (cumulative[:, ends] - cumulative[:, starts]).clamp(min=0) * next_edges
+        return (chances / self.floors).log1p().to(self.directions.dtype) @ self.directions
 
 
 class LabelProbe(nn.Module):
-    """Where answers are labels: a linear probe on the text's mean features, which votes for tokens.
-
-    On a few thousand rows nothing that is trained by steps does as well.
-    """
+    """The probe of stored editors that have no `label_edges`. It votes by the last token alone."""
 
     steps: Tensor  # [labels, tokens, 2]: a token, and the place of the next among the answer tokens
     turn: Tensor  # the token that ends a turn, and how many of those a mean goes back over

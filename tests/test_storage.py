@@ -50,3 +50,14 @@ def test_a_file_system_without_links_still_gets_the_new_files(tmp_path, monkeypa
     monkeypatch.setattr(Path, "symlink_to", refuse)
     replace_in(tmp_path / "model")
     assert contents(tmp_path / "model") == NEW
+
+
+def test_where_a_link_to_a_folder_cannot_be_replaced_as_on_windows(tmp_path, monkeypatch):
+    def replace(source, target, real=os.replace):
+        if Path(target).is_dir():
+            raise PermissionError(13, "Access is denied")
+        real(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+    replace_in(tmp_path / "model")
+    assert contents(tmp_path / "model") == NEW

@@ -4,9 +4,11 @@ import hashlib
 import json
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +33,26 @@ def replacing(path: Path) -> Iterator[Path]:
             if file.is_file():
                 with file.open("r+b") as handle:
                     os.fsync(handle.fileno())
+                if file.suffix == ".safetensors" or path.suffix == ".safetensors":
+                    file.chmod(_mode_of_new_files(path.parent))  # safetensors writes them as 0600
+        if scratch.is_dir() and path.is_dir():
+            path.rmdir()  # Windows replaces no folder, not even an empty one
         scratch.replace(path)
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
         raise PrismeError(f"could not write {path}: {reason}") from error
     finally:
         _remove(scratch)
+
+
+def _mode_of_new_files(folder: Path) -> int:
+    """What the umask gives, which cannot be read without changing it for every thread."""
+    probe = folder / f".{uuid.uuid4().hex[:8]}.partial"
+    probe.touch()
+    try:
+        return stat.S_IMODE(probe.stat().st_mode)
+    finally:
+        probe.unlink()
 
 
 @contextmanager
@@ -71,8 +87,9 @@ def replacing_together(folder: Path) -> Iterator[Path]:
             for name in (name for name in names if (folder / name).exists()):
                 shutil.copyfile(folder / name, old / name)
         try:
+            _link(switch / "current", "new")
             _link(switch / "current", "old")
-        except OSError:  # a file system without links can only replace them one by one
+        except OSError:  # some file systems have no links, and Windows cannot turn one to a folder
             for name in names:
                 (switch / "new" / name).replace(folder / name)
             return
@@ -157,6 +174,11 @@ def sha256_file(path: Path) -> str:
 
 def sha256_json(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def next_numbered(folder: Path) -> Path:
+    """The first of `folder/1`, `folder/2` and so on that does not exist."""
+    return next(path for number in count(1) if not (path := folder / str(number)).exists())
 
 
 def require_empty(folder: Path) -> None:

@@ -18,8 +18,7 @@ from transformers import AutoModelForCausalLM
 import prisme_hf
 from prisme_hf.hub.cards import model_card
 from prisme_hf.hub.publish import model_files
-from prisme_hf.hub.upload import LISTING, stale_files, upload
-from prisme_hf.hub.upload import listing as listing_of
+from prisme_hf.hub.upload import LISTING, stale_files, upload, with_listing
 
 
 def against(hub, program, tmp_path):
@@ -58,11 +57,15 @@ def hub(study, base, tmp_path_factory):
         hub.repos["lab/base"] = listing(base)
         stale = ("model-00001-of-00002.safetensors", "model.safetensors.index.json", "editor.py")
         hub.repos["lab/adapter"] = dict.fromkeys([*stale, "notes.py"], b"earlier")
-        hub.repos["lab/adapter"][LISTING] = listing_of(stale)
+        hub.repos["lab/adapter"][LISTING] = with_listing(dict.fromkeys(stale, b""))[LISTING]
         hub.private.add("lab/adapter")
+        hub.repos |= {name: {"README.md": b"mine"} for name in ("lab/carded", "lab/suite")}
         hub.output = against(hub, f"""
 from prisme_hf import PrismeError, push_to_hub
-model = "{study}/seed-1/prisme"
+model, done = "{study}/seed-1/prisme", set()
+for name in ("lab/model", "lab/model", "lab/carded"):
+    push_to_hub(model, name, token="{WRITE_TOKEN}", licence="mit" if name in done else None)
+    done.add(name)
 push_to_hub(model, "lab/model", token="{WRITE_TOKEN}")
 push_to_hub("adapter", "lab/adapter", base_model="lab/base", private=True, token="{WRITE_TOKEN}")
 push_to_hub("{study}/data/suite", "lab/suite", token="{WRITE_TOKEN}")
@@ -104,6 +107,13 @@ def test_publishing_again_removes_our_stale_files_and_no_others(hub):
     assert [n for n, content in hub.repos["lab/adapter"].items() if content == b"earlier"] == [
         "notes.py"
     ]
+
+
+def test_a_card_that_we_did_not_write_is_kept_and_our_own_is_replaced(hub):
+    assert hub.repos["lab/carded"]["README.md"] == b"mine"
+    assert b"A PRISME model" in hub.repos["lab/carded"]["PRISME_CARD.md"]
+    assert b"mine" in hub.repos["lab/suite"].values()
+    assert "PRISME_CARD.md" not in hub.repos["lab/model"]
 
 
 def test_a_model_that_we_did_not_publish_is_left_whole(hub, base):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from prisme_hf import ExactMatch, PrismeError, paired_bootstrap, seed_interval
-from prisme_hf.scoring.statistics import crossed_interval
+from prisme_hf.scoring.statistics import crossed_interval, share_interval
 
 
 def test_the_bootstrap_covers_the_truth_95_times_in_100():
@@ -86,3 +86,13 @@ def test_with_one_seed_each_the_crossed_interval_is_the_paired_t_interval():
     interval = crossed_interval(a, b)
     expected = stats.ttest_rel(a[0], b[0]).confidence_interval()
     assert (interval.low, interval.high) == pytest.approx(expected)
+
+
+@given(st.integers(2, 30), st.integers(2, 9), st.randoms(use_true_random=False))
+def test_copies_of_rows_change_no_interval(items, copies, rng):
+    a, b = (np.array([[rng.random() < 0.6 for _ in range(items)] for _ in "12"]) for _ in "ab")
+    once = crossed_interval(a, b)
+    again = crossed_interval(np.tile(a, copies), np.tile(b, copies), [*range(items)] * copies)
+    assert (again.mean, again.low) == pytest.approx((once.mean, once.low), abs=1e-9)
+    exact = stats.binomtest(int(a[0].sum()), items).proportion_ci(0.95, "wilson")
+    assert share_interval(a[0].mean(), [copies] * items) == pytest.approx(tuple(exact))

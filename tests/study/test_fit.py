@@ -155,8 +155,8 @@ def test_fit_learns_compares_and_is_used_by_every_command(prisme, base, tmp_path
     assert any(Run.open(out).states.glob("*.safetensors"))  # or `run` would compute them again
 
     weights = (out / "adapter_model.safetensors").read_bytes()
-    prisme(*command, refused="learning_rate is 0.01 there")
-    prisme(*command, "--learning-rate", 0.01)
+    prisme(*command, "--learning-rate", 0.02, refused="learning_rate is 0.01 there")
+    assert "lora trails PRISME" in prisme("fit", "--data", data, "--out", out).out
     assert (out / "adapter_model.safetensors").read_bytes() == weights
 
 
@@ -218,6 +218,9 @@ def test_calibrate_changes_the_gate_the_controller_and_nothing_else(compared, pr
     assert system.dial() == ("value", 8) and system.model.config.value_lambda < 99
     assert stored(folder / "adapter_config.json")["stop_token_ids"] == config["stop_token_ids"]
     assert {row["router"] for row in stored(folder / "scores.json")["rows"]} == {"uniform"}
+    kept = load_system(folder / "earlier/1")
+    assert kept.dial() == ("uniform", 4)
+    torch.testing.assert_close(kept.editor.state_dict(), before, atol=0, rtol=0)
 
 
 def test_worked_solutions_through_a_chat_template(tmp_path):
@@ -274,7 +277,7 @@ def test_plain_text_is_scored_by_its_loss_and_bfloat16_trains(base, tmp_path):
         (copy_task(20), ["--answer-pattern", "("], "neither a regular expression"),
         (copy_task(20), ["--compare", "lora,lore"], "'lore'; choose from: continued"),
         (copy_task(20), ["--compare", "matched"], "no matched decoder"),
-        (copy_task(20), ["--steps", 0], "steps"),
+        (copy_task(20), ["--steps", 0], "--steps"),
         (copy_task(20), ["--seeds", 0], "from 1 to 100"),
         (copy_task(20), ["--dtype", "int3"], "'int8' or 'int4'"),
         (copy_task(20), ["--metric", "absent.py:score"], "no function 'score'"),

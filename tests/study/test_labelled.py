@@ -120,14 +120,15 @@ def test_a_calibration_reads_the_saved_columns_and_outlasts_a_second_fit(fitted,
         return [path.read_bytes() for path in sorted(out.glob("adapter_*"))]
 
     before = adapter()
-    bare = write_jsonl(out.parent / "bare.jsonl", [{"text": "a", "topic": "b"}])
-    prisme("calibrate", out, "--data", bare, refused="name the answers with --answer-column")
+    bare = write_jsonl(out.parent / "bare.jsonl", [{"text": "a", "queue": "b"}])
+    prisme("calibrate", out, "--data", bare, refused="--answer-column")
     data = write_jsonl(out.parent / "more.jsonl", rows_of(20, 1))
     prisme("calibrate", out, "--data", data, "--steps", 2)
     calibrated = adapter()
-    (left := out / "work/states/.a.partial").touch()
+    (left := out / "work/.a.partial").touch()
     prisme_hf.fit(*fitted[0], out, **OPTIONS)
     assert before != calibrated == adapter() and not left.exists()
+    assert [path.read_bytes() for path in sorted(out.glob("adapter/adapter_*"))] == calibrated
 
 
 def test_calibrating_a_checkpoint_rewrites_only_the_editor(prisme, tmp_path):

@@ -1,6 +1,7 @@
 """What may change when a fit is called again, and what is refused."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from support import EDITOR, copy_task, results, save_base, tiny_lm, write_jsonl
@@ -57,19 +58,66 @@ def test_a_second_call_redoes_only_what_it_changes(project, prisme):
         work()
         return {path for path, time in times().items() if before.get(path) != time}
 
+    first_lora = (out / "lora/adapter_model.safetensors").read_bytes()
     assert redone(lambda: fit_again(project, compare="lora", lora_learning_rate=0.1)) == {
         "seed-1/lora/adapter_model.safetensors",
         "predictions/held_out/lora.seed-1.jsonl",
         "predictions/corpus_val/lora.seed-1.json",
         "predictions/unrelated_requests/lora.seed-1.json",
     }
+    assert (out / "earlier/1/seed-1/lora/adapter_model.safetensors").read_bytes() == first_lora
+    assert (out / "lora/adapter_model.safetensors").read_bytes() != first_lora
     added = redone(lambda: prisme("run", out, "seeds=[1,2]", "systems=[frozen,prisme]"))
     assert added and all("seed-2" in path for path in added)
     assert (out / "seed-1/lora").exists()
     assert "lora" not in {row["system"] for row in fit_again(project, seeds=2).rows}
     rescored = redone(lambda: fit_again(project, seeds=2, max_new_tokens=1))
     assert {path.split("/")[0] for path in rescored} == {"predictions"}
-    assert load_system(out).prompting.max_new_tokens == 1
+    assert (out / "earlier/2/predictions/held_out/lora.seed-1.jsonl").exists()
+    assert {load_system(f).prompting.max_new_tokens for f in (out, out / "adapter")} == {1}
+
+
+def test_a_call_changes_only_what_it_names(project, prisme):
+    rows = [{"Frage": f"é {row['prompt']}", "Antwort": row["answer"]} for row in copy_task(20)]
+    lines = ["Frage|Antwort", *("|".join(row.values()) for row in rows)]
+    (data := project / "rows.csv").write_text("\n".join(lines), "cp1252")
+    out = project / "other"
+    prisme(
+        "fit", "--model", project / "base", "--data", data, "--out", out, "--steps", 2, "--seed", 3,
+        "--width", 16, "--batch-size", 4, "--encoding", "cp1252", "--answer-column", "Antwort",
+        "--prompt-template", r"Q\n{Frage}", "--max-new-tokens", 9, "--answer-pattern", "first-word",
+        "--compare", "lora", "--lora-learning-rate", 5e-4, "--states-dir", project / "states",
+        "--group-by", "Antwort", "--max-examples", 19, "--states-cap-gb", 3, "--training-budget", 2,
+    )  # fmt: skip
+    assert load_system(out).prompting.prompt_template == "Q\n{Frage}"
+    (out / "README.md").write_text("My own words")
+
+    def contents():
+        return {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+
+    before = contents()
+    prisme("fit", "--data", data, "--out", out)
+    assert contents() == before
+
+
+def test_the_folder_to_share_holds_no_row_and_anyone_can_read_it(begun):
+    shared = list((begun / "out/adapter").iterdir())
+    assert load_system(begun / "out/adapter").thinks
+    assert {path.stat().st_mode for path in shared} == {(begun / "rows.jsonl").stat().st_mode}
+    prompts = [row["prompt"].encode() for row in copy_task(20)]
+    assert not any(prompt in path.read_bytes() for path in shared for prompt in prompts)
+    assert not list(begun.glob("out/work/**/*.safetensors"))
+
+
+def test_a_backbone_on_another_drive(project, monkeypatch):
+    def refuse(*_):
+        raise ValueError("path is on mount 'D:', start on mount 'C:'")
+
+    monkeypatch.setattr(
+        "prisme_hf.study.train.os", SimpleNamespace(path=SimpleNamespace(relpath=refuse))
+    )
+    result = prisme_hf.fit(project / "base", copy_task(20), project / "other", **QUICK)
+    assert load_system(result.adapter).thinks
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@
 import pytest
 from support import ROOT, small_tokenizer
 
+from prisme_hf import PrismeError
 from prisme_hf.data.columns import Columns
 from prisme_hf.data.prompting import Prompting
 from prisme_hf.tasks.labels import closed_set
+from prisme_hf.tasks.metrics import is_match, token_f1
 from prisme_hf.tasks.sources import read_examples
 from prisme_hf.tasks.task import DataUse
 from prisme_hf.tasks.user import TaskSpec, UserTask
@@ -23,7 +25,7 @@ def rows_of(prompt, answer, names=("text", "label")):
 
 
 def prompting_of(tokenizer, rows, **spec):
-    task = UserTask(ROOT, TaskSpec(data="rows", **spec), DataUse(), sources=(rows, {}))
+    task = UserTask(ROOT, TaskSpec(data="rows", version=2, **spec), DataUse(), sources=(rows, {}))
     return task.prompting(tokenizer)
 
 
@@ -81,3 +83,32 @@ def test_the_columns_of_training_are_saved_and_come_first(tokenizer, tmp_path):
     rows = [{"title": "a", "text": "b", "kind": "c", "label": "d"}, {"text": "e", "label": "f"}]
     examples = read_examples(rows, trained.columns(Columns()))
     assert [(e.prompt, e.answer) for e in examples] == [("a", " c"), ("e", " f")]
+
+
+def test_every_rare_label_is_in_the_set_and_among_the_first_training_rows(tokenizer):
+    rows = [
+        {"text": f"Thing {n}", "label": "x" * (n + 1) if n < 9 else colour(n)} for n in range(200)
+    ]
+    task = UserTask(ROOT, TaskSpec(data="rows", version=2), DataUse(), sources=(rows, {}))
+    labels = task.prompting(tokenizer).labels
+    assert len(labels) == 12 and {e.answer for e in task.examples["training"][:12]} == set(labels)
+
+
+def test_accents_match_however_they_are_encoded(tokenizer):
+    spellings = ["café", "cafe\u0301", "café", "thé"]
+    rows = rows_of("Thing {}".format, lambda n: spellings[n % 4])
+    prompting = prompting_of(tokenizer, rows)
+    assert prompting.labels == (" café", " thé")
+    composed, decomposed = examples = read_examples(rows[:2])
+    assert len(set(map(tuple, prompting.encode(tokenizer, examples).answers()))) == 1
+    assert prompting.reference(decomposed) == prompting.final_answer(composed.answer)
+    assert is_match(*spellings[:2]) and token_f1(*spellings[:2]) == 1
+
+
+def test_a_stored_task_that_was_read_as_western_text_still_is(tmp_path):
+    lines = "".join(f"Thing {n},thé\n" for n in range(10))
+    (path := tmp_path / "a.csv").write_text(f"text,label\n{lines}", "cp1252")
+    stored = UserTask(ROOT, TaskSpec(data=str(path)), DataUse())
+    assert stored.examples["training"][0].answer == " thé"
+    with pytest.raises(PrismeError, match="--encoding"):
+        UserTask(tmp_path, TaskSpec(data=str(path), version=2), DataUse()).build()

@@ -3,9 +3,9 @@
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from ..errors import PrismeError
 from .shared import (
@@ -16,9 +16,11 @@ from .shared import (
     GroupBy,
     MaxNewTokens,
     Metrics,
+    OpenAnswers,
     Plugins,
     PromptTemplate,
     ProtocolFolder,
+    require_sources,
     show,
 )
 
@@ -26,18 +28,21 @@ Size = Annotated[int | None, Option(min=1, help="Of the editor; see docs/method.
 
 
 def fit(
+    context: Context,
     data: Annotated[str, Option(help="A file, a folder, a Hub dataset, or 'suite'.")],
-    out: Annotated[Path, Option(help="Gets the adapter.")],
+    out: Annotated[Path, Option(help="Gets the adapter, its scores and its report.")],
     model: Annotated[
         str | None, Option(help="A causal LM, or a LoRA on one; with --init-from, that adapter's.")
     ] = None,
     steps: Annotated[
-        int | None, Option(help="Of the glance; the marks get up to 4 times as many.")
+        int | None, Option(min=1, help="Of the glance; the marks get up to 4 times as many.")
     ] = None,
-    batch_size: int = 32,
-    learning_rate: float = 1e-3,
-    seed: Annotated[int, Option(min=0, max=2**31 - 1, help="The first seed.")] = 1,
-    seeds: Annotated[int, Option(help="How many seeds to train.")] = 1,
+    batch_size: Annotated[int | None, Option(min=1, help="By default 32.")] = None,
+    learning_rate: Annotated[float | None, Option(help="By default 0.001.")] = None,
+    seed: Annotated[
+        int | None, Option(min=0, max=2**31 - 1, help="The first seed; by default 1.")
+    ] = None,
+    seeds: Annotated[int | None, Option(help="How many seeds to train; by default 1.")] = None,
     eval_data: Annotated[
         list[str] | None,
         Option(help="Held-out rows; by default a tenth of the data. Repeat it for more splits."),
@@ -49,80 +54,70 @@ def fit(
     encoding: Encoding = None,
     group_by: GroupBy = None,
     answer_pattern: AnswerPattern = None,
+    open_answers: OpenAnswers = None,
     max_new_tokens: MaxNewTokens = None,
     chat: Annotated[
         bool | None, Option(help="By default, if the model has a chat template.")
     ] = None,
     all_turns: Annotated[
-        bool, Option("--all-turns", help="Train on every assistant turn, not only the last.")
-    ] = False,
+        bool | None, Option("--all-turns", help="Train on every assistant turn, not only the last.")
+    ] = None,
     init_from: Annotated[str | None, Option(help="An adapter to train further.")] = None,
     compare: Annotated[
         list[str] | None,
         Option(help="Systems to train beside it: lora-tuned, lora, five-shot, recurrent, ..."),
     ] = None,
-    metric: Metrics = None,
+    metrics: Metrics = None,
     plugin: Plugins = None,
     dtype: Dtype = None,
-    lora_learning_rate: Annotated[float, Option(min=1e-9, help="Of 'lora'.")] = 2e-3,
-    states_dir: Annotated[Path | None, Option(help="Share stored states between fits.")] = None,
-    states_cap_gb: Annotated[float, Option(min=0, help="States past it are recomputed.")] = 20,
+    lora_learning_rate: Annotated[
+        float | None, Option(min=1e-9, help="Of 'lora'; by default 0.002.")
+    ] = None,
+    states_dir: Annotated[
+        Path | None, Option(help="Keep the backbone's states here, and not in the cache.")
+    ] = None,
+    states_cap_gb: Annotated[
+        float | None, Option(min=0, help="States past it are recomputed; by default 20.")
+    ] = None,
     width: Size = None,
     window: Annotated[
         int | None, Option(min=1, help="Chains of facts are followed in the last so many tokens.")
     ] = None,
-    training_budget: Annotated[
-        list[int] | None, Option(help="Repeat it; by default 3, 4, 5 and 6.")
+    training_budgets: Annotated[
+        list[int] | None, Option("--training-budget", help="Repeat it; by default 3, 4, 5 and 6.")
     ] = None,
 ) -> None:
-    """Train an adapter on your model and data, and score it on held-out rows."""
+    """Train an adapter on your model and data, and score it on held-out rows.
+
+    Called again on the same --out, it keeps every setting that is left out.
+    """
+    splits = _named_splits(eval_data or [])
+    require_sources(data, *splits.values())
     from ..study.fit import fit as train
     from ..systems.registry import load_plugins
-    from ..tasks.partition import HELD_OUT
 
     load_plugins(plugin or ())
-    sources = eval_data or []
+    # Each flag is the keyword of `prisme_hf.fit` that has its name.
+    options = context.params | {"eval_data": splits or None, "plugin": None}
+    options["compare"] = ",".join(compare) if compare else None
+    given: dict[str, Any] = {
+        k: value for k, value in options.items() if value not in (None, (), [])
+    }
+    result = train(given.pop("model", None), **given)
+    show(result, f"The adapter is in {result.adapter}. Share only that: the rest holds your rows.")
+    show(f"More scores, and wrong answers: {out / 'report.html'}")
+    show(f"Next: prisme predict {shlex.quote(str(out))} --data PROMPTS.jsonl --out ANSWERS.jsonl")
+
+
+def _named_splits(sources: list[str]) -> dict[str, str]:
+    from ..tasks.partition import HELD_OUT
+
     names = [HELD_OUT, *(re.sub(r"\W+", "_", Path(source).stem) for source in sources[1:])]
     if len(set(names)) < len(names):
         raise PrismeError(
             "further splits are named after their files, so give those different names"
         )
-    editor = {
-        "width": width,
-        "window": window,
-        "training_budgets": training_budget,
-    }
-    result = train(
-        model,
-        data,
-        out,
-        steps=steps,
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-        seed=seed,
-        seeds=seeds,
-        eval_data=dict(zip(names, sources, strict=False)),
-        max_examples=max_examples,
-        prompt_column=prompt_column,
-        answer_column=answer_column,
-        answer_pattern=answer_pattern,
-        max_new_tokens=max_new_tokens,
-        chat=chat,
-        prompt_template=prompt_template,
-        encoding=encoding,
-        group_by=group_by,
-        all_turns=all_turns,
-        init_from=init_from,
-        compare=",".join(compare or ()),
-        metrics=metric or (),
-        dtype=dtype,
-        lora_learning_rate=lora_learning_rate,
-        states_dir=states_dir,
-        states_cap_gb=states_cap_gb,
-        **{name: value for name, value in editor.items() if value},
-    )
-    show(result, f"The adapter is in {out}. More scores, and wrong answers: {out / 'report.html'}")
-    show(f"Next: prisme predict {shlex.quote(str(out))} --data PROMPTS.jsonl --out ANSWERS.jsonl")
+    return dict(zip(names, sources, strict=False))
 
 
 def calibrate(
@@ -135,15 +130,17 @@ def calibrate(
     encoding: Encoding = None,
 ) -> None:
     """Give an editor from another trainer its controller and thresholds."""
+    require_sources(data)
     from ..data.columns import Columns
     from ..tools.calibrate import calibrate as run_stages
 
     columns = Columns(prompt_column, answer_column, prompt_template, encoding=encoding)
-    chosen = run_stages(folder, data, columns, steps)
+    chosen, earlier = run_stages(folder, data, columns, steps)
     value = chosen["value"]
     show(
         f"Saved in {folder}. On the calibration rows, the controller takes "
         f"{value['mean_actions']:.1f} actions a token, for {value['exact_match']:.1%} exact match.",
+        f"The model as it was before is in {earlier}.",
         f"Next: prisme eval {shlex.quote(str(folder))} --eval-data HELD_OUT.jsonl",
     )
 

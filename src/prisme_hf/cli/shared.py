@@ -36,6 +36,13 @@ PromptTemplate = Annotated[
 Encoding = Annotated[
     str | None, Option(help="Of text files that are not Unicode; Excel's usually need cp1252.")
 ]
+OpenAnswers = Annotated[
+    bool | None,
+    Option(
+        "--open-answers/--closed-answers",
+        help="Write free text, even where the training answers are labels or spans of the prompt.",
+    ),
+]
 GroupBy = Annotated[
     str | None, Option(metavar="COLUMN", help="Break scores and actions down by this column.")
 ]
@@ -46,6 +53,14 @@ _PIPE_WIDTH = 160
 def whole_number(text: str | None) -> Any:
     """A number if it is one. Anything else goes on as it is, to be refused with the choices."""
     return int(text) if text and text.removeprefix("-").isdecimal() else text
+
+
+def require_sources(*names: str | None) -> None:
+    """Refuse a missing file at once, before torch takes seconds to import."""
+    from ..tasks.sources import is_local
+
+    for name in filter(None, names):
+        is_local(name)
 
 
 def show(*things: Any) -> None:

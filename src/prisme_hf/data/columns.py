@@ -106,7 +106,7 @@ class Columns:
 
     def _is_told_plain_text(self) -> bool:
         """By `--answer-column text` with no prompt, now or when the model was trained."""
-        answer = self.answer or (self.trained.answer if self.trained == (None, "text") else None)
+        answer = self.answer or (self.trained.answer if self.trained else None)
         has_prompt = self.prompt or self.template or (self.trained and self.trained.prompt)
         return self.has_answers and not has_prompt and column_key(answer or "") == "text"
 

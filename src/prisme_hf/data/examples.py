@@ -4,7 +4,9 @@ Data takes three forms on its way to a model. A `Record` is an entry of a user's
 is what it means, and `TokenRows` are examples as a model reads them.
 """
 
+import json
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -68,6 +70,18 @@ def good_answers(turns: Messages) -> list[int]:
     """Where the assistant answers something, in a turn that is not marked as bad."""
     answers = (n for n, turn in enumerate(turns) if n and turn["role"] == "assistant")
     return [n for n in answers if not any(says_no(turns[n].get(mark)) for mark in TURN_MARKS)]
+
+
+def canonical(text: str) -> str:
+    """As answers are compared: stripped, and with accents composed as tokenizers often do."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def question_key(prompt: str | Messages, answer: str) -> str:
+    """Equal for copies of a prompt, whatever their spacing. Plain text is its own question."""
+    asked = prompt or answer
+    text = asked if isinstance(asked, str) else json.dumps(asked, ensure_ascii=False, default=str)
+    return " ".join(canonical(text).split())
 
 
 def says_no(mark: object) -> bool:

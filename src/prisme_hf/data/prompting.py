@@ -21,7 +21,7 @@ from .chat import (
     with_special_tokens_as_text,
 )
 from .columns import Columns, Layout
-from .examples import Example, Messages, as_new_word
+from .examples import Example, Messages, as_new_word, canonical
 from .rows import TokenRows
 
 FILE = "prompting.json"
@@ -137,8 +137,11 @@ class Prompting:
         """Prompts get the very tokens they will have at generation; answers follow, then stop."""
         pairs = []
         stop = self.stop_token_ids[0]
+        spellings = {canonical(label): label for label in self.labels}
         for start in range(0, len(examples), _ENCODE_ROWS):
             chunk = self._prepared(tokenizer, examples[start : start + _ENCODE_ROWS])
+            if spellings:  # a label is trained in one spelling, the one that decoding allows
+                chunk = [_respelled(example, spellings) for example in chunk]
             texts = [self._prompt(tokenizer, example) for example in chunk]
             answers = [self._answer(tokenizer, *pair) for pair in zip(chunk, texts, strict=True)]
             joined = [text + answer for text, answer in zip(texts, answers, strict=True)]
@@ -157,7 +160,7 @@ class Prompting:
         """What exact match compares: the pattern's last match (None without one), or all of it."""
         text = self.answer_proper(text)
         if self.answer_pattern is None:
-            return text.strip()
+            return canonical(text)
         matches = list(compile_pattern(self.answer_pattern).finditer(text))
         return self._as_compared(matches[-1][matches[-1].lastindex or 0]) if matches else None
 
@@ -172,7 +175,7 @@ class Prompting:
 
     def _as_compared(self, final: str) -> str:
         """In a worked solution, 4,200 is 4200."""
-        final = final.strip()
+        final = canonical(final)
         is_number = self.answer_pattern in _WORKED_SOLUTIONS and _GROUPED_NUMBER.fullmatch(final)
         return final.replace(",", "") if is_number else final
 
@@ -227,6 +230,12 @@ class Prompting:
         for number, (_, *others) in enumerate(pieces):
             ids[number] += [token for other in others for token in _encode_apart(tokenizer, other)]
         return [ids[number] for number in range(len(texts))]
+
+
+def _respelled(example: Example, spellings: dict[str, str]) -> Example:
+    written = example.answer.strip()
+    label = spellings.get(canonical(written), written).strip()
+    return replace(example, answer=example.answer.replace(written, label))
 
 
 def _lone_message_as_text(example: Example) -> Example:

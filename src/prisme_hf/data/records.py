@@ -48,7 +48,7 @@ def column_key(name: str) -> str:
 
 def make_record(where: str, pairs: Iterable[tuple[str, Any]]) -> Record:
     fields: dict[str, Any] = {}
-    names = {}
+    names: dict[str, str] = {}
     for place, (name, value) in enumerate(pairs):
         name = str(name)
         if not (key := column_key(name)):

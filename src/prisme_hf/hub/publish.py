@@ -25,7 +25,7 @@ from ..tasks.suite.folder import MANIFEST, read_split
 from ..tasks.suite.generate import hash_items
 from ..tasks.suite.splits import is_test
 from .cards import model_card, suite_card
-from .upload import LISTING, Files, listing, require_token, upload, write_files
+from .upload import Files, require_token, upload, with_listing, write_files
 
 _SETTINGS = ("config", "adapter_config", "generation_config", "tokenizer_config", "prompting")
 _AS_THEY_ARE = (
@@ -81,9 +81,8 @@ def push_to_hub(
             files = suite_files(folder, repo_id, Protocol(protocol))
         else:
             files = _model_with_card(folder, repo_id, base_model, licence)
-        files[LISTING] = listing(files)
         if dry_run:
-            write_files(files, Path(dry_run))
+            write_files(with_listing(files), Path(dry_run))
             return os.fspath(dry_run)
         return upload(files, repo_id, "dataset" if is_suite else "model", private, token)
 
@@ -155,6 +154,11 @@ def model_files(folder: Path, base_model: str | None) -> Files:
             files[path.name] = json.dumps(settings, indent=2).encode() + b"\n"
             files |= {code.name: code for code in _code_named(settings.get("auto_map"), folder)}
     return files
+
+
+def loadable_files(folder: Path) -> list[str]:
+    """The names of the files that loading a model or an adapter reads."""
+    return list(model_files(folder, None))
 
 
 def _code_named(auto_map: Any, folder: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """Sending files to the Hub as one commit, in place of those that we sent before and no others."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -15,9 +16,13 @@ from huggingface_hub.utils import httpx
 
 from ..errors import PrismeError
 from ..storage import FORMAT, replacing, require_empty
+from ..terminal import say
 
 Files = dict[str, Path | bytes]  # by their path in the repository
 LISTING = "prisme_files.json"  # in a repository: the files of its last publication
+CARD = "README.md"
+_OUR_CARD = "PRISME_CARD.md"  # beside a card that someone else wrote
+_KEPT_CARD = "README.kept-"
 # Left in place, any of these could be loaded instead of ours.
 _LOADED = (
     "config.json",
@@ -56,7 +61,6 @@ def upload(files: Files, repo_id: str, repo_type: str, private: bool, token: str
     What an earlier publication wrote and this one lacks is removed, or it could still be loaded.
     """
     api = HfApi(token=token)
-    operations: list[Any] = [CommitOperationAdd(name, content) for name, content in files.items()]
     try:
         repo = api.create_repo(repo_id, repo_type=repo_type, private=private or None, exist_ok=True)
         found: Any = api.repo_info(repo.repo_id, repo_type=repo_type)
@@ -70,6 +74,8 @@ def upload(files: Files, repo_id: str, repo_type: str, private: bool, token: str
             return Path(api.hf_hub_download(repo.repo_id, name, **where)).read_bytes()
 
         present = {file.rfilename for file in found.siblings or ()}
+        files = with_listing(_keeping_card(files, repo_type, present, read))
+        operations: list[Any] = [CommitOperationAdd(*file) for file in files.items()]
         operations += map(CommitOperationDelete, stale_files(repo.repo_id, present, files, read))
         message = "Publish with prisme-hf"
         commit = api.create_commit(
@@ -96,15 +102,39 @@ def _explain(error: BaseException, repo_id: str) -> PrismeError:
     )
 
 
-def listing(names: Collection[str]) -> bytes:
-    return json.dumps({"format": FORMAT, "files": sorted(names)}, indent=2).encode() + b"\n"
+def with_listing(files: Files) -> Files:
+    """The card's hash lets the next publication see whether anyone has edited it."""
+    card = files.get(CARD)
+    listing = {
+        "format": FORMAT,
+        "files": sorted(name for name in files if not name.startswith(_KEPT_CARD)),
+        "card_sha256": hashlib.sha256(card).hexdigest() if isinstance(card, bytes) else None,
+    }
+    return files | {LISTING: json.dumps(listing, indent=2).encode() + b"\n"}
+
+
+def _keeping_card(
+    files: Files, repo_type: str, present: set[str], read: Callable[[str], bytes]
+) -> Files:
+    """A card that we did not write, or that has been edited since, is never lost."""
+    if CARD not in present or (theirs := read(CARD)) == files[CARD]:
+        return files
+    digest = hashlib.sha256(theirs).hexdigest()
+    if LISTING in present and digest.encode() in read(LISTING):
+        return files
+    if repo_type == "dataset":  # whose card says which files are which split, so it must be ours
+        kept = f"{_KEPT_CARD}{digest[:8]}.md"
+        say(f"the repository's own {CARD} is kept as {kept}")
+        return files | {kept: theirs}
+    say(f"the repository's own {CARD} stays as it is; the new card is {_OUR_CARD}")
+    return {_OUR_CARD if name == CARD else name: content for name, content in files.items()}
 
 
 def stale_files(
     repo_id: str, present: set[str], sent: Collection[str], read: Callable[[str], bytes]
 ) -> list[str]:
     """What the last publication wrote and this one lacks. Anyone else's model is refused."""
-    ours = {LISTING, "README.md"}
+    ours = {LISTING, CARD, *(name for name in sent if name.startswith(_KEPT_CARD))}
     if LISTING in present:
         with suppress(ValueError, KeyError, TypeError):
             ours |= set(json.loads(read(LISTING))["files"])
@@ -117,7 +147,7 @@ def stale_files(
             f"{repo_id} holds files that prisme-hf did not publish, and which would be replaced or "
             f"loaded instead ({', '.join(in_the_way[:5])}); remove them, or choose another name"
         )
-    return sorted((present & ours) - set(sent))
+    return sorted((present & ours) - {*sent, CARD})
 
 
 def _is_loaded(name: str) -> bool:

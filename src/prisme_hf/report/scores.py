@@ -119,7 +119,9 @@ class Scores:
             return row
         frame = self.select(condition, [split]).dropna(subset="answer")
         table = by_item_and_seed(frame, "correct").T
-        both = crossed_interval(table, np.zeros((1, table.shape[1])))
+        both = crossed_interval(
+            table, np.zeros((1, table.shape[1])), _questions(frame, table.columns)
+        )
         low = max(0, both.low or 0)
         high = min(1, 1 if both.high is None else both.high)
         return row | {"exact_match_low": low, "exact_match_high": high}
@@ -186,7 +188,10 @@ class Scores:
         """a - b over seeds and items at once; None if they have no scored item in common."""
         left, right = (by_item_and_seed(self.select(c, splits), column).dropna() for c in (a, b))
         items = left.index.intersection(right.index)
-        return crossed_interval(left.loc[items].T, right.loc[items].T) if len(items) else None
+        if not len(items):
+            return None
+        questions = _questions(self.select(a, splits), items)
+        return crossed_interval(left.loc[items].T, right.loc[items].T, questions)
 
     def latency_ratio(
         self, a: Condition, b: Condition = FROZEN, seeds: Sequence[int] = ()
@@ -242,10 +247,16 @@ def by_item_and_seed(frame: pd.DataFrame, column: str) -> pd.DataFrame:
     return frame.pivot(index="id", columns="seed", values=column).astype(float)
 
 
+def _questions(frame: pd.DataFrame, ids: pd.Index) -> pd.Series:
+    """A number for each of `ids`, which is equal for copies of a row in one split."""
+    items = frame.drop_duplicates("id").set_index("id")
+    return items.groupby(["split", "question"]).ngroup()[ids]
+
+
 def _summary(lines: list[dict[str, Any]], labels: Sequence[str]) -> Score:
     names = [field.name for field in fields(Prediction)]
     predictions = [Prediction(**{n: line[n] for n in names if n in line}) for line in lines]
-    summary = summarise(predictions, bool(labels))
+    summary = summarise(predictions, bool(labels), {n["id"]: n["question"] for n in lines})
     answered = next((line for line in lines if line["answer"] is not None), {})
     metrics = {
         name.removeprefix(OVERALL): value

@@ -27,7 +27,7 @@ def exact_match(frame: pd.DataFrame, with_interval: bool = True) -> str:
     if not with_interval:
         return percent(across.mean)
     if across.low is None or across.high is None:
-        return percent(across.mean, *share_interval(int(frame["correct"].sum()), len(frame)))
+        return percent(across.mean, *share_interval(frame["correct"].mean(), [1] * len(frame)))
     return percent(across.mean, max(0, across.low), min(1, across.high))
 
 

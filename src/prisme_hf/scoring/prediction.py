@@ -1,6 +1,7 @@
 """One system's answer to one example, and the score of many."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -38,14 +39,22 @@ def is_oracle(router: str) -> bool:
     return router.startswith("oracle")
 
 
-def summarise(predictions: Sequence[Prediction], has_labels: bool = False) -> Score:
-    """Actions are per generated token. A figure that the predictions cannot give is None."""
+def summarise(
+    predictions: Sequence[Prediction],
+    has_labels: bool = False,
+    questions: Mapping[str, Hashable] | None = None,
+) -> Score:
+    """Actions are per generated token. A figure that the predictions cannot give is None.
+
+    `questions`, by id, are equal for copies of a row, which do not narrow the interval.
+    """
     losses = [p.loss for p in predictions if p.loss is not None]
     summary = {"items": len(predictions), "loss": fmean(losses) if losses else None}
     if not (asked := [p for p in predictions if p.answer is not None]):
         return summary | {"exact_match": None, "mean_actions": None}
     correct = sum(p.correct for p in asked)
-    low, high = share_interval(correct, len(asked))
+    copies = Counter(questions[p.id] if questions else p.id for p in asked)
+    low, high = share_interval(correct / len(asked), copies.values())
     tokens = sum(p.tokens for p in asked)
     actions = sum(p.actions for p in asked)
     stops = [p.stop_actions for p in asked if p.stop_actions is not None]

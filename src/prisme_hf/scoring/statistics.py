@@ -1,9 +1,9 @@
 """Intervals: over items within a seed, across seeds, and over both at once."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -78,13 +78,16 @@ def seed_interval(differences: ArrayLike) -> Interval:
     return Interval(mean, mean - half, mean + half, count, sd)
 
 
-def crossed_interval(a: ArrayLike, b: ArrayLike) -> Interval:
+def crossed_interval(a: ArrayLike, b: ArrayLike, clusters: ArrayLike | None = None) -> Interval:
     """The mean of a - b, each [seeds, items], with an interval for new seeds and new items alike.
 
     The variance is that of the items' differences, plus what each system's seeds add to it. A
-    system with one seed adds nothing, so its own training noise is not covered.
+    system with one seed adds nothing, so its own training noise is not covered. Items in one of
+    the `clusters`, such as copies of a row, count as one draw.
     """
     tables = [np.asarray(scores, dtype=np.float64) for scores in (a, b)]
+    if clusters is not None:
+        tables = [_by_cluster(table, clusters) for table in tables]
     by_item = _paired_differences(*(table.mean(0) for table in tables))
     mean = float(by_item.mean())
     items = len(by_item)
@@ -105,6 +108,14 @@ def crossed_interval(a: ArrayLike, b: ArrayLike) -> Interval:
     return Interval(mean, mean - half, mean + half, items, float(by_item.std(ddof=1)))
 
 
+def _by_cluster(table: NDArray[np.float64], clusters: ArrayLike) -> NDArray[np.float64]:
+    """[seeds, items] to [seeds, clusters]: the same means, with their cluster-robust variance."""
+    _, members, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
+    means = table.mean(1, keepdims=True)
+    residuals = np.stack([np.bincount(members, row) for row in table - means])
+    return means + residuals / sizes.mean()
+
+
 def median_interval(values: ArrayLike) -> Interval:
     """The median (as `mean`), between the order statistics that hold it with 95 % confidence."""
     array = _finite(values, "values")
@@ -115,11 +126,13 @@ def median_interval(values: ArrayLike) -> Interval:
     return Interval(middle, float(low), float(high), len(array))
 
 
-@cache
-def share_interval(correct: int, count: int) -> tuple[float, float]:
-    """Wilson's interval for one system's accuracy."""
-    low, high = stats.binomtest(correct, count).proportion_ci(CONFIDENCE, "wilson")
-    return float(low), float(high)
+def share_interval(share: float, cluster_sizes: Collection[int]) -> tuple[float, float]:
+    """Wilson's interval for one system's accuracy, at Kish's effective number of items."""
+    count = sum(cluster_sizes) ** 2 / sum(size**2 for size in cluster_sizes)
+    spread = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) ** 2 / count
+    centre = (share + spread / 2) / (1 + spread)
+    half = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
+    return (centre - half if share > 0 else 0.0), (centre + half if share < 1 else 1.0)
 
 
 def _paired_differences(a: ByItem, b: ByItem) -> NDArray[np.float64]:

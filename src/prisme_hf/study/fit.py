@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from datasets import DatasetDict
 from peft import PeftConfig, PeftModel
 from rich.console import Group
 from rich.text import Text
@@ -16,7 +17,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config.study import StudyConfig
 from ..data.columns import Columns
-from ..data.prompting import Prompting, require_within_context
+from ..data.prompting import require_within_context
 from ..data.rows import TokenRows
 from ..errors import PrismeError
 from ..migrate import filled, has_gate, require_same_tokens
@@ -37,23 +38,31 @@ from ..scoring.loading import (
 )
 from ..scoring.prediction import Score
 from ..scoring.statistics import Interval
+from ..storage import read_json_if_any, write_json
 from ..systems.registry import BACKBONE, SUBJECT, check_systems
 from ..tasks.metrics import Metric, Scorer
 from ..tasks.partition import HELD_OUT
-from ..tasks.sources import Source, source_name
-from ..tasks.user import ONE_LINE, UserTask
+from ..tasks.sources import IN_MEMORY, Source, source_name
+from ..tasks.user import LATEST_VERSION, ONE_LINE, UserTask
 from ..terminal import say
-from ..training.states import DEFAULT_CAP_GB
 from .export import export
 from .fit_base import Base, find_base
 from .fit_defaults import FEWEST_STEPS, default_sections, steps_for
-from .folder import Run
+from .folder import ADAPTER, Run
 from .report import grouping, write_report
 from .resuming import claim, stored_config
 from .run import run_stages
 from .score import scored_jobs
 
 MAX_SEEDS = 100
+_OPTIONS = "work/options.json"  # what a later call keeps, though it decides no result
+_DEFAULTS: dict[str, Any] = {
+    "name": "fit",
+    "seeds": [1],
+    "task": {"version": LATEST_VERSION},
+    "systems": [BACKBONE, SUBJECT],
+    "adapter_training": {"batch_size": 32, "learning_rate": 1e-3},
+}
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,11 @@ class FitResult:
     comparisons: list[dict[str, Any]] = field(default_factory=list)
     _report: Report | None = field(default=None, repr=False, compare=False)
 
+    @property
+    def adapter(self) -> Path:
+        """The folder to share, which holds the adapter and none of the data."""
+        return self.folder / ADAPTER
+
     def __rich__(self) -> Any:
         parts = self._report.summary if self._report else ()
         return Group(*(Text(part) if isinstance(part, str) else part for part in parts))
@@ -78,9 +92,9 @@ def fit(
     out: str | os.PathLike[str],
     *,
     steps: int | None = None,
-    batch_size: int = 32,
-    learning_rate: float = 1e-3,
-    seed: int = 1,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    seed: int | None = None,
     eval_data: Source | Mapping[str, Source] | None = None,
     max_examples: int | None = None,
     prompt_column: str | None = None,
@@ -89,18 +103,19 @@ def fit(
     max_new_tokens: int | None = None,
     chat: bool | None = None,
     compare: str | Sequence[str] | None = None,
-    lora_learning_rate: float = 2e-3,
+    lora_learning_rate: float | None = None,
     states_dir: str | os.PathLike[str] | None = None,
-    states_cap_gb: float = DEFAULT_CAP_GB,
-    seeds: int = 1,
+    states_cap_gb: float | None = None,
+    seeds: int | None = None,
     metrics: Sequence[Metric] = (),
     dtype: str | None = None,
     prompt_template: str | None = None,
-    all_turns: bool = False,
+    all_turns: bool | None = None,
     init_from: str | os.PathLike[str] | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
     encoding: str | None = None,
     group_by: str | None = None,
+    open_answers: bool | None = None,
     **settings: Any,
 ) -> FitResult:
     """Train an adapter into `out`, or go on where the same call stopped.
@@ -110,104 +125,139 @@ def fit(
     several by name. Each system in `compare` trains beside PRISME, at `seeds` seeds that count up
     from `seed`. `init_from` is an adapter to train further, which brings its backbone, its dtype
     and its way of prompting. `group_by` names a column by which the report breaks scores down.
-    Other keywords set the editor.
+    `open_answers` holds answers neither to labels nor to spans. Other keywords set the editor.
+
+    Whatever is left out keeps the value that it had when `out` was last fitted.
     """
     out = Path(out)
+    stored = on_first_rank(lambda: stored_config(out))
+    if stored and not stored.task:
+        raise PrismeError(f"{out} holds a run on the suite; choose a new folder")
     start = resolve_name(init_from) if init_from else None
-    editor = _inherited(start, settings) if start else settings
-    earlier = load_words(start)[1] if start else Prompting()
-    if model is None and start is None:
+    if model is None and not (start or stored):
         raise PrismeError("name a model with --model, or an adapter to go on with --init-from")
-    base = find_base(base_of(str(start)) if model is None else model, tokenizer, out)
-    name = str(base.folder) if isinstance(base, Base) else source_name(base)
+    inherited = _inherited(start, settings) if start else {}
+    model = base_of(start) if model is None and start else model
+    base = None if model is None else find_base(model, tokenizer, out)
     if getattr(model, "dtype", None) == torch.bfloat16:
         dtype = dtype or "bfloat16"
-    if not 1 <= seeds <= MAX_SEEDS:
-        raise PrismeError(f"seeds is how many to train, from 1 to {MAX_SEEDS}, not {seeds}")
-    rivals = compare.replace(",", " ").split() if isinstance(compare, str) else compare or ()
-    splits = _named_splits(eval_data)
-    columns = earlier.columns(Columns(prompt_column, answer_column, prompt_template))
-    if answer_pattern is None and earlier.answer_pattern != ONE_LINE:  # which the data decides
-        answer_pattern = earlier.answer_pattern
-    spec = {
-        "data": source_name(data),
-        "eval_data": {name: source_name(source) for name, source in splits.items()},
-        "max_examples": max_examples,
-        "prompt_column": prompt_column,
-        "answer_column": answer_column,
-        "prompt_template": columns.template,
-        "all_turns": all_turns,
-        "answer_pattern": answer_pattern,
-        "max_new_tokens": max_new_tokens,
-        "chat": earlier.chat if start and chat is None else chat,
-        "separator": earlier.separator or None,
-        "encoding": encoding,
-        "earlier_columns": columns.trained,
-        "earlier_labels": earlier.labels,
-    }
-    recipe = {"batch_size": batch_size, "learning_rate": learning_rate}
-    chosen = {
-        "name": "fit",
-        "seeds": list(range(seed, seed + seeds)),
-        "systems": list(dict.fromkeys([BACKBONE, SUBJECT, *rivals])),
-        "task": spec,
-        "backbone": {"pretrained": name, "seed": seed, "dtype": dtype or earlier.dtype},
-        "editor": editor,
-        "init_from": start,
-        "adapter_training": recipe if steps is None else recipe | {"steps": steps},
-        "lora": {"learning_rate": lora_learning_rate} if "lora" in rivals else {},
-        "states_cap_gb": states_cap_gb,
-    }
-
-    def configured(defaults: dict[str, Any]) -> StudyConfig:
-        return validated(StudyConfig, filled(chosen, defaults))
-
-    config = configured(default_sections(FEWEST_STEPS, batch_size, has_gate(editor)))
-    check_systems(config)  # settings are refused before any data is read
-    assert config.task
-    sources = (data, splits)
-    task = UserTask(out / "data" / "task", config.task, config.data, Scorer(metrics), sources)
-    enough = steps_for(len(task.examples["training"]), batch_size)
-    length = fmean(len(example.answer) for example in task.examples["training"])
-    config = configured(default_sections(steps or enough, batch_size, has_gate(editor), length))
-    if group_by:
-        grouping(task, group_by)  # to refuse an unknown column before any training
-    if stored := on_first_rank(lambda: stored_config(out)):
-        if not stored.task:
-            raise PrismeError(f"{out} holds a run on the suite; choose a new folder")
-        # What the caller does not choose stays as it began, whatever today's defaults are.
-        spec["separator"] = stored.task.separator
-        config = configured(stored.model_dump(exclude={"task"}))
-    assert config.task
-    task.spec = config.task
-    task.use = config.data
+    earlier = stored.model_dump() if stored else filled(inherited, _DEFAULTS)
+    all_seeds = _seeds(seed, seeds, earlier["seeds"])
+    rivals = compare.replace(",", " ").split() if isinstance(compare, str) else compare
+    splits = _named_splits(eval_data, stored)
+    Columns(prompt_column, answer_column, prompt_template)  # which refuses those that conflict
+    spec = _named(
+        data=source_name(data),
+        max_examples=max_examples,
+        answer_column=answer_column,
+        all_turns=all_turns,
+        answer_pattern=answer_pattern,
+        max_new_tokens=max_new_tokens,
+        chat=chat,
+        encoding=encoding,
+        open_answers=open_answers,
+    )
+    if prompt_column or prompt_template:  # either replaces the other
+        spec |= {"prompt_column": prompt_column, "prompt_template": prompt_template}
+    name = str(base.folder) if isinstance(base, Base) else base and source_name(base)
+    named = _named(
+        seeds=all_seeds,
+        systems=None if rivals is None else list(dict.fromkeys([BACKBONE, SUBJECT, *rivals])),
+        task=spec,
+        backbone=_named(pretrained=name, seed=all_seeds[0], dtype=dtype),
+        editor=settings,
+        init_from=start,
+        adapter_training=_named(steps=steps, batch_size=batch_size, learning_rate=learning_rate),
+        lora=_named(learning_rate=lora_learning_rate),
+        states_cap_gb=states_cap_gb,
+    )
+    chosen = filled(named, earlier)
+    chosen["task"]["eval_data"] = {name: source_name(source) for name, source in splits.items()}
+    config, task = _configured(chosen, out, (data, splits), Scorer(metrics))
+    options = read_json_if_any(out / _OPTIONS)
+    options |= _named(states_dir=states_dir and str(Path(states_dir).resolve()), group_by=group_by)
+    if options.get("group_by"):
+        grouping(task, options["group_by"])  # to refuse an unknown column before any training
     if isinstance(base, Base):
         on_first_rank(base.store)
     rows = _checked_rows(task, config)
     require_same_tokens(out, [part.digest() for part in rows.values()])
-    run = Run(out, config, task, Path(states_dir) if states_dir else None)
+    run = Run(out, config, task, Path(options["states_dir"]) if options.get("states_dir") else None)
     on_first_rank(lambda: claim(run))
     with claimed(out):
+        on_first_rank(lambda: write_json(out / _OPTIONS, options))
         run_stages(run)
-        return on_first_rank(lambda: _conclude(run, group_by))
+        return on_first_rank(lambda: _conclude(run, options.get("group_by")))
+
+
+def _named(**options: Any) -> dict[str, Any]:
+    """Those that the caller did not leave out."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _seeds(first: int | None, count: int | None, earlier: Sequence[int]) -> list[int]:
+    if count is not None and not 1 <= count <= MAX_SEEDS:
+        raise PrismeError(f"seeds is how many to train, from 1 to {MAX_SEEDS}, not {count}")
+    if first in (None, earlier[0]) and count is None:
+        return list(earlier)
+    first = earlier[0] if first is None else first
+    return list(range(first, first + (count or len(earlier))))
+
+
+def _configured(
+    chosen: dict[str, Any], out: Path, sources: tuple[Source, Mapping[str, Source]], scorer: Scorer
+) -> tuple[StudyConfig, UserTask]:
+    """With defaults that suit the data, for all that is not `chosen`."""
+    recipe = chosen["adapter_training"]
+    batch_size = recipe["batch_size"]
+    is_gated = has_gate(chosen["editor"])
+    config = validated(
+        StudyConfig, filled(chosen, default_sections(FEWEST_STEPS, batch_size, is_gated))
+    )
+    check_systems(config)  # settings are refused before any data is read
+    assert config.task
+    task = UserTask(out / "data" / "task", config.task, config.data, scorer, sources)
+    training = task.examples["training"]
+    steps = recipe.get("steps") or steps_for(len(training), batch_size)
+    answer_length = fmean(len(example.answer) for example in training)
+    defaults = default_sections(steps, batch_size, is_gated, answer_length)
+    config = validated(StudyConfig, filled(chosen, defaults))
+    task.use = config.data
+    return config, task
 
 
 def _inherited(adapter: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """The adapter's own sizes, which cannot change, and any other `settings`."""
+    """What a fit takes over from the adapter that it trains further. Its sizes cannot change."""
     config = PeftConfig.from_pretrained(adapter) if is_adapter(adapter) else None
     if not isinstance(config, PrismeAdapterConfig):
         raise PrismeError(f"{adapter} is not a PRISME adapter")
     sizes = {name: value for name, value in config.editor_settings().items() if name in SHAPE_NAMES}
     if changed := [name for name in sizes if settings.get(name, sizes[name]) != sizes[name]]:
         raise PrismeError(f"{adapter} has {changed[0]} {sizes[changed[0]]}, which cannot change")
-    kept = {"training_budgets": config.training_budgets, "window": config.window}
-    return kept | settings | sizes
+    prompting = load_words(adapter)[1]
+    pattern = prompting.answer_pattern
+    return {
+        "editor": {"training_budgets": config.training_budgets, "window": config.window} | sizes,
+        "backbone": {"dtype": prompting.dtype},
+        "task": {
+            "prompt_template": prompting.prompt_template,
+            "answer_pattern": None if pattern == ONE_LINE else pattern,  # which the data decides
+            "chat": prompting.chat,
+            "separator": prompting.separator or None,
+            "earlier_columns": prompting.columns(Columns()).trained,
+            "earlier_labels": prompting.labels,
+        },
+    }
 
 
-def _named_splits(eval_data: Any) -> Mapping[str, Source]:
-    if isinstance(eval_data, Mapping):
-        return eval_data
-    return {} if eval_data is None else {HELD_OUT: eval_data}
+def _named_splits(eval_data: Any, stored: StudyConfig | None) -> Mapping[str, Source]:
+    if eval_data is None:
+        splits = stored.task.eval_data if stored and stored.task else {}
+        if IN_MEMORY in splits.values():
+            raise PrismeError("this fit was scored on rows in memory; pass that eval_data again")
+        return splits
+    is_named = isinstance(eval_data, Mapping) and not isinstance(eval_data, DatasetDict)
+    return eval_data if is_named else {HELD_OUT: eval_data}
 
 
 def _checked_rows(task: UserTask, config: StudyConfig) -> dict[str, TokenRows]:
@@ -234,7 +284,7 @@ def _checked_rows(task: UserTask, config: StudyConfig) -> dict[str, TokenRows]:
     training = rows["training"]
     if (reach := config.data.adapter_items) < len(training):
         say(f"these steps reach {reach:,} of {len(training):,} training examples")
-    window = config.editor.get("window", math.inf)
+    window = config.editor.get("window") or math.inf
     if longer := int((training.prompt_lengths > window).sum()):
         say(
             f"{longer:,} prompts are longer than {window} tokens. All of their text can be copied, "
@@ -252,7 +302,7 @@ def _checked_rows(task: UserTask, config: StudyConfig) -> dict[str, TokenRows]:
 
 def _conclude(run: Run, group_by: str | None) -> FitResult:
     report = write_report(run, group_by=group_by)
-    export(run)
+    export(run, scored_jobs(run))
     results = report.results
     difference = results["lora_difference"]
     return FitResult(

@@ -19,9 +19,12 @@ from ..tasks.metrics import Scorer
 from ..tasks.suite.task import SuiteTask
 from ..tasks.task import Task
 from ..tasks.user import UserTask
+from ..training.states import cache_folder
 
 TRAINING = "training.json"  # beside a model: its size, its exposure and its stages' records
 SCORES = "scores.json"  # beside a model: its own rows of results, which its card quotes
+ADAPTER = "adapter"  # in a fit: the adapter alone, for sharing
+EARLIER = "earlier"  # numbered folders of whatever a later call has replaced
 BASE = "base"  # the folder of a backbone that `fit` was given, and which exists nowhere else
 
 
@@ -52,8 +55,8 @@ class Run:
 
     @property
     def states(self) -> Path:
-        """On a user's task they lie out of the way of the adapter at the top."""
-        return self.states_dir or self.folder / ("work/states" if self.config.task else "states")
+        """Those of a user's rows are kept out of the folder, which loads as an adapter."""
+        return self.states_dir or (cache_folder() if self.config.task else self.folder / "states")
 
     @cached_property
     def jobs(self) -> list[Job]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..data.examples import Example
+from ..data.examples import Example, canonical, question_key
 from ..data.files import read_path
 from ..data.prompting import Prompting
 from ..errors import PrismeError
@@ -56,7 +56,10 @@ def read_predictions(run: Run) -> pd.DataFrame:
     """Every stored prediction, with its item's prompt and tags, and the user's metrics."""
     frames = []
     for folder in sorted(path.parent for path in run.folder.glob(f"predictions/*/{ITEMS}")):
-        items = _read(folder / ITEMS).filter(["id", "family", "depth", "prompt"])
+        items = _read(folder / ITEMS)
+        questions = pd.Series(map(question_key, items["prompt"], items["answer"]))
+        items = items.filter(["id", "family", "depth", "prompt"])
+        items["question"] = questions.factorize()[0]  # equal for copies of a row
         files = [path for path in sorted(folder.glob("*.jsonl")) if path.name != ITEMS]
         frames += [_with_metrics(path).merge(items, on="id") for path in files]
     if not frames:
@@ -109,7 +112,7 @@ def import_predictions(path: Path, examples: Sequence[Example]) -> Predictions:
         )
     return {
         NO_DIAL: [
-            Prediction(e.id, text, text.strip(), Prompting().reference(e, text.strip()), None)
+            Prediction(e.id, text, canonical(text), Prompting().reference(e, canonical(text)), None)
             for e, text in ((e, given[e.id]) for e in examples)
         ]
     }

@@ -12,14 +12,26 @@ from ..config.study import StudyConfig
 from ..errors import PrismeError
 from ..migrate import upgrade_fit
 from ..scoring.loading import identify
-from ..storage import exclusive, write_text
+from ..storage import exclusive, next_numbered, write_text
 from ..systems.registry import SYSTEMS
 from ..tasks.user import UserTask
-from .folder import BASE, Run, is_run
+from ..terminal import say
+from .export import copies_of, update_prompting
+from .folder import BASE, EARLIER, Run, is_run
 
 _CLAIM_SECONDS = 60  # for jobs that start side by side
-_PLACES = ("task.data", "task.eval_data.*")  # the data's hash stands for these
-_MAY_CHANGE = ("systems", "lora.*", "task.*")
+_MAY_CHANGE = ("systems", "lora.*", "task.*")  # the data's hash must stay, wherever it now is
+# The fields of a saved `Prompting` that each setting decides. The first three change predictions.
+_SCORING: dict[str, tuple[str, ...]] = {
+    "task.max_new_tokens": ("max_new_tokens",),
+    "task.answer_pattern": ("answer_pattern", "labels"),
+    "task.open_answers": ("labels",),
+}
+_READING: dict[str, tuple[str, ...]] = {
+    "task.prompt_column": ("prompt_column",),
+    "task.prompt_template": ("prompt_template", "prompt_column"),
+    "task.answer_column": ("answer_column",),
+}
 
 
 def stored_config(folder: Path) -> StudyConfig | None:
@@ -53,9 +65,9 @@ def claim(run: Run) -> None:
         )
     if isinstance(run.task, UserTask) and run.task.has_changed():
         raise PrismeError(f"{run.folder} holds a run on other data; choose a new folder")
-    if changed:
+    if changed or (may_grow and stored.states_cap_gb != run.config.states_cap_gb):
         with exclusive(run.folder):
-            _discard_outdated(run, changed)
+            _set_aside_outdated(run, changed)
             write_text(run.folder / CONFIG, run.config.to_yaml())
 
 
@@ -94,19 +106,28 @@ def _may_change(run: Run, stored: StudyConfig, key: str) -> bool:
     return _is_among(key, _MAY_CHANGE)
 
 
-def _discard_outdated(run: Run, changed: list[str]) -> None:
-    sections = {key.partition(".")[0] for key in changed if not _is_among(key, _PLACES)}
+def _set_aside_outdated(run: Run, changed: list[str]) -> None:
+    """Move what the changed settings outdate to a new folder under `earlier/`."""
+    sections = {key.partition(".")[0] for key in changed}
+    patterns = []
     for system in (name for name, spec in SYSTEMS.items() if spec.section in sections):
-        for pattern in (f"seed-*/{system}", f"work/{system}.seed-*"):
-            for folder in run.folder.glob(pattern):
-                shutil.rmtree(folder)
-        for path in run.folder.glob(f"predictions/*/{system}.seed-*"):
-            path.unlink()
-    if "task" in sections and run.has_data():
-        prompting = run.saved_prompting
-        shutil.rmtree(run.folder / "predictions", ignore_errors=True)
-        for model in run.folder.glob("seed-*/*/"):
-            prompting.save(model)
+        patterns += [f"seed-*/{system}", f"work/{system}.seed-*", system]
+        patterns += [f"predictions/*/{system}.seed-*"]
+    is_rescored = any(key in _SCORING for key in changed)
+    patterns = ["predictions", *patterns] if is_rescored else patterns
+    earlier = next_numbered(run.folder / EARLIER)
+    for path in (path for pattern in patterns for path in sorted(run.folder.glob(pattern))):
+        target = earlier / path.relative_to(run.folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.replace(target)
+    if earlier.exists():
+        shutil.copyfile(run.folder / CONFIG, earlier / CONFIG)
+        say(f"what the change of {', '.join(changed)} outdates is kept in {earlier}")
+    fields = [field for key in changed for field in (_SCORING | _READING).get(key, ())]
+    if fields and run.has_data():
+        changes = {field: getattr(run.saved_prompting, field) for field in fields}
+        for folder in (folder for job in run.jobs for folder in copies_of(run, job)):
+            update_prompting(folder, changes)
 
 
 def _is_among(key: str, patterns: tuple[str, ...]) -> bool:

@@ -16,6 +16,7 @@ from ..scoring.loading import load_lm, load_tokenizer, read_lm, resolve_name
 from ..storage import exclusive, replacing
 from ..systems.registry import BACKBONE, check_systems
 from ..tasks.metrics import Scorer
+from ..tasks.user import LATEST_VERSION
 from ..terminal import say
 from .folder import Run
 from .latency import measure_latency
@@ -58,6 +59,10 @@ def run_study(
 def start_run(folder: Path, config: StudyConfig, scorer: Scorer | None = None) -> Run:
     if stored := on_first_rank(lambda: stored_config(folder)):
         config = config.model_copy(update={"editor": editor_meant(config.editor, stored.editor)})
+    if config.task:
+        version = stored.task.version if stored and stored.task else LATEST_VERSION
+        task = config.task.model_copy(update={"version": version})
+        config = config.model_copy(update={"task": task})
     run = Run.of(folder, config, scorer)
     on_first_rank(lambda: claim(run))
     return run

@@ -10,7 +10,7 @@ from itertools import product
 
 from transformers import PreTrainedModel
 
-from ..data.examples import Example
+from ..data.examples import Example, canonical
 from ..data.rows import TokenRows
 from ..errors import PrismeError
 from ..protocol.seal import Protocol
@@ -159,7 +159,7 @@ def scored_jobs(run: Run) -> list[Job]:
 def _fit_and_ask_probe(run: Run, splits: Sequence[str]) -> None:
     inputs = run.inputs
     lm = load_lm(run.backbone, run.config.backbone.dtype)
-    labels = [label.strip() for label in inputs.prompting.labels]
+    labels = [canonical(label) for label in inputs.prompting.labels]
     number_of = {label: number for number, label in enumerate(labels)}
 
     def states(rows: TokenRows, cap_gb: float) -> StateStore:
@@ -167,7 +167,7 @@ def _fit_and_ask_probe(run: Run, splits: Sequence[str]) -> None:
 
     def labelled(part: Part) -> Labelled:
         """From the editor's stored states. A validation row may have an answer of its own."""
-        numbers = [number_of.get(e.answer.strip(), -1) for e in inputs.examples[part][:MAX_ROWS]]
+        numbers = [number_of.get(canonical(e.answer), -1) for e in inputs.examples[part][:MAX_ROWS]]
         return Labelled(states(inputs.rows(part), run.config.states_cap_gb), numbers)
 
     probe, turn = probe_states(labelled("training"), labelled("validation"), len(labels))

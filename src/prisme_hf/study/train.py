@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +110,8 @@ def _provenance(run: Run, job: Job) -> dict[str, Any]:
     if job == run.jobs[0]:
         provenance |= {role: identify(name) for role, name in outside_weights(config).items()}
     if pretrained and Path(pretrained).is_dir():
-        provenance["base_model_from_run"] = os.path.relpath(pretrained, run.folder.resolve())
+        with suppress(ValueError):  # on Windows, no relative path leads to another drive
+            provenance["base_model_from_run"] = os.path.relpath(pretrained, run.folder.resolve())
     if credit := run.task.credit():
         uses_text = config.backbone_training.text_rows or config.adapter_training.text_rows
         corpus = config.corpus if uses_text else None

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from ..data.columns import CLASS_COLUMNS
-from ..data.examples import TURN_MARKS, Example
+from ..data.examples import TURN_MARKS, Example, canonical
 
 MAX_LABELS = 1000
 _FEWEST_ROWS_A_LABEL = 3  # on average
@@ -20,8 +20,8 @@ def closed_set(examples: Sequence[Example], column: str | None = None) -> tuple[
     if has_more or not all(e.prompt and e.answer.strip() for e in examples):
         return ()
     # A row that is repeated is no sign that its answer will come again.
-    distinct = list({(str(e.prompt), e.answer.strip()): e for e in examples}.values())
-    counts = Counter(example.answer.strip() for example in distinct)
+    distinct = list({(str(e.prompt), canonical(e.answer)): e for e in examples}.values())
+    counts = Counter(canonical(example.answer) for example in distinct)
     seen_once = sum(count == 1 for count in counts.values())
     if not 2 <= len(counts) <= min(MAX_LABELS, len(distinct) / _FEWEST_ROWS_A_LABEL):
         return ()
@@ -29,9 +29,10 @@ def closed_set(examples: Sequence[Example], column: str | None = None) -> tuple[
         return ()
     if _are_quantities(counts, column) or _are_copied(distinct[:_SAMPLE]):
         return ()
-    # Of a label's spellings, which differ in white space, the commonest comes last and stays.
+    # Of a label's spellings, which differ in white space or accents' encoding,
+    # the commonest comes last and stays.
     spellings = reversed(Counter(example.answer for example in distinct).most_common())
-    as_trained = {answer.strip(): answer for answer, _ in spellings}
+    as_trained = {canonical(answer): answer for answer, _ in spellings}
     return tuple(as_trained[label] for label in sorted(as_trained))
 
 
@@ -39,12 +40,16 @@ def extended(
     earlier: tuple[str, ...], examples: Sequence[Example], column: str | None
 ) -> tuple[str, ...]:
     """The closed set of a model that knew the `earlier` labels, once it has learned `examples`."""
-    labels = {label.strip(): label for label in earlier}
-    new = [example for example in examples if example.answer.strip() not in labels]
+    labels = {canonical(label): label for label in earlier}
+    new = [example for example in examples if canonical(example.answer) not in labels]
     closed = closed_set(examples, column)
-    if not examples or (new and not closed):
+    # A classifier that learns a few more labels stays one, though their rows alone would not do.
+    added = {canonical(example.answer): example.answer for example in new}
+    has_few_more = len(added) <= len(earlier) <= MAX_LABELS - len(added)
+    is_classifier = has_few_more and column in CLASS_COLUMNS and all(added)
+    if not examples or (new and not (closed or is_classifier)):
         return ()
-    labels |= {label.strip(): label for label in closed}
+    labels = added | {canonical(label): label for label in closed} | labels
     return tuple(labels[name] for name in sorted(labels))
 
 

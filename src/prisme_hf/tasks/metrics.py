@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ..data.examples import UNSPACED
+from ..data.examples import UNSPACED, canonical
 from ..errors import PrismeError
 
 # A function of (prediction, reference); an `evaluate` metric; its name; or FILE.py:FUNCTION.
@@ -20,14 +20,16 @@ _WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")  # or a character, in a sc
 
 
 def is_match(prediction: str | None, reference: str | None) -> bool:
-    """Equal but for surrounding white space. A missing answer matches nothing."""
-    return None not in (prediction, reference) and str(prediction).strip() == str(reference).strip()
+    """Equal but for surrounding white space and the encoding of accents. None matches nothing."""
+    if prediction is None or reference is None:
+        return False
+    return canonical(str(prediction)) == canonical(str(reference))
 
 
 def token_f1(prediction: str | None, reference: str | None) -> float:
     """Over words, in any order and any case. Punctuation counts: -3 is not 3."""
-    ours = Counter(_WORD.findall((prediction or "").casefold()))
-    theirs = Counter(_WORD.findall((reference or "").casefold()))
+    ours = Counter(_WORD.findall(canonical(prediction or "").casefold()))
+    theirs = Counter(_WORD.findall(canonical(reference or "").casefold()))
     return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())
 
 

@@ -16,6 +16,7 @@ from ..data.splits import Purpose, listed, names_for, records_for
 from ..errors import PrismeError
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+IN_MEMORY = "rows"  # what a config records of such a source
 
 
 def read_examples(
@@ -37,9 +38,9 @@ def read_records(source: Source, columns: Columns, purpose: Purpose) -> list[Rec
 
 
 def source_name(source: Source) -> str:
-    """What a config records: a name that works from any folder, or `rows` for rows in memory."""
+    """What a config records: a name that works from any folder."""
     if not isinstance(source, str | os.PathLike):
-        return "rows"
+        return IN_MEMORY
     path = Path(source).expanduser()
     return str(path.resolve()) if path.exists() else os.fspath(source)
 

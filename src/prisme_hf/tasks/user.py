@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 from transformers import PreTrainedTokenizerBase
@@ -22,6 +22,7 @@ from .partition import HELD_OUT, partition
 from .sources import Source, read_examples, read_records
 from .task import MANIFEST, VALIDATION_ITEMS, DataUse, Part, Task
 
+LATEST_VERSION = 2
 ONE_LINE = "first-line"  # the answer pattern, where no answer has a second
 # Some chat templates print the date. With today's, a run's tokens would change overnight.
 _TRAINING_DATE = "2026-01-15"
@@ -52,6 +53,11 @@ class TaskSpec(Section):
     chat: bool | None = None
     separator: str | None = None  # after a plain prompt; by default one, unless it ends in a cue
     encoding: str | None = None
+    open_answers: bool = False  # answers are held neither to a set of labels nor to spans
+    # Of the rules that read and split rows. A new run is given `LATEST_VERSION`, and a stored one
+    # keeps its own, and so its parts. Under 1, Windows-1252 needed no flag, a rare label could miss
+    # training, and there were no spans.
+    version: Literal[1, 2] = 1
     # Of an adapter that is trained further: its columns, and the answers that it already knows.
     earlier_columns: Layout | None = None
     earlier_labels: tuple[str, ...] = ()
@@ -100,16 +106,22 @@ class UserTask(Task):
         spec = self.spec
         data, eval_data = self.sources or (spec.data, spec.eval_data)
         named = (spec.prompt_column, spec.answer_column, spec.prompt_template)
-        columns = Columns(*named, encoding=spec.encoding, trained=spec.earlier_columns)
+        encoding = spec.encoding or ("cp1252" if spec.version == 1 else None)
+        columns = Columns(*named, encoding=encoding, trained=spec.earlier_columns)
         splits = {
             name: read_examples(source, columns, "evaluation") for name, source in eval_data.items()
         }
         records = read_records(data, columns, "training")
-        parts = partition(columns.to_examples(records)[: spec.max_examples], splits)
+        examples = columns.to_examples(records)[: spec.max_examples]
+        layout = columns.commonest_layout(records)
+        has_labels = spec.version > 1 and bool(
+            extended(spec.earlier_labels, examples, layout.answer)
+        )
+        parts = partition(examples, splits, has_labels, exact_copies_only=spec.version == 1)
         # After the partition, so that the turns of one conversation stay in one part.
         for name in _LEARNED_FROM if self.spec.all_turns else ():
             parts[name] = [turn for example in parts[name] for turn in example.each_answer()]
-        return parts, columns.commonest_layout(records)
+        return parts, layout
 
     @property
     def shares_validation(self) -> bool:
@@ -160,7 +172,8 @@ class UserTask(Task):
         separator = "" if prompting.chat else self._separator(training, layout)
         prompting = replace(prompting, separator=separator, date=_TRAINING_DATE)
         # With a pattern, an answer is more than the part of it that is scored.
-        trained = [] if self.spec.answer_pattern else list(map(prompting.separated, training))
+        is_open = self.spec.answer_pattern or self.spec.open_answers
+        answered = [] if is_open else list(map(prompting.separated, self._rows_that_show_labels()))
         longest = int(prompting.encode(tokenizer, everything).answer_lengths.max())
         one_line = not any("\n" in example.answer.strip() for example in everything)
         prompting = replace(
@@ -168,7 +181,7 @@ class UserTask(Task):
             prompt_template=self.spec.prompt_template,
             prompt_column=None if self.spec.prompt_template else layout.prompt,
             answer_column=layout.answer,
-            labels=extended(self.spec.earlier_labels, trained, layout.answer),
+            labels=extended(self.spec.earlier_labels, answered, layout.answer),
             script=not prompting.chat and all(isinstance(e.prompt, list) for e in everything),
             max_new_tokens=self.spec.max_new_tokens or longest + max(2, longest // 4),
             # The frozen model was never taught to stop, and is not marked down for going on.
@@ -177,6 +190,14 @@ class UserTask(Task):
         if self.spec.answer_pattern:
             self._require_final_answers(prompting)
         return prompting
+
+    def _rows_that_show_labels(self) -> list[Example]:
+        """All of the data, so that no part has a label which the set lacks. Not `eval_data`."""
+        parts = self.examples.keys() - self.spec.eval_data.keys()
+        names = (
+            ("training", "controller") if self.spec.version == 1 else sorted(parts, reverse=True)
+        )
+        return [example for name in names for example in self.examples[name]]
 
     def _separator(self, training: list[Example], layout: Layout) -> str:
         if self.spec.separator is not None:

@@ -1,10 +1,12 @@
 """`prisme calibrate`: a gate and a controller, for an editor from another trainer."""
 
+import gc
 import json
+import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -18,13 +20,15 @@ from ..data.rows import TokenRows
 from ..data.variants import Variants
 from ..data.written import read_ordinary_text, read_requests, write_ordinary_text
 from ..errors import PrismeError
+from ..hub.publish import loadable_files
 from ..model.backbone import context_length
 from ..ranks import claimed, on_first_rank
 from ..schema import validated
 from ..scoring.loading import is_adapter, load_system, resolve_name
 from ..scoring.system import System
-from ..storage import read_json, replacing_together, write_json
-from ..study.folder import SCORES
+from ..storage import next_numbered, read_json, replacing, replacing_together, write_json
+from ..study.export import has_same_weights
+from ..study.folder import ADAPTER, EARLIER, SCORES, TRAINING, is_run
 from ..tasks.partition import controller_and_calibration
 from ..tasks.sources import Source, read_examples
 from ..tasks.user import require_open_to_training
@@ -37,37 +41,52 @@ from ..training.states import StateStore
 from ..training.stream import TrainingRows
 
 
-def calibrate(folder: Path, data: Source, columns: Columns, steps: int) -> dict[str, Any]:
-    """Fit both on half of `data`, set the thresholds on the rest, and save in place."""
+def calibrate(
+    folder: Path, data: Source, columns: Columns, steps: int
+) -> tuple[dict[str, Any], Path]:
+    """Fit both on half of `data`, set the thresholds on the rest, and save in place.
+
+    Returns what was chosen, and the folder that keeps the model as it was.
+    """
     recipe = validated(Recipe, CONTROLLER_RECIPE.model_dump() | {"steps": steps})
     if not folder.is_dir():
         raise PrismeError(f"{folder} is not a model's folder")
     with claimed(Path(resolve_name(folder))):
-        system = load_system(folder)
-        if not system.thinks:
-            raise PrismeError(f"{folder} has no PRISME editor to calibrate")
-        examples = read_examples(require_open_to_training(data), system.prompting.columns(columns))
-        _require_answers(examples, system.prompting)
-        before = system.model.config.editor_settings()
-        chosen = _train(system, examples, recipe)
-        on_first_rank(lambda: _save(system, folder, before))
-    return chosen
+        changes = _calibrated(folder, data, columns, recipe)
+        gc.collect()  # frees the model, since Windows replaces no file that is still mapped
+        return changes.chosen, on_first_rank(lambda: _keep_and_save(folder, changes))
+
+
+class _Changes(NamedTuple):
+    editor: dict[str, Tensor]
+    settings: dict[str, Any]  # those that differ from the stored ones
+    chosen: dict[str, Any]
+
+
+def _calibrated(folder: Path, data: Source, columns: Columns, recipe: Recipe) -> _Changes:
+    system = load_system(folder)
+    if not system.thinks:
+        raise PrismeError(f"{folder} has no PRISME editor to calibrate")
+    examples = read_examples(require_open_to_training(data), system.prompting.columns(columns))
+    _require_answers(examples, system.prompting)
+    before = system.model.config.editor_settings()
+    chosen = _train(system, examples, recipe)
+    after = system.model.config.editor_settings()
+    return _Changes(
+        {name: tensor.cpu().clone() for name, tensor in system.model.editor.state_dict().items()},
+        {name: value for name, value in after.items() if value != before[name]},
+        chosen,
+    )
 
 
 def _require_answers(examples: Sequence[Example], prompting: Prompting) -> None:
     """On plain text, an editor that answers prompts would learn that acting never pays."""
-    if any(example.prompt for example in examples):
-        return
-    if prompting.answer_column is None:  # another trainer's, so only the file can tell
-        is_for_text = len(examples[0].fields) == 1
-    else:
-        has_prompts = prompting.prompt_column or prompting.prompt_template
-        is_for_text = prompting.answer_column == "text" and not has_prompts
-    if not is_for_text:
+    has_prompts = prompting.prompt_column or prompting.prompt_template
+    is_for_text = prompting.answer_column in (None, "text") and not has_prompts
+    if not (is_for_text or any(example.prompt for example in examples)):
         raise PrismeError(
             f"{examples[0].where}: the columns ({', '.join(examples[0].fields)}) give plain text "
-            "and no answers; name the answers with --answer-column. For an editor that was trained "
-            "on plain text, keep only the column `text`"
+            "and no answers; name the answers with --answer-column"
         )
 
 
@@ -98,17 +117,30 @@ def _train(system: System, examples: Sequence[Example], recipe: Recipe) -> dict[
         return choose_thresholds(model, unseen)
 
 
-def _save(system: System, folder: Path, before: dict[str, Any]) -> None:
+def _keep_and_save(folder: Path, changes: _Changes) -> Path:
+    """A fit's folder also has a copy of its adapter for sharing, which must not fall behind."""
+    earlier = next_numbered(folder / EARLIER)
+    with replacing(earlier) as scratch:
+        scratch.mkdir()
+        for name in (*loadable_files(folder), TRAINING, SCORES):
+            if (folder / name).exists():
+                (scratch / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(folder / name, scratch / name)
+    if is_run(folder) and has_same_weights(folder, folder / ADAPTER):
+        _save(folder / ADAPTER, changes)
+    _save(folder, changes)
+    return earlier
+
+
+def _save(folder: Path, changes: _Changes) -> None:
     """Change the editor's tensors and settings, and leave all else as it is stored."""
     weights = "adapter_model" if is_adapter(str(folder)) else "model"
     config = "adapter_config.json" if is_adapter(str(folder)) else "config.json"
-    settings = system.model.config.editor_settings()
-    changed = {name: value for name, value in settings.items() if value != before[name]}
     with replacing_together(folder) as scratch:
         files = sorted(folder.glob(f"{weights}*.safetensors"))
-        _write_editor(system.model.editor.state_dict(), files, scratch)
+        _write_editor(changes.editor, files, scratch)
         stored = json.loads((folder / config).read_bytes())
-        (scratch / config).write_text(json.dumps(stored | changed, indent=2) + "\n")
+        (scratch / config).write_text(json.dumps(stored | changes.settings, indent=2) + "\n")
         if (folder / SCORES).exists():  # those of the routers that have just changed are void
             scores = read_json(folder / SCORES)
             kept = [r for r in scores["rows"] if r["router"] in ("uniform", "random", "fixed")]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.columns import Columns
-from ..data.examples import Example
+from ..data.examples import Example, question_key
 from ..data.prompting import compile_pattern
 from ..errors import PrismeError, unknown
 from ..model.routers import router_class
@@ -59,14 +59,16 @@ class Evaluation:
             return [s for folder in folders for s in replace(self, source=str(folder)).scores()]
         return [
             {"system": self._job.system, **dial._asdict(), "seed": self._job.seed, "split": split}
-            | self._summary(group)
-            for split, predictions in self._predict()
+            | self._summary(group, examples)
+            for split, examples, predictions in self._predict()
             for dial, group in predictions.items()
         ]
 
-    def _summary(self, predictions: Sequence[Prediction]) -> Score:
+    def _summary(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Score:
         pairs = [(p.prediction or "", p.answer) for p in predictions if p.answer is not None]
-        summary = summarise(predictions, not self._is_file and bool(self._system.prompting.labels))
+        has_labels = not self._is_file and bool(self._system.prompting.labels)
+        questions = {e.id: question_key(e.prompt, e.answer) for e in examples}
+        summary = summarise(predictions, has_labels, questions)
         if not (pairs and self.scorer.metrics):
             return summary
         texts, references = map(list, zip(*pairs, strict=True))
@@ -101,11 +103,11 @@ class Evaluation:
                     f"{self.into} already holds {self._job} on {split}; change --name or --seed"
                 )
 
-    def _predict(self) -> Iterator[tuple[str, Predictions]]:
+    def _predict(self) -> Iterator[tuple[str, list[Example], Predictions]]:
         if self.data:
             columns = self._system.prompting.columns(self.columns)
             examples = read_examples(self.data, columns, "evaluation")[: self.items]
-            yield "eval_data", predict(self._system, examples, self._dials)
+            yield "eval_data", examples, predict(self._system, examples, self._dials)
             return
         for split in self._splits:
             examples = self._examples(split)[: self.items]
@@ -117,7 +119,7 @@ class Evaluation:
                 place = (run, self._job, split)
                 on_first_rank(partial(store_predictions, *place, examples, predictions))
                 on_first_rank(partial(store_metrics, *place))
-            yield split, predictions
+            yield split, examples, predictions
 
     def _examples(self, split: str) -> list[Example]:
         protocol = Protocol(self.protocol)

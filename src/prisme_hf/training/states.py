@@ -4,10 +4,12 @@ import hashlib
 import time
 from contextlib import suppress
 from pathlib import Path
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
+from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -23,6 +25,13 @@ from .forcing import batch_tokens, read_features
 
 DEFAULT_CAP_GB = 20.0
 SHARD_TOKENS = 2**15
+_BACKBONE_DIGESTS: WeakKeyDictionary[nn.Module, tuple[object, str]] = WeakKeyDictionary()
+_OPEN_STORES: WeakSet["StateStore"] = WeakSet()
+
+
+def cache_folder() -> Path:
+    """Where fits keep their states by default: with the other Hugging Face caches."""
+    return Path(constants.HF_ASSETS_CACHE) / "prisme-hf" / "states"
 
 
 def weights_digest(model: nn.Module) -> str:
@@ -31,6 +40,14 @@ def weights_digest(model: nn.Module) -> str:
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
         digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def _backbone_digest(lm: nn.Module) -> str:
+    """The backbone is frozen, so it is hashed once for all stores, unless a weight is replaced."""
+    state = [(weight.data_ptr(), weight.dtype) for weight in lm.parameters()]
+    if _BACKBONE_DIGESTS.get(lm, (None,))[0] != state:
+        _BACKBONE_DIGESTS[lm] = (state, weights_digest(lm))
+    return _BACKBONE_DIGESTS[lm][1]
 
 
 def gigabytes(tokens: int, taps: int, hidden_size: int) -> float:
@@ -67,7 +84,8 @@ class StateStore:
             self.starts[: self.stored_rows] // SHARD_TOKENS, return_index=True, return_inverse=True
         )
         self.cost = {"seconds": 0.0, "core_seconds": 0.0}
-        self.shards = self._open_shards(folder) if self.stored_rows else []
+        self.paths: list[Path] = []
+        self.shards = self._open_shards(folder, cap_gb) if self.stored_rows else []
 
     def __getitem__(self, batch: TokenBatch) -> Features:
         """[batch, positions, taps, d], on the batch's device."""
@@ -90,13 +108,17 @@ class StateStore:
             features = read_features(self.lm, batch, taps=self.shape[0])
         return features.clamp(-limit, limit).to(self.dtype)
 
-    def _open_shards(self, folder: Path) -> list[Tensor]:
-        backbone: list[object] = [weights_digest(self.lm), _architecture(self.lm)]
+    def _open_shards(self, folder: Path, cap_gb: float) -> list[Tensor]:
+        backbone: list[object] = [_backbone_digest(self.lm), _architecture(self.lm)]
         backbone += inner_layers(self.lm, taps=self.shape[0])
         spans = zip(self.firsts, [*self.firsts[1:], self.stored_rows], strict=True)
         shards = [self.rows[first:end] for first, end in spans]
         names = (sha256_json([FORMAT, backbone, rows.digest()])[:32] for rows in shards)
-        paths = [folder / f"{name}.safetensors" for name in names]
+        self.paths = paths = [folder / f"{name}.safetensors" for name in names]
+        _OPEN_STORES.add(self)
+        if folder == cache_folder():
+            folder.mkdir(0o700, parents=True, exist_ok=True)  # states can give away their text
+            _evict(folder, cap_gb - self.stored_gb)
 
         def ensure(number: int, wait_seconds: float) -> dict[str, str]:
             path = paths[number]
@@ -111,7 +133,10 @@ class StateStore:
         # Jobs that share the folder share the work: each comes back to what another had begun.
         first_pass = map_shared(unless_taken, range(len(shards)), "backbone states")
         for number, found in enumerate(first_pass):
-            metadata = found or ensure(number, WAIT_SECONDS)
+            # Another rank's shard is missing here if the nodes do not share the folder.
+            metadata = found if found and paths[number].exists() else ensure(number, WAIT_SECONDS)
+            with suppress(PermissionError):
+                paths[number].touch()  # so that eviction sees when it was last used
             self.cost["seconds"] += float(metadata["seconds"]) / world().num_processes
             self.cost["core_seconds"] += float(metadata["core_seconds"])
         return [load_file(path)["states"].view(-1, *self.shape) for path in paths]  # memory-mapped
@@ -133,6 +158,22 @@ class StateStore:
         with replacing(path) as scratch:
             save_file({"states": joined}, scratch, metadata)
         return metadata
+
+
+def _evict(folder: Path, room_gb: float) -> None:
+    """Delete the least recently used shards, until those that no open store reads fit the room."""
+    in_use = {path for store in _OPEN_STORES for path in store.paths}
+    shards = []
+    for path in set(folder.glob("*.safetensors")) - in_use:
+        with suppress(FileNotFoundError):  # another job may be evicting too
+            status = path.stat()
+            shards.append((status.st_mtime, status.st_size, path))
+    for _, size, path in sorted(shards, reverse=True):
+        room_gb -= size / 1e9
+        if room_gb < 0:
+            with suppress(OSError):  # Windows deletes no file that another job has mapped
+                path.unlink()
+                path.with_suffix(".lock").unlink()
 
 
 def _digest(tensor: Tensor) -> str:

@@ -23,6 +23,7 @@ _HOMES = {
     "from_adapter": "model.conversion",
     "load_suite": "tasks.suite.builder",
     "paired_bootstrap": "scoring.statistics",
+    "pipeline": "tools.pipeline",
     "predict": "tools.predict",
     "push_to_hub": "hub.publish",
     "register_router": "model.routers",
@@ -44,6 +45,7 @@ __all__ = [
     "from_adapter",
     "load_suite",
     "paired_bootstrap",
+    "pipeline",
     "predict",
     "push_to_hub",
     "register_router",
@@ -64,6 +66,7 @@ if TYPE_CHECKING:
     from .systems import SystemSpec, register_system
     from .tasks.exact_match import ExactMatch
     from .tasks.suite.builder import SuiteBuilder, load_suite
+    from .tools.pipeline import pipeline
     from .tools.predict import predict
     from .tools.trace import trace
 

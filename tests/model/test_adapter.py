@@ -1,15 +1,18 @@
 import json
+from importlib import import_module
+from unittest import mock
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, LoraModel, PeftModel, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, LoraModel, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load_file, save_file
-from support import EDITOR, assert_close, randomised, some_ids, tiny_lm
+from support import EDITOR, assert_close, randomised, small_tokenizer, some_ids, tiny_lm
 from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedModel
 
-from prisme_hf import PrismeAdapterConfig, from_adapter, to_adapter
+from prisme_hf import PrismeAdapterConfig, PrismeForCausalLM, from_adapter, to_adapter
 from prisme_hf.model import private
+from prisme_hf.model.signature import signature, signature_mismatch
 
 IDS = some_ids(2, 7)
 
@@ -153,3 +156,78 @@ def test_the_private_names_we_override_still_exist(hooks, owners):
         assert any(hasattr(owner, name) for owner in owners), (
             f"{name} has moved: see model/private.py"
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("target", ["q_proj", "v_proj", "up_proj"])
+def test_a_backbone_with_a_small_lora_merged_is_another_one(saved, target, dtype):
+    config = LoraConfig(target_modules=[target], layers_to_transform=[0], init_lora_weights=False)
+    config.lora_alpha = 0.02 if dtype == torch.float32 else 0.5
+    merged = get_peft_model(tiny_lm(), config).merge_and_unload().to(dtype)
+    with pytest.raises(ValueError, match=f"another backbone.*{target}"):
+        PeftModel.from_pretrained(merged, saved[0])
+
+
+@pytest.mark.parametrize("trained", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("loaded", [torch.float32, torch.bfloat16, torch.float16])
+def test_rounding_does_not_make_another_backbone(trained, loaded):
+    assert signature_mismatch(signature(tiny_lm().to(trained)), tiny_lm().to(loaded)) is None
+
+
+@pytest.mark.parametrize("own", [None, 3, [3, 4]])
+def test_unloading_takes_the_adapters_stop_tokens_away(own):
+    lm = tiny_lm(eos_token_id=own)
+    adapted = get_peft_model(lm, PrismeAdapterConfig(**EDITOR, stop_token_ids=[9]))
+    adapted.add_adapter("second", PrismeAdapterConfig(**EDITOR, stop_token_ids=[8]))
+    assert lm.generation_config.eos_token_id[:2] == [8, 9]
+    assert adapted.unload().generation_config.eos_token_id == own
+
+
+def test_a_new_editor_finds_its_backbones_tokenizer(base, tmp_path):
+    def table(model):
+        return model.prisme_parts().editor.reader.spellings
+
+    def lm():
+        return AutoModelForCausalLM.from_pretrained(base)
+
+    expected = table(PrismeForCausalLM.from_backbone(lm(), tokenizer=small_tokenizer(), **EDITOR))
+    assert torch.equal(table(PrismeForCausalLM.from_backbone(base, **EDITOR)), expected)
+    config = PrismeAdapterConfig(**EDITOR)
+    for _ in range(2):
+        assert torch.equal(table(get_peft_model(lm(), config)), expected)
+    get_peft_model(lm(), PrismeAdapterConfig(**EDITOR, spelt_tokens=0)).save_pretrained(tmp_path)
+    assert not table(PeftModel.from_pretrained(lm(), tmp_path, is_trainable=True)).numel()
+    tiny_lm().save_pretrained(tmp_path / "bare")
+    with pytest.warns(UserWarning, match="has no tokenizer"):
+        assert not table(PrismeForCausalLM.from_backbone(tmp_path / "bare", **EDITOR)).numel()
+
+
+@pytest.mark.parametrize("form", ["model", "adapter"])
+def test_a_data_parallel_replica_trains_through_its_own_weights(form):
+    """`Trainer` makes such replicas whenever one process sees two GPUs."""
+    model = randomised(tiny_lm(), form, tuned=()).train()
+    inputs = {"input_ids": IDS, "labels": IDS, "budget": 2, "router": "uniform"}
+    expected = model(**inputs).loss
+    replicate = import_module("torch.nn.parallel.replicate")
+
+    def broadcast(tensors, devices, detach=False):
+        return [[tensor.clone() for tensor in tensors] for _ in devices]
+
+    with mock.patch.object(replicate, "_broadcast_coalesced_reshape", broadcast):
+        replica = replicate.replicate(model, [0, 1])[1]
+    for weight in model.parameters():
+        weight.data.fill_(torch.nan)
+    loss = replica(**inputs).loss
+    assert_close(loss, expected)
+    loss.backward()
+    assert model.prisme_parts().editor.glance.write.weight.grad.abs().sum() > 0
+
+
+def test_in_training_only_positions_with_a_loss_think():
+    model = randomised(tiny_lm(), tuned=()).train()
+    labels = IDS.masked_fill(torch.arange(7) < 5, -100)
+    dial = {"budget": 2, "router": "uniform"}
+    output = model(input_ids=IDS, labels=labels, **dial)
+    assert output.actions_taken.tolist() == [[0, 0, 0, 0, 2, 2, 0]] * 2
+    every = model(input_ids=IDS, **dial).logits[:, 4:6]
+    assert_close(output.loss, torch.nn.functional.cross_entropy(every.mT, IDS[:, 5:]))

@@ -1,5 +1,6 @@
 """Whatever shares its batch, an answer has the tokens that stock `generate` gives it alone."""
 
+import copy
 import math
 import random
 from collections import Counter
@@ -8,17 +9,24 @@ from functools import cache
 from unittest.mock import Mock
 
 import pytest
+import support
 import torch
+from architectures import ARCHITECTURES, WRAPPERS, build
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import randomised, small_tokenizer, some_ids, tiny_lm
+from torch.nn import functional as F
 
+from prisme_hf import PrismeForCausalLM
 from prisme_hf.data.examples import Example
 from prisme_hf.data.prompting import Prompting
 from prisme_hf.model import fast
-from prisme_hf.scoring.decoding import Generation, Sampling
+from prisme_hf.scoring.decoding import Generation, Sampling, Token
 from prisme_hf.scoring.engine import Batch
 from prisme_hf.scoring.generation import predict
+from prisme_hf.scoring.loading import load_system
+from prisme_hf.scoring.prefixes import BLOCK_TOKENS, PrefixCache
+from prisme_hf.scoring.references import score_references
 from prisme_hf.scoring.system import NO_DIAL, Dial, System, generate_greedily
 from prisme_hf.scoring.texts import Texts, Thinking
 from prisme_hf.tools.answer import answer
@@ -48,7 +56,8 @@ waves = st.tuples(st.lists(requests, min_size=1, max_size=3), st.booleans(), st.
 def test_answers_that_join_and_leave_get_their_own_tokens(architecture, arrivals):
     models = models_on(architecture)
     asked = {}
-    batch = None
+    batch = Batch(models[0].backbone)
+    prefixes = PrefixCache()
     for wave, has_opening, pause in arrivals:
         generations = []
         for number, dial, length, limit in wave:
@@ -56,10 +65,7 @@ def test_answers_that_join_and_leave_get_their_own_tokens(architecture, arrivals
             thinking = Thinking(models[number].editor, *dial) if dial.budget else Thinking()
             generations.append(Generation(prompt, thinking, limit, ()))
             asked[generations[-1]] = models[number], dial
-        new = Batch(models[0].backbone, generations)
-        if batch:
-            batch.join(new)
-        batch = batch or new
+        batch.join(Batch(models[0].backbone, generations, prefixes))
         for _ in range(pause):
             batch.advance()
     batch.finish()
@@ -79,9 +85,10 @@ def test_a_batch_that_never_empties_holds_only_what_is_running(architecture):
         new = Generation(prompt, Thinking(model.editor, "fixed", 1), 4, ())
         batch.join(Batch(model.backbone, [new]))
         batch.advance()
-    assert batch.texts.mask.shape == (3, 5)
-    assert max(layer.keys.shape[2] for layer in batch.texts.cache.layers) == 5
-    ((rows, cache),) = batch.texts._remembered.values()
+    (texts,) = (group.texts for group in batch.groups)
+    assert texts.mask.shape == (3, 5)
+    assert max(layer.keys.shape[2] for layer in texts.cache.layers) == 5
+    ((rows, cache),) = texts._remembered.values()
     assert len(rows) == 3 and cache.get_seq_length() == 5
 
 
@@ -138,19 +145,21 @@ def test_labels_are_the_only_answers_and_their_probabilities_sum_to_one(labeller
     assert math.fsum(chances.values()) == pytest.approx(1, abs=1e-4)
 
 
-@pytest.mark.parametrize("is_open", [True, False])
-def test_labels_hold_where_the_gate_is_open_and_for_the_frozen_rival(
-    labeller, monkeypatch, is_open
-):
-    monkeypatch.setattr("prisme_hf.scoring.texts.SHUT_BELOW", -math.inf if is_open else math.inf)
-    dials = [Dial("uniform", 2), Dial("uniform", 0)]
+@pytest.mark.parametrize("bias", [50, -50], ids=["open", "shut"])
+def test_the_gate_judges_only_what_is_not_known_to_be_the_task(labeller, bias):
+    dial = Dial("uniform", 2)
     example = Example("", "Code: x = 4.", " red")
-    (thought,), (frozen,) = predict(labeller, [example], dials).values()
-    asked = answer(labeller, example.prompt, dials[0])
+    ((expected,),) = predict(labeller, [example], [dial]).values()
+    system = replace(labeller, model=copy.deepcopy(labeller.model))
+    system.editor.relevance.bias.data.fill_(bias)
+    (thought,), (frozen,) = predict(system, [example], [dial, Dial("uniform", 0)]).values()
+    assert thought == expected and thought.actions == 2 * thought.tokens
+    assert frozen.text in LABELS and frozen.probability != thought.probability
+    asked = answer(system, example.prompt, dial)
     assert (asked.text, asked.probability) == (thought.text, pytest.approx(thought.probability))
-    assert (asked.text in LABELS) == (asked.probability is not None) == is_open
-    assert (answer(labeller, example.prompt, dials[1]).text in LABELS) == is_open
-    assert frozen.text in LABELS and 0 < frozen.probability <= 1
+    conversing = replace(system, prompting=replace(system.prompting, script=True))
+    asked = answer(conversing, example.prompt, dial)
+    assert (asked.text in LABELS) == any(asked.actions) == (bias > 0)
 
 
 def test_the_fast_path_takes_the_backbones_steps_and_keeps_the_answer(labeller, monkeypatch):
@@ -164,12 +173,122 @@ def test_the_fast_path_takes_the_backbones_steps_and_keeps_the_answer(labeller, 
     assert step.call_count == 3
 
 
-def test_a_recurrent_state_is_never_joined():
-    lm = tiny_lm("lfm2", intermediate_size=48, num_key_value_heads=2, full_attn_idxs=[1])
-    assert not Texts(lm).can_join
-    generations = [Generation([3, 4, 5][:n], Thinking(), 2 * n, ()) for n in (2, 3)]
-    Batch(lm, generations).finish()
-    for each in generations:
-        prompt = torch.tensor([each.prompt_ids])
-        ids, _ = generate_greedily(lm, prompt, NO_DIAL, (), max_new_tokens=each.limit)
-        assert each.ids == ids[0].tolist()
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 40}
+LONG_ROPE |= {"short_factor": [1.0] * 4, "long_factor": [1.0, 4.0, 16.0, 32.0]}
+CHANGED = {
+    "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 40},
+    "llama4_text": {"attention_chunk_size": 8},
+    "gemma3_text": {"sliding_window": 8},
+    "gemma4_text": {"sliding_window": 8},
+    # It counts positions by column, so padding would move them.
+    "bart": {"decoder_layers": 2, "decoder_attention_heads": 4, "init_std": 0.2},
+}
+
+
+@pytest.mark.parametrize(
+    "name", sorted({*support.ARCHITECTURES, *ARCHITECTURES, *WRAPPERS, "bart"})
+)
+@torch.no_grad()
+def test_mixed_lengths_and_shared_openings_change_nothing(name):
+    """Phi-3's texts lie below LongRoPE's threshold, cross it, and start above it."""
+    changes = support.ARCHITECTURES.get(name, {}) | ARCHITECTURES.get(name, {})
+    lm = build(name, **changes | CHANGED.get(name, {}))
+    model = PrismeForCausalLM.from_backbone(lm, **support.EDITOR)
+    model.editor.glance.write.weight.normal_()
+    dial = Dial("uniform", 1)
+    prompts = [OPENING + some_ids(count, seed=count).tolist() for count in (1, 5, 12, 17)]
+    prompts += [[7, 8, 9]]
+    prefixes = PrefixCache()
+
+    def begun(prompts):
+        own = [Generation(p, Thinking(model.editor, *dial), 4, (), top_logprobs=0) for p in prompts]
+        return own, Batch(lm, own, prefixes)
+
+    late, batch = begun([prompts[2]])
+    batch.advance()
+    generations, new = begun(prompts)
+    references = [[3, 4, 5, 6][: 4 - number % 2 * (number > 1)] for number in range(len(prompts))]
+    ((losses, _),) = score_references(new, [generations], references)
+    batch.join(new)
+    batch.finish()
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"eos_token_id": None, "forced_eos_token_id": None, **dial.keywords()}
+    by_prompt = losses.split(list(map(len, references)))
+    for each, reference, own in zip(generations, references, by_prompt, strict=True):
+        ids = torch.tensor([each.prompt_ids])
+        alone = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+        best = torch.cat(alone.logits).log_softmax(-1).max(-1)
+        assert each.ids == best.indices.tolist()
+        assert [t.logprob for t in each.tokens] == pytest.approx(best.values.tolist(), abs=2e-3)
+        whole = torch.tensor([each.prompt_ids + reference[:-1]])
+        logits = model(whole, **dial.keywords()).logits[0, -len(reference) :]
+        support.assert_close(
+            own, F.cross_entropy(logits, torch.tensor(reference), reduction="none")
+        )
+    assert late[0].ids == generations[2].ids
+    assert generations[3].cached_tokens == (BLOCK_TOKENS if Texts(lm).is_in_columns else 0)
+
+
+def tokens_read(lm, generations, prefixes=None):
+    read = []
+    embeddings = lm.get_input_embeddings()
+    with embeddings.register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel())):
+        Batch(lm, generations, prefixes)
+    return sum(read)
+
+
+def test_a_document_is_read_once_for_each_editor_and_key():
+    first, second = models_on("llama")
+    document = some_ids(20 * BLOCK_TOKENS).tolist()
+    prefixes = PrefixCache()
+
+    def read(model, question, key=""):
+        thinking = Thinking(model.editor, "uniform", 2) if model else Thinking()
+        asked = Generation([*document, question, 5], thinking, 1, (), cache_key=key)
+        count = tokens_read(first.backbone, [asked], prefixes)
+        assert count == len(asked.prompt_ids) - asked.cached_tokens
+        return count
+
+    assert [read(first, 1), read(first, 2), read(None, 3)] == [642, 2, 2]
+    assert [read(second, 1), read(second, 2), read(first, 4)] == [642, 2, 2]
+    assert [read(first, 1, "other"), read(first, 2, "other")] == [642, 2]
+    together = [Generation([*document, n, 5], Thinking(), 1, ()) for n in range(1, 5)]
+    assert tokens_read(first.backbone, together) == 642 + 3 * 2
+
+
+def test_the_prefix_cache_stays_within_its_bound_and_keeps_openings():
+    lm = models_on("llama")[0].backbone
+    prefixes = PrefixCache(megabytes=0.05)
+    for seed in (0, 1, 1):
+        asked = Generation(some_ids(300, seed=seed).tolist(), Thinking(), 1, ())
+        Batch(lm, [asked], prefixes)
+        held = [t for block in prefixes._blocks.values() for t in sum(block.layers.values(), ())]
+        held += [block.states for block in prefixes._blocks.values()]
+        assert sum(t.untyped_storage().nbytes() for t in held) == prefixes.size <= 0.05 * 2**20
+    assert asked.cached_tokens == len(prefixes._blocks) * BLOCK_TOKENS == 128
+
+
+def test_a_thought_that_is_cut_short_is_no_answer(labeller):
+    system = replace(labeller, prompting=Prompting(False, (0,), answer_marker="</t>"))
+
+    def said(prompt, text, stops=False):
+        generation = system.ask(system.tokenizer.encode(prompt), Dial("uniform", 0))
+        generation.tokens = [
+            Token(token, 0) for token in system.tokenizer.encode(text) + [0] * stops
+        ]
+        return system.answer_of(generation)
+
+    assert [said("a <t>", "hm"), said("a", "<t>hm"), said("a", "<t")] == [""] * 3
+    assert [said("a <t>", "hm</t>4"), said("a <t></t>", "4"), said("a", "4")] == ["4"] * 3
+    assert said("a <t>", "4", stops=True) == "4"
+
+
+def test_a_window_that_leaves_text_out_is_mentioned_once(capsys):
+    system = load_system(support.ROOT / "tests/fixtures/format-3/fit")
+    system.editor.settings.window = 6
+    system.ask([5] * 6, Dial("uniform", 2))
+    assert "window" not in capsys.readouterr().err
+    for _ in range(2):
+        system.ask([5] * 9, Dial("uniform", 2))
+    assert capsys.readouterr().err.count("window is 6 tokens") == 1
+    assert system.tokens_outside_window([5] * 9) == 3

@@ -1,8 +1,10 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub.constants import HF_HUB_CACHE
 from peft import AutoPeftModelForCausalLM, LoraConfig, PromptTuningConfig, get_peft_model
 from support import assert_close, copy_task, small_tokenizer, some_ids
 from transformers import AutoModelForCausalLM
@@ -64,3 +66,29 @@ def test_a_pickle_is_never_read(base, tmp_path):
         read_lm(tmp_path / "model")
     with pytest.raises(PrismeError, match="no pickle is loaded"):
         find_base(tmp_path / "lora", None, tmp_path / "out")
+
+
+def downloaded(folder, name, without=()):
+    """The Hub's cache, as if a folder's files had been fetched one by one."""
+    repository = Path(HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    commit = "a" * 40
+    shutil.copytree(folder, repository / "snapshots" / commit, ignore=lambda *_: without)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    return name
+
+
+def test_offline_an_adapter_loads_whole_or_is_refused(base, tmp_path, monkeypatch):
+    lm = read_lm(downloaded(base, "owner/base"))
+    get_peft_model(lm, PrismeAdapterConfig(width=16)).save_pretrained(folder := tmp_path / "a")
+    small_tokenizer().save_pretrained(folder)
+    Prompting(stop_token_ids=(0,), separator=" =").save(folder)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "owner").mkdir()  # as `--local-dir owner/other` leaves
+    assert load_system(downloaded(folder, "owner/whole")).prompting.separator == " ="
+    assert not load_system("owner/base").prompting.separator
+    for file in ("prompting.json", "tokenizer_config.json"):
+        with pytest.raises(PrismeError, match=f"{file} of .* could not be fetched"):
+            load_system(downloaded(folder, f"owner/no-{file}", without=[file]))
+    with pytest.raises(PrismeError, match="is not a model's folder"):
+        load_system("owner/mistyped")

@@ -445,3 +445,41 @@ def test_the_command_reads_its_key_and_finishes_its_requests_when_stopped(adapte
         assert "Traceback" not in process.communicate(timeout=60)[0]
     finally:
         process.kill()
+
+
+def test_a_second_question_reuses_the_document_and_gets_the_same_answer(server):
+    def ask(question, key):
+        messages = [{"role": "user", "content": f"{PROMPT * 5} {question}"}]
+        reply = server.chat(messages=messages, prompt_cache_key=key, safety_identifier="someone")
+        return reply.choices[0].message.content, reply.usage.prompt_tokens_details.cached_tokens
+
+    assert ask("Why?", "ours")[1] == 0
+    (said, cached), (expected, uncached) = ask("How?", "ours"), ask("How?", "theirs")
+    assert said == expected and cached >= 32 and uncached == 0
+
+
+def test_an_echo_is_scored_once_for_all_its_choices(server):
+    fields = {"echo": True, "logprobs": 20, "max_tokens": 0}
+    one, many = (server.complete(n=n, **fields) for n in (1, 12))
+    assert one.usage.actions == many.usage.actions > 0
+    first = many.choices[0].logprobs
+    assert first.token_logprobs[1:] == pytest.approx(one.choices[0].logprobs.token_logprobs[1:])
+    assert all(choice.logprobs == first for choice in many.choices)
+
+
+def test_a_stalled_upload_is_given_up(server, monkeypatch):
+    monkeypatch.setattr("prisme_hf.tools.server.app.MAX_BODY_SECONDS", 0.05)
+    with socket.create_connection(("127.0.0.1", server.client.base_url.port), 60) as link:
+        headers = f"Host: a\r\nAuthorization: Bearer {KEY}\r\nContent-Length: 50"
+        link.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{{".encode())
+        assert link.makefile().read().startswith("HTTP/1.1 408")  # and then it is closed
+
+
+def test_a_thought_that_is_cut_short_is_not_served(models, system):
+    thinker = replace(system, prompting=replace(system.prompting, answer_marker="FINAL:"))
+    served = {"thinker": next(iter(models.values()))._replace(system=thinker)}
+    (four,) = system.tokenizer.encode("4")
+    with serving(served, Capacity(2, 4096, 2)) as server:
+        (choice,) = server.chat(logit_bias={four: 100}).choices
+        assert (choice.message.content, choice.finish_reason) == ("", "length")
+        assert server.said(logit_bias={four: 100}, stream=True) == ""

@@ -113,6 +113,12 @@ def serve(
         int, Option(min=1, help="No answer starts while the running ones hold so many.")
     ] = 65_536,
     max_queue: Annotated[int, Option(min=1, help="Answers that may wait; more get 429.")] = 256,
+    prefix_cache_mb: Annotated[
+        int, Option(min=0, help="Memory for the openings of earlier prompts; 0 keeps none.")
+    ] = 1024,
+    shutdown_seconds: Annotated[
+        int, Option(min=0, help="How long requests in flight may take after SIGTERM.")
+    ] = 60,
 ) -> None:
     """Serve models through an OpenAI-compatible API."""
     if not all(map(find_spec, ("fastapi", "openai", "prometheus_client", "uvicorn"))):
@@ -126,9 +132,10 @@ def serve(
         raise PrismeError("--no-api-key goes with neither --api-key nor PRISME_API_KEY")
     with listener_on(host, port, may_be_public=bool(api_key or no_api_key)) as listener:
         served = load_models(models, dtype, router, whole_number(budget))
-        app = make_app(served, Capacity(max_batch, max_batch_tokens, max_queue), api_key)
+        capacity = Capacity(max_batch, max_batch_tokens, max_queue, prefix_cache_mb)
+        app = make_app(served, capacity, api_key)
         show(f"Serving at {url_of(listener)}: {', '.join(map(repr, served))}. Ctrl+C stops it.")
-        run(app, listener)
+        run(app, listener, shutdown_seconds)
 
 
 def trace(

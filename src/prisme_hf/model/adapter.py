@@ -19,9 +19,8 @@ from .backbone import (
     decoder_of,
     require_supported,
     shallow_copy,
-    signature,
-    signature_mismatch,
     text_config,
+    tokenizer_of,
 )
 from .formats import make_editor
 from .forward import (
@@ -34,6 +33,7 @@ from .forward import (
 )
 from .private import ADAPTER_OVERRIDES, EDITORS, LayerHooks, TunerHooks, keep_picklable
 from .settings import EditorSettings
+from .signature import signature, signature_mismatch
 from .thinking import Editor
 from .versions import CACHE
 
@@ -51,17 +51,22 @@ class PrismePeftType(str, Enum):  # noqa: UP042 - PEFT's own enum has this form
 class PrismeAdapterConfig(EditorSettings, PeftConfig):
     """The editor's settings. `backbone_signature` is filled in when the adapter is attached.
 
-    `stop_token_ids` end an answer. PEFT loads no generation config, so they are kept here.
+    `stop_token_ids` end an answer. PEFT loads no generation config, so they are kept here. Unless
+    `spelt_tokens` is given, the editor learns its spellings from the base model's tokenizer.
     """
 
     task_type: str | None = "CAUSAL_LM"
     backbone_signature: dict[str, Any] | None = None
     stop_token_ids: list[int] | None = None
+    spelt_tokens: Any = None
     target_modules = None  # always the whole decoder
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.peft_type = PrismePeftType.PRISME
+        # Stored configs state the size of their table, but for the formats that have none.
+        self.finds_tokenizer = self.spelt_tokens is None and self.prisme_format >= 3
+        self.spelt_tokens = self.spelt_tokens or 0
         self.check()
 
 
@@ -75,10 +80,10 @@ class PrismeLayer(LayerHooks, nn.Module, BaseTunerLayer):
         self.base_layer = decoder_of(lm)
         self.prisme_editors = nn.ModuleDict()
         self.owner = (lm,)  # in a tuple, so that the parent does not become a child
+        self.own_stops = lm.generation_config.eos_token_id  # restored when the adapters go
         self.unverified: set[str] = set()  # adapters whose saved weights are still to arrive
 
-    def parts(self) -> Parts:
-        lm = self.owner[0]
+    def parts(self, lm: PreTrainedModel) -> Parts:
         active = [name for name in self.active_adapters if name in self.prisme_editors]
         if self.disable_adapters or not active:
             return Parts(lm, self.base_layer, None)
@@ -106,7 +111,7 @@ class PrismeLayer(LayerHooks, nn.Module, BaseTunerLayer):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Trainers that apply the head themselves call this, so it returns edited states."""
-        return decode(self.parts(), *args, **kwargs)[0]
+        return decode(self.parts(self.owner[0]), *args, **kwargs)[0]
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -128,7 +133,7 @@ class PrismeLayer(LayerHooks, nn.Module, BaseTunerLayer):
 def _parts(lm: PreTrainedModel) -> Parts:
     layer = decoder_of(lm)
     assert isinstance(layer, PrismeLayer)
-    return layer.parts()
+    return layer.parts(lm)
 
 
 def _repeat_names(lm: PreTrainedModel, prompts: int, copies: int) -> None:
@@ -149,6 +154,11 @@ def _keep_actions_out_of_predictions(config: Any) -> None:
         setattr(config if name in vars(config) else type(config), name, [*ignored, "actions_taken"])
 
 
+def _bind_methods(lm: PreTrainedModel) -> None:
+    for name, function in BOUND_METHODS.items():
+        setattr(lm, name, partial(function, lm))  # a bound method would not unpickle
+
+
 # Bound onto the base model, which then has the same forward as `PrismeForCausalLM`.
 BOUND_METHODS: dict[str, Callable[..., Any]] = {
     **ADAPTER_OVERRIDES,
@@ -157,6 +167,7 @@ BOUND_METHODS: dict[str, Callable[..., Any]] = {
     "init_continuous_batching": refuse_continuous_batching,
     "prisme_parts": _parts,
     "prisme_repeat_names": _repeat_names,
+    "prisme_bind_methods": _bind_methods,
 }
 
 
@@ -188,13 +199,17 @@ class PrismeTuner(TunerHooks, BaseTuner):
         if not isinstance(layer, PrismeLayer):
             layer = PrismeLayer(lm)
             setattr(lm, decoder_name(lm), layer)
-            for name, function in BOUND_METHODS.items():
-                setattr(lm, name, partial(function, lm))  # a bound method would not unpickle
+            _bind_methods(lm)
         if config.stop_token_ids:
             own = lm.generation_config.eos_token_id
             own = own if isinstance(own, list) else [] if own is None else [own]
             lm.generation_config.eos_token_id = list(dict.fromkeys(config.stop_token_ids + own))
-        editor = make_editor(config, lm.get_output_embeddings().weight)
+        learns_spellings = config.finds_tokenizer and not is_being_loaded
+        if learns_spellings:
+            config.spelt_tokens = 0  # the config may have served another backbone
+        editor: Any = make_editor(config, lm.get_output_embeddings().weight)
+        if learns_spellings and (tokenizer := tokenizer_of(lm, config.revision)):
+            editor.learn_spellings(tokenizer)
         # TRL makes a reference adapter from another's very config, and copies only parameters.
         for twin in (other for other in layer.prisme_editors.values() if other.settings is config):
             for ours, theirs in zip(editor.buffers(), twin.buffers(), strict=True):
@@ -218,8 +233,10 @@ class PrismeTuner(TunerHooks, BaseTuner):
             _ROW_ADAPTERS.reset(token)
 
     def detach(self) -> nn.Module:
-        _strip(self.model)
-        return self.model
+        lm: Any = self.model
+        lm.generation_config.eos_token_id = decoder_of(lm).own_stops
+        _strip(lm)
+        return lm
 
     @staticmethod
     def check_weights(model: nn.Module, adapter_name: str, weights: dict[str, Tensor]) -> None:

@@ -1,12 +1,13 @@
 """Any causal LM, taken apart into decoder and head, with no code for any architecture."""
 
 import copy
-import math
+import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, PreTrainedModel
+from transformers import AutoTokenizer, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
@@ -15,11 +16,6 @@ from .private import with_submodule
 from .versions import CACHE
 
 _VOCABULARY_CHUNK = 8192
-_SIGNATURE_SAMPLES = 32
-# Of the head's, those that are compared. Its last rows may be added tokens', which start at random.
-_COMPARED_HEAD_SAMPLES = 8
-# Above the rounding of bfloat16, and below what fine-tuning does.
-_SIGNATURE_TOLERANCE = 0.01
 
 
 def decoder_name(lm: Any) -> str:
@@ -50,7 +46,25 @@ def text_config(lm: PreTrainedModel) -> Any:
 
 
 def context_length(lm: PreTrainedModel) -> int | None:
-    return getattr(text_config(lm), "max_position_embeddings", None)
+    config = text_config(lm)
+    return getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
+
+
+def tokenizer_of(lm: PreTrainedModel, revision: str | None = None) -> Any:
+    """The tokenizer stored with a model. One that was made in memory has none."""
+    if not lm.name_or_path:
+        return None
+    with suppress(OSError, ValueError):
+        tokenizer = AutoTokenizer.from_pretrained(lm.name_or_path, revision=revision)
+        # For a folder without a tokenizer's files, transformers may build an empty one.
+        if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
+            return tokenizer
+    warnings.warn(
+        f"{lm.name_or_path} has no tokenizer, so the new editor links only equal tokens and not "
+        "whole words; give it one with editor.learn_spellings(tokenizer)",
+        stacklevel=2,
+    )
+    return None
 
 
 class Decoded(BaseModelOutputWithPast):
@@ -138,44 +152,3 @@ def _obstacle(lm: PreTrainedModel) -> str | None:
     if getattr(decoded, CACHE, None) is None:
         return "it keeps no transformers cache"
     return None if torch.allclose(logits, expected, atol=1e-2) else "its head needs more than h"
-
-
-def signature(lm: PreTrainedModel) -> dict[str, Any]:
-    """A few weights that tell this backbone from any other, in whichever dtype it is loaded."""
-    shape = list(lm.get_output_embeddings().weight.shape)
-    return {"model_type": lm.config.model_type, "head_shape": shape, "samples": _samples(lm, shape)}
-
-
-def signature_mismatch(expected: dict[str, Any], lm: PreTrainedModel) -> str | None:
-    """A backbone whose vocabulary has been resized is still the same one."""
-    if expected["model_type"] != lm.config.model_type:
-        return f"model_type is {lm.config.model_type}, not {expected['model_type']}"
-    shape = list(lm.get_output_embeddings().weight.shape)
-    reason = "the architecture is the same, but the weights differ"
-    if shape != expected["head_shape"]:
-        reason = f"head_shape is {shape}, not {expected['head_shape']}"
-    if shape[1:] != expected["head_shape"][1:]:
-        return reason
-    found = _samples(lm, expected["head_shape"])
-    for name in expected["samples"].keys() & found.keys():
-        count = _COMPARED_HEAD_SAMPLES if name == "head" else _SIGNATURE_SAMPLES
-        before, now = (torch.tensor(side[name][:count]) for side in (expected["samples"], found))
-        if (before - now).norm() > _SIGNATURE_TOLERANCE * before.norm():
-            return reason
-    return None
-
-
-@torch.no_grad()
-def _samples(lm: PreTrainedModel, head_shape: list[int]) -> dict[str, list[float]]:
-    """Evenly spaced weights of three matrices; the head's as if it had this shape."""
-    inner = [weight for weight in decoder_of(lm).parameters() if weight.ndim == 2]
-    matrices = {"head": lm.get_output_embeddings().weight}
-    matrices |= {"middle": inner[len(inner) // 2], "last": inner[-1]}
-    samples = {}
-    for name, weight in matrices.items():
-        if weight.is_floating_point() and not weight.is_meta:  # not quantised or offloaded
-            size = math.prod(head_shape) if name == "head" else weight.numel()
-            at = torch.arange(_SIGNATURE_SAMPLES) * (size - 1) // (_SIGNATURE_SAMPLES - 1)
-            values = weight.flatten()[at.clamp(max=weight.numel() - 1)].tolist()
-            samples[name] = [float(f"{value:.4g}") for value in values]
-    return samples

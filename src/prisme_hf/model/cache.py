@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicLayer
 from .features import Features
 from .memory import Memory
 from .routers import Router
-from .thinking import SHUT_BELOW, Editor
+from .thinking import SHUT_BELOW, Editor, with_open_gate
 
 
 class Tokens(NamedTuple):
@@ -99,7 +99,12 @@ class EditorCache(DynamicLayer):
         self._is_one_text = is_one_text
 
     def think(
-        self, hidden: Tensor, router: Router, budget: int, rows: Sequence[int] | None = None
+        self,
+        hidden: Tensor,
+        router: Router,
+        budget: int,
+        rows: Sequence[int] | None = None,
+        is_gated: bool = True,
     ) -> tuple[Tensor, Tensor]:
         """h', [rows, 1, d], and the actions, [rows, 1], of each row's last token."""
         if self._waiting:  # the budget is 0
@@ -112,9 +117,10 @@ class EditorCache(DynamicLayer):
         columns = torch.full((len(rows),), last, device=hidden.device)
         if hidden.is_cpu or len(memory.positions) > 1 or not self.is_one_text():
             at = columns.new_tensor(rows), columns
-            edited, actions = editor.think(memory, *at, hidden[:, 0], router, budget)
+            edited, actions = editor.think(memory, *at, hidden[:, 0], router, budget, is_gated)
         else:
             start = editor.begin(memory, 0 * columns, columns, hidden[:, 0])
+            start = start if is_gated else with_open_gate(start)
             is_open = start.relevance > SHUT_BELOW
             edited, actions = editor.spend(memory, start, router, budget, counts=is_open)
         return edited[:, None], actions[:, None]

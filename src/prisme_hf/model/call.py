@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from .cache import Share, Tokens, row_index
 from .features import Features
+
+_NO_LABEL = -100
 
 
 class Call(NamedTuple):
@@ -19,6 +22,7 @@ class Call(NamedTuple):
     logits_to_keep: int | Tensor
     is_generated: bool = False  # the one new token is, so it is real and goes on with its text
     share: Share | None = None
+    has_loss: Tensor | None = None  # [batch, positions], if there are labels
 
     def of_rows(self, adapter: str, rows: list[int]) -> "Call":
         """One adapter's part of a batch that several share."""
@@ -35,6 +39,7 @@ class Call(NamedTuple):
             kept[own] if isinstance(kept, Tensor) and kept.ndim == 2 else kept,
             self.is_generated,
             Share(adapter, rows),
+            None if self.has_loss is None else self.has_loss[own],
         )
 
     def tokens(self, taps: int) -> Tokens:
@@ -69,6 +74,13 @@ class Call(NamedTuple):
                 "[batch, positions], and mark packed texts by position_ids that restart at 0"
             )
         return self.mask
+
+
+def positions_with_loss(labels: Tensor | None, shift_labels: Tensor | None) -> Tensor | None:
+    """As transformers' loss has it: a position predicts the next one's label."""
+    if shift_labels is None and labels is not None:
+        shift_labels = F.pad(labels[..., 1:], (0, 1), value=_NO_LABEL)
+    return None if shift_labels is None else shift_labels != _NO_LABEL
 
 
 def wanted_positions(hidden: Tensor, logits_to_keep: int | Tensor) -> Tensor:

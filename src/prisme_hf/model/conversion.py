@@ -5,8 +5,9 @@ from typing import Any
 from peft import PeftModel, get_peft_model
 
 from .adapter import PrismeAdapterConfig, without_adapter
-from .backbone import shallow_copy, signature
+from .backbone import shallow_copy
 from .modeling import PrismeForCausalLM
+from .signature import signature
 from .thinking import Editor
 
 

@@ -13,7 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .backbone import final_state, finish, logits_of, nearest_tokens
 from .cache import EditorCache, Tokens
-from .call import Call, wanted_positions
+from .call import Call, positions_with_loss, wanted_positions
 from .features import features_of, layers_for
 from .routers import Head, RandomRouter, Router, router_class
 from .settings import check_budget
@@ -71,7 +71,8 @@ def forward(
 
     `budget` caps each token's actions and `router` chooses them; both default to the config's. In
     training mode, with neither given, a budget is drawn from `training_budgets` and routes are
-    random. `token_mask` marks the new tokens that are not padding, where `attention_mask` is 4D.
+    random; and given `labels`, only the positions that have a loss think.
+    `token_mask` marks the new tokens that are not padding, where `attention_mask` is 4D.
     `past_key_values` is the older name of `cache`.
     """
     parts = self.prisme_parts()
@@ -91,6 +92,7 @@ def forward(
         router=router,
         token_mask=token_mask,
         is_generated=is_generated,
+        has_loss=positions_with_loss(labels, kwargs.get("shift_labels")),
         **kwargs,
     )
     finished = finish(parts.lm, decoded, labels=labels, logits_to_keep=logits_to_keep, **kwargs)
@@ -143,6 +145,7 @@ def decode(
     router: str | None = None,
     token_mask: Tensor | None = None,
     is_generated: bool = False,
+    has_loss: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, Tensor]:
     """The decoder's output, edited at the positions whose logits are wanted, and their actions."""
@@ -167,6 +170,7 @@ def decode(
         positions=kwargs.get("position_ids"),
         logits_to_keep=logits_to_keep,
         is_generated=is_generated,
+        has_loss=has_loss,
     )
     edit = _edit_rows if isinstance(parts.editor, RowEditors) else _edit
     edited, actions = edit(parts, decoded.get(CACHE), past_length, call, budget, router)
@@ -252,6 +256,8 @@ def _edit(
             if layer
             else editor.memorise(head_rows, ids, features, real, starts)
         )
+        if is_learning and call.has_loss is not None and call.has_loss.shape == real.shape:
+            real = real & call.has_loss.to(real.device)
         real = real.flatten()
         flat = hidden.flatten(0, 1)
         at = (torch.zeros_like(real).index_fill_(0, wanted.flatten(), True) & real).nonzero()[:, 0]

@@ -13,7 +13,7 @@ from transformers import (
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from .backbone import decoder_of, require_supported, text_config
+from .backbone import decoder_of, require_supported, text_config, tokenizer_of
 from .configuration import PrismeConfig
 from .fast import fast_backbone
 from .formats import make_editor
@@ -68,7 +68,8 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
     ) -> "PrismeForCausalLM":
         """A new editor on a model, which is frozen and shared, or on one loaded by name.
 
-        Given the `tokenizer`, the editor knows a word in any case and in any number of pieces.
+        From the `tokenizer`, by default the one stored with the model, the editor learns to know
+        a word in any case and in any number of pieces.
         """
         if unknown := settings.keys() - SETTING_NAMES:
             choices = ", ".join(EditorSettings().editor_settings())
@@ -78,7 +79,7 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         if isinstance(backbone, str | os.PathLike):
             lm = AutoModelForCausalLM.from_pretrained(backbone, use_safetensors=True)
         model = cls._around(lm, settings)
-        if tokenizer is not None:
+        if (tokenizer := tokenizer_of(lm) if tokenizer is None else tokenizer) is not None:
             model.editor.learn_spellings(tokenizer)
         return model
 

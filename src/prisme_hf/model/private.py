@@ -112,13 +112,21 @@ def _expand_inputs_for_generation(
     return stock.__get__(self)(input_ids=input_ids, expand_size=expand_size, **kwargs)
 
 
+def _replicate_for_data_parallel(self: Any) -> Any:
+    """A replica copies the instance's attributes, whose methods are bound to the original."""
+    replica = type(self)._replicate_for_data_parallel(self)
+    self.prisme_bind_methods.func(replica)
+    return replica
+
+
 GENERATION_OVERRIDES: dict[str, Callable[..., Any]] = {
     "_get_candidate_generator": _get_candidate_generator,
     "_get_logits_processor": _get_logits_processor,
     "_prepare_generation_config": _prepare_generation_config,
 }
 ADAPTER_OVERRIDES = GENERATION_OVERRIDES | {
-    "_expand_inputs_for_generation": _expand_inputs_for_generation
+    "_expand_inputs_for_generation": _expand_inputs_for_generation,
+    "_replicate_for_data_parallel": _replicate_for_data_parallel,
 }
 
 

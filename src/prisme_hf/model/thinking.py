@@ -168,20 +168,23 @@ class Editor(nn.Module):
         hidden: Tensor,
         router: Routing,
         budget: int,
+        is_gated: bool = True,
     ) -> tuple[Tensor, Tensor]:
         """h' and the number of actions, for the tokens at (`rows`, `columns`); `rows` is sorted.
 
         A token whose gate is shut takes no action, except in training, which may open it.
+        Tokens that are known to be the task's are not gated.
         """
         memory, columns = memory.without_gaps(rows, columns)
         thinking = torch.arange(len(rows), device=rows.device)
-        if not (self.training and torch.is_grad_enabled()):
+        if is_gated and not (self.training and torch.is_grad_enabled()):
             thinking = thinking[self.relevance_of(memory, rows, columns) > SHUT_BELOW]
         if not len(thinking):
             return hidden, torch.zeros_like(rows)
 
         def spend(index: Tensor) -> tuple[Tensor, Tensor]:
             start = self.begin(memory, rows[index], columns[index], hidden[index])
+            start = start if is_gated else with_open_gate(start)
             return self.spend(memory, replace(start, index=index), router, budget)
 
         chunks = thinking.split(self.tokens_at_once(memory.length))
@@ -217,6 +220,10 @@ class Editor(nn.Module):
         if result is None:
             return start.hidden, actions
         return self.edited(start, total).where(actions[:, None] > 0, start.hidden), actions
+
+
+def with_open_gate(workspace: Workspace) -> Workspace:
+    return replace(workspace, relevance=workspace.relevance.clamp(min=OPEN_ABOVE))
 
 
 def _gated(shift: Tensor, relevance: Tensor) -> Tensor:

@@ -84,9 +84,11 @@ class Generation:
     sampling: Sampling | None = None  # greedy without it
     top_logprobs: int | None = None  # with any number, even 0, its tokens are measured
     measures_prompt: bool = False
+    cache_key: str = ""  # prompts share their openings only under the same key
 
     tokens: list[Token] = field(default_factory=list)  # the stop token included, if one came
     prompt_tokens: list[Token] = field(default_factory=list)  # if measured: all but the first
+    cached_tokens: int = 0  # of the prompt, which were not read again
     is_cancelled: bool = False
 
     @property

@@ -16,7 +16,9 @@ from ..model.backbone import logits_of
 from ..model.thinking import Editor
 from ..training.forcing import tokens_at_once
 from .decoding import Generation, measured
-from .texts import Texts
+from .padding import is_long, takes_padding
+from .prefill import Pass, Prompt, prefill
+from .prefixes import PrefixCache
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -24,76 +26,148 @@ _FREE_PADDING = 4096  # tokens; attending to so few costs less than a second pas
 
 
 class Batch:
-    """Answers that grow together. An answer's text holds all its tokens but the newest."""
+    """Answers that grow together, in as few groups as their lengths and the backbone allow."""
 
     @torch.no_grad()
-    def __init__(self, lm: PreTrainedModel, generations: Sequence[Generation]) -> None:
+    def __init__(
+        self,
+        lm: PreTrainedModel,
+        generations: Sequence[Generation] = (),
+        prefixes: PrefixCache | None = None,
+    ) -> None:
         """Read the prompts, and give each answer its first token."""
         self.lm = lm
-        self.texts = Texts(lm)
-        self.rows: dict[Generation, int] = {}  # in `texts`
-        by_prompt = _grouped(generations, lambda generation: tuple(generation.prompt_ids))
-        editors = self._seat(by_prompt.values(), with_gates=True)
-        states = self.texts.start(list(by_prompt), editors)
-        self.hidden = states[:, -1:].clone()  # of each text's last token
-        for generation in generations:
-            if generation.measures_prompt:
-                self._measure_prompt(generation, states[self.rows[generation]])
-        self._consult_gates()
-        self._add_tokens(self.running)
+        self.groups = _read(lm, generations, prefixes)
 
     @property
     def running(self) -> list[Generation]:
-        return [generation for generation in self.rows if not generation.is_finished]
+        return [generation for group in self.groups for generation in group.running]
 
     @torch.no_grad()
     def advance(self) -> None:
         """Give each unfinished answer a token. The others leave, and cost nothing more."""
-        if running := self.running:
-            by_text = _grouped(running, lambda each: (self.rows[each], each.tokens[-1].id))
-            parents, newest = zip(*by_text, strict=True)
-            self.texts.select(list(parents), self._seat(by_text.values()))
-            self.hidden = self.texts.extend(torch.tensor(newest)[:, None])
-            self._add_tokens(list(self.rows))
+        outgrown = [each for group in self.groups for each in group.release_outgrown()]
+        self.groups = [group for group in self.groups if group.running]
+        for group in self.groups:
+            group.advance()
+        if outgrown:
+            self.groups = _merged(self.groups + _read(self.lm, outgrown, None))
 
     def finish(self) -> None:
         while self.running:
             self.advance()
 
-    def has_room_for(self, other: "Batch") -> bool:
-        """Joined, all texts take the longest one's length, which is allowed to double the cache."""
-        joined = (len(self.texts) + len(other.texts)) * max(self.texts.length, other.texts.length)
-        real = int(self.texts.mask.sum() + other.texts.mask.sum())
-        return self.texts.can_join and joined <= 2 * real + _FREE_PADDING
-
     def join(self, other: "Batch") -> None:
-        self.rows |= {generation: len(self.texts) + row for generation, row in other.rows.items()}
-        self.texts.join(other.texts)
+        self.groups = _merged([group for group in self.groups + other.groups if group.running])
 
-    def _seat(
-        self, groups: Iterable[list[Generation]], with_gates: bool = False
-    ) -> list[set[Editor]]:
-        """Give each group a row, and return the editors that have to read each row."""
-        groups = list(groups)
-        self.rows = {generation: row for row, group in enumerate(groups) for generation in group}
-        wanted = [{generation.thinking.editor for generation in group} for group in groups]
-        if with_gates:
-            for generation, row in self.rows.items():
-                wanted[row].add(generation.gate)
-        return [{editor for editor in editors if editor} for editors in wanted]
+
+def _read(
+    lm: PreTrainedModel, generations: Sequence[Generation], prefixes: PrefixCache | None
+) -> list["Group"]:
+    """Read each answer's text so far, and add a token to it."""
+    by_text = _grouped(generations, lambda each: (each.cache_key, *each.prompt_ids, *each.ids))
+    writers = list(by_text.values())
+    prompts = [
+        Prompt(own[0].prompt_ids + own[0].ids, _editors_of(own, with_gates=True), own[0].cache_key)
+        for own in writers
+    ]
+    passes = prefill(lm, prompts, prefixes)
+    groups = _merged([Group(each, [writers[n] for n in each.numbers]) for each in passes])
+    for group in groups:
+        group.add_tokens(group.running)
+    return groups
+
+
+def _merged(groups: Sequence["Group"]) -> list["Group"]:
+    merging: list[list[Group]] = []
+    for group in groups:
+        if host := next((host for host in merging if _fit_together([*host, group])), None):
+            host.append(group)
+        else:
+            merging.append([group])
+    for first, *others in merging:
+        if others:
+            first.join(others)
+    return [first for first, *_ in merging]
+
+
+def _fit_together(groups: Sequence["Group"]) -> bool:
+    """Joined, all texts take the longest one's length, which is allowed to double the cache."""
+    lengths = {group.texts.length for group in groups}
+    joined = sum(len(group.texts) for group in groups) * max(lengths)
+    real = sum(int(group.texts.mask.sum()) for group in groups)
+    return (
+        groups[0].texts.is_in_columns
+        and groups[0].is_long == groups[-1].is_long
+        and (len(lengths) == 1 or takes_padding(groups[0].lm))
+        and joined <= 2 * real + _FREE_PADDING
+    )
+
+
+def _editors_of(generations: Sequence[Generation], with_gates: bool = False) -> set[Editor]:
+    editors = {generation.thinking.editor for generation in generations}
+    editors |= {generation.gate for generation in generations if with_gates}
+    return {editor for editor in editors if editor}
+
+
+class Group:
+    """Answers that share each pass. An answer's text holds all its tokens but the newest."""
+
+    def __init__(self, read: Pass, writers: Sequence[list[Generation]]) -> None:
+        """`writers` are the answers of each text."""
+        self.texts = read.texts
+        self.lm = read.texts.lm
+        self.is_long = is_long(self.lm, read.texts.length)
+        self.rows = {generation: row for row, own in enumerate(writers) for generation in own}
+        self.hidden = torch.stack([states[-1:] for states in read.states])  # of each last token
+        new = [generation for generation in self.rows if not generation.tokens]
+        for generation in new:
+            generation.cached_tokens = read.cached_tokens
+            if generation.measures_prompt:
+                self._measure_prompt(generation, read.states[self.rows[generation]])
+        self._consult_gates(new)
+
+    @property
+    def running(self) -> list[Generation]:
+        return [generation for generation in self.rows if not generation.is_finished]
+
+    def release_outgrown(self) -> list[Generation]:
+        """Those that pass LongRoPE's threshold must be read again, as `generate` reads them."""
+        if self.is_long or not is_long(self.lm, self.texts.length + 1):
+            return []
+        outgrown = [g for g in self.running if is_long(self.lm, len(g.prompt_ids) + len(g.tokens))]
+        for generation in outgrown:
+            del self.rows[generation]
+        return outgrown
+
+    def advance(self) -> None:
+        by_text = _grouped(self.running, lambda each: (self.rows[each], each.tokens[-1].id))
+        parents, newest = zip(*by_text, strict=True)
+        self.rows = {each: row for row, own in enumerate(by_text.values()) for each in own}
+        self.texts.select(list(parents), list(map(_editors_of, by_text.values())))
+        self.hidden = self.texts.extend(torch.tensor(newest)[:, None])
+        self.add_tokens(list(self.rows))
+
+    def join(self, others: Sequence["Group"]) -> None:
+        first = len(self.texts)
+        for other in others:
+            self.rows |= {generation: first + row for generation, row in other.rows.items()}
+            first += len(other.texts)
+        self.hidden = torch.cat([group.hidden for group in (self, *others)])
+        self.texts.join([other.texts for other in others])
 
     def _rows_of(self, generations: Sequence[Generation]) -> Tensor:
         return torch.tensor([self.rows[each] for each in generations], device=self.hidden.device)
 
-    def _consult_gates(self) -> None:
+    def _consult_gates(self, generations: Sequence[Generation]) -> None:
         """A request that is not the adapter's task gets an open answer, and not a label."""
-        for gate, group in _grouped(self.rows, lambda generation: generation.gate).items():
+        for gate, group in _grouped(generations, lambda generation: generation.gate).items():
             if gate:
                 is_open = self.texts.is_gate_open(gate, self._rows_of(group)).tolist()
                 for generation, is_on_task in zip(group, is_open, strict=True):
                     generation.labels = generation.labels if is_on_task else None
 
-    def _add_tokens(self, generations: Sequence[Generation]) -> None:
+    def add_tokens(self, generations: Sequence[Generation]) -> None:
         """Each way of thinking edits its own rows, and the head then reads them all together."""
         ordered: list[Generation] = []
         thoughts = []
@@ -112,7 +186,7 @@ class Batch:
         row = self.rows[generation]
         columns = self.texts.mask[row].nonzero()[:-1, 0] - self.texts.length
         rows = torch.full_like(columns, row)
-        edited, actions = self.texts.think(generation.thinking, rows, columns, states[columns])
+        edited, actions = self.texts.think(generation.thinking, rows, columns, states[:-1])
         following = generation.prompt_ids[1:]
         top = generation.top_logprobs or 0
         generation.prompt_tokens = [

@@ -1,22 +1,22 @@
 """Greedy answers, and the teacher-forced loss of known text, for many editors and dials."""
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ..data.examples import Example
 from ..data.prompting import require_within_context
 from ..data.rows import Indices, TokenRows
 from ..model.backbone import context_length
 from ..ranks import map_shared
-from ..training.forcing import batch_tokens, score_tokens, tokens_at_once
+from ..training.forcing import batch_tokens, tokens_at_once
 from .decoding import Generation
 from .engine import Batch
 from .prediction import Prediction
+from .prefixes import PrefixCache, keys_of
+from .references import score_references
 from .system import Dial, System
 
 BATCH_TOKENS = 32_768  # of prompts and the longest answers, if every dial wrote another
@@ -33,6 +33,11 @@ def batches_of(system: System, rows: TokenRows, answerers: int = 1) -> list[Indi
     groups = replace(rows, lengths=longest).by_length(BATCH_TOKENS // texts)
     size = tokens_at_once(system.backbone)
     return [group[at : at + size] for group in groups for at in range(0, len(group), size)]
+
+
+def prefixes_for(system: System, rows: TokenRows) -> PrefixCache:
+    """A cache of the openings that these prompts share."""
+    return PrefixCache.for_prompts(keys_of(system.backbone, ids) for ids in rows.prompts())
 
 
 def predict(
@@ -52,8 +57,11 @@ def predict_together(
     rows = first.prompting.encode(first.tokenizer, examples)
     require_within_context(examples, rows.lengths.tolist(), context_length(first.backbone))
 
+    prefixes = prefixes_for(first, rows)
+
     def run(group: Indices) -> list[tuple[int, tuple[Prediction, ...]]]:
-        by_answerer = _predict_batch(answerers, [examples[n] for n in group], rows[group])
+        own = [examples[n] for n in group]
+        by_answerer = _predict_batch(answerers, own, rows[group], prefixes)
         return list(zip(group.tolist(), zip(*by_answerer, strict=True), strict=True))
 
     batches = map_shared(run, batches_of(first, rows, len(answerers)), label)
@@ -71,7 +79,7 @@ def cross_entropy(
         openings = text[group].prompts()
         generations = [[system.ask(opening, dial, 0) for opening in openings] for dial in dials]
         batch = Batch(system.backbone, [each for own in generations for each in own])
-        by_dial = _forced(batch, generations, text[group].answers())
+        by_dial = score_references(batch, generations, text[group].answers())
         return [(float(losses.sum()), float(actions.sum())) for losses, actions in by_dial]
 
     tokens = int(text.answer_lengths.sum())
@@ -84,7 +92,10 @@ def cross_entropy(
 
 
 def _predict_batch(
-    answerers: Sequence[Answerer], examples: Sequence[Example], rows: TokenRows
+    answerers: Sequence[Answerer],
+    examples: Sequence[Example],
+    rows: TokenRows,
+    prefixes: PrefixCache,
 ) -> list[list[Prediction]]:
     prompts = rows.prompts()
     references = rows.answers()
@@ -92,9 +103,9 @@ def _predict_batch(
         [_ask(*answerer, *pair) for pair in zip(examples, prompts, strict=True)]
         for answerer in answerers
     ]
-    batch = Batch(answerers[0][0].backbone, [each for own in generations for each in own])
+    batch = Batch(answerers[0][0].backbone, [each for own in generations for each in own], prefixes)
     lengths = list(map(len, references))
-    losses = [own.split(lengths) for own, _ in _forced(batch, generations, references)]
+    losses = [own.split(lengths) for own, _ in score_references(batch, generations, references)]
     batch.finish()
     return [
         [_prediction(system, *each) for each in zip(examples, own, own_losses, strict=True)]
@@ -104,34 +115,7 @@ def _predict_batch(
 
 def _ask(system: System, dial: Dial, example: Example, prompt_ids: list[int]) -> Generation:
     # Plain text has no prompt, and so nothing to generate.
-    generation = system.ask(prompt_ids, dial, None if example.prompt else 0)
-    # Budget 0 stands for the frozen model here, which is held to the labels as every rival is.
-    return generation if dial.budget else replace(generation, gate=None)
-
-
-def _forced(
-    batch: Batch, generations: Sequence[list[Generation]], answers: Sequence[list[int]]
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each answerer, the loss and the actions of every token of every answer.
-
-    The batch has just begun, and stays as it is. The backbone reads the answers only once.
-    """
-    thinkings = [own[0].thinking for own in generations]
-    editors = {thinking.editor for thinking in thinkings if thinking.editor}
-    prompts = [batch.rows[generation] for generation in generations[0]]
-    texts = copy.copy(batch.texts)
-    texts.select(prompts, [editors] * len(prompts))
-    # The prompt's last token predicts the answer's first.
-    states = batch.hidden[prompts].view(len(prompts), 1, -1)
-    targets = pad_sequence([torch.tensor(answer) for answer in answers], True, -1).to(states.device)
-    real = targets >= 0
-    if targets.shape[1] > 1:
-        states = torch.cat([states, texts.extend(targets[:, :-1].where(real[:, 1:], -1))], 1)
-    rows, places = real.nonzero().unbind(1)
-    for thinking in thinkings:
-        edited, actions = texts.think(thinking, rows, places - targets.shape[1], states[real])
-        losses, _ = score_tokens(texts.lm, edited, targets[real])
-        yield losses.cpu(), actions
+    return system.ask(prompt_ids, dial, None if example.prompt else 0, is_task=True)
 
 
 def _prediction(
@@ -142,7 +126,7 @@ def _prediction(
         return Prediction(example.id, None, None, None, loss)
     written = generation.written
     text = system.decode([token.id for token in written])
-    final = system.prompting.final_answer(text)
+    final = None if system.is_cut_thought(generation) else system.prompting.final_answer(text)
     return Prediction(
         example.id,
         text,

@@ -20,6 +20,7 @@ from ..model.controller import SIGNALS, Controller
 from ..model.settings import MAX_BUDGET
 from ..model.versions import CACHE
 from ..terminal import progress
+from ..training.peak_memory import PeakMemory, accelerators_in_use
 from .operations import Operations
 from .statistics import median_interval
 from .system import Dial, generate_greedily
@@ -56,8 +57,9 @@ def script_controller(controller: Controller) -> None:
 
 
 def synchronised_time() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+    """The time, once the accelerators have done all that was queued."""
+    for device in accelerators_in_use():
+        torch.accelerator.synchronize(device)
     return time.perf_counter()
 
 
@@ -188,11 +190,10 @@ def time_bulk(
 def peak_bytes(work: Callable[[], Any], model: torch.nn.Module) -> int:
     """The model's weights, plus the most that tensors made by `work` held at once."""
     weights = sum(weight.nbytes for weight in model.parameters())
-    if next(model.parameters()).is_cuda:
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        work()
-        return weights + torch.cuda.max_memory_allocated() - before
+    if accelerators_in_use():
+        with PeakMemory() as memory:
+            work()
+        return weights + round(1e6 * (memory.megabytes - memory.megabytes_at_start))
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(
         activities=activities, profile_memory=True, acc_events=True

@@ -1,17 +1,21 @@
 """Finding and loading models, tokenizers and adapters, from a folder or the Hub."""
 
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import torch
+from huggingface_hub import get_cached_repo_tree, try_to_load_from_cache
+from huggingface_hub.errors import CachedRepoTreeNotFoundError
 from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     BitsAndBytesConfig,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
@@ -30,6 +34,7 @@ from .system import System
 
 Dtype = Literal["float32", "bfloat16", "int8", "int4"]
 DTYPES = get_args(Dtype)
+_CONFIGS = ("config.json", "adapter_config.json")
 
 
 def load_system(
@@ -43,9 +48,12 @@ def load_system(
 
 def load_words(name: str) -> tuple[PreTrainedTokenizerBase, Prompting]:
     """A model's tokenizer, and its way of prompting."""
-    has_tokenizer = _find(name, "tokenizer_config.json")
-    tokenizer = load_tokenizer(name if has_tokenizer or not is_adapter(name) else base_of(name))
-    stored = _find(name, prompting_module.FILE)
+    stored = _find_own(name, prompting_module.FILE)
+    has_tokenizer = not is_adapter(name) or _find_own(name, "tokenizer_config.json")
+    if has_tokenizer:
+        tokenizer = load_tokenizer(name)
+    else:
+        tokenizer = load_tokenizer(base_of(name), PeftConfig.from_pretrained(name).revision)
     return tokenizer, Prompting.load(Path(stored)) if stored else Prompting.for_tokenizer(tokenizer)
 
 
@@ -148,12 +156,16 @@ def _quantising(dtype: str, computes_in: torch.dtype) -> dict[str, Any]:
     return {"dtype": computes_in, "quantization_config": config}
 
 
-def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
-    return AutoTokenizer.from_pretrained(name)
+def load_tokenizer(
+    name: str | os.PathLike[str], revision: str | None = None
+) -> PreTrainedTokenizerBase:
+    # Or transformers would look for a config.json, which no adapter has, and fail if offline.
+    config = PreTrainedConfig() if is_adapter(os.fspath(name)) else None
+    return AutoTokenizer.from_pretrained(name, revision=revision, config=config)
 
 
 def resolve_name(name: str | os.PathLike[str]) -> str:
-    """A folder's absolute path, or a Hub name. A mistyped path is not sent to the Hub."""
+    """A folder's absolute path, or a Hub name."""
     text = os.fspath(name)
     path = Path(name).expanduser()
     if path.is_dir():
@@ -161,13 +173,15 @@ def resolve_name(name: str | os.PathLike[str]) -> str:
             raise PrismeError(f"{text} holds no model; in a run folder, look under seed-N/")
         return str(path.resolve())
     is_path = path.is_absolute() or text.startswith(".") or text.count("/") > 1
-    if is_path or path.exists() or ("/" in text and path.parent.is_dir()):
+    # Beside a folder named `runs`, `runs/one` is a mistake unless the Hub has a model of that name.
+    is_in_doubt = "/" in text and path.parent.is_dir()
+    if is_path or path.exists() or (is_in_doubt and not any(_find(text, f) for f in _CONFIGS)):
         raise PrismeError(f"{text} is not a model's folder")
     return text
 
 
 def holds_weights(folder: Path) -> bool:
-    return any((folder / file).exists() for file in ("config.json", "adapter_config.json"))
+    return any((folder / file).exists() for file in _CONFIGS)
 
 
 def is_adapter(name: str) -> bool:
@@ -197,6 +211,25 @@ def base_of(adapter: str) -> str:
     run_folders = (Path(adapter), *Path(adapter).parents[:2]) if relative else ()
     places = ((folder / str(relative)).resolve() for folder in run_folders)
     return next((str(place) for place in places if holds_weights(place)), named)
+
+
+def _find_own(name: str, file: str) -> str | None:
+    """A file that changes a PRISME model's answers, so that failing to fetch it is an error."""
+    if (found := _find(name, file)) or Path(name).is_dir():
+        return found
+    if try_to_load_from_cache(name, file) is not None:  # the Hub has said that there is none
+        return None
+    try:
+        may_have_it = file in {entry.path for entry in get_cached_repo_tree(name)}
+    except CachedRepoTreeNotFoundError:  # it was downloaded file by file
+        configs = filter(None, (_find(name, config) for config in _CONFIGS))
+        may_have_it = any("prisme_format" in json.loads(Path(c).read_bytes()) for c in configs)
+    if may_have_it:
+        raise PrismeError(
+            f"the {file} of {name} could not be fetched, and it would answer differently "
+            f"without it; once the Hub can be reached, run `hf download {name}`"
+        )
+    return None
 
 
 def _find(name: str, file: str) -> str | None:

@@ -16,7 +16,7 @@ from ..data.examples import Example
 from ..model.backbone import logits_of
 from ..model.memory import Memory
 from ..model.settings import SLOTS
-from ..model.thinking import Editor
+from ..model.thinking import Editor, with_open_gate
 from ..model.workspace import Workspace
 from ..ranks import map_shared
 from ..training.forcing import read_features, score_tokens, scored_workspaces
@@ -44,7 +44,7 @@ def consult_oracle(
         memory, chunks = scored_workspaces(lm, editor, batch, read_features(lm, batch, editor.taps))
         generator = torch.Generator().manual_seed(number)
         best: tuple[list[tuple[float, bool]], ...] = ([], [])
-        for token in (token for chunk in chunks for token in chunk.split(1)):
+        for token in (token for chunk in chunks for token in with_open_gate(chunk).split(1)):
             totals = all_routes(editor, memory, token, steps)
             centre = totals.mean(0)
             noise = torch.randn(totals.shape, generator=generator)

@@ -1,20 +1,48 @@
-"""Texts of different lengths in one cache. They end in the same column, with padding before."""
+"""Texts of different lengths in one cache. They end in the same column, with padding before.
 
+No padding ever lies inside a text, since windows and ALiBi would count it.
+"""
+
+import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
-from transformers import Cache
+from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from ..model.backbone import decoder_of, text_config
 from ..model.memory import PADDING, Memory
 
+_TAKES_PADDING: dict[type, bool] = {}
+_ROUNDING = 0.1  # of a state's length; above bfloat16's, and far below a shift of position
 
-def attends_to_all(cache: Cache) -> bool:
-    """If so, padding may lie inside a text too. A sliding window would count it."""
-    return all(type(layer) is DynamicLayer for layer in cache.layers)
+
+def takes_padding(lm: PreTrainedModel) -> bool:
+    """Whether padding before a text changes nothing. Some decoders count positions by column."""
+    if type(lm) not in _TAKES_PADDING:
+        is_told = "position_ids" in inspect.signature(type(lm).forward).parameters
+        _TAKES_PADDING[type(lm)] = is_told or _ignores_padding(lm)
+    return _TAKES_PADDING[type(lm)]
+
+
+def _ignores_padding(lm: PreTrainedModel) -> bool:
+    ids = torch.tensor([[0, 0, 0, 0, 1, 2]], device=lm.device)
+    alone = decoder_of(lm)(input_ids=ids[:, 4:]).last_hidden_state.float()
+    padded = decoder_of(lm)(input_ids=ids, attention_mask=(ids > 0).long()).last_hidden_state
+    return bool((padded[:, 4:] - alone).norm() < _ROUNDING * alone.norm())
+
+
+def is_long(lm: PreTrainedModel, length: int) -> bool:
+    """Whether LongRoPE uses its long frequencies, which a batch's longest text picks for all."""
+    rope = getattr(text_config(lm), "rope_parameters", None) or {}
+    return any(
+        isinstance(each, dict)
+        and each.get("rope_type") == "longrope"
+        and length > each["original_max_position_embeddings"]
+        for each in (rope, *rope.values())  # kinds of layer may each have their own
+    )
 
 
 def is_in_columns(cache: Cache) -> bool:
@@ -22,41 +50,70 @@ def is_in_columns(cache: Cache) -> bool:
     return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
 
 
+def whole_cache(lm: PreTrainedModel) -> Cache:
+    """An empty one, in which even sliding layers keep every column."""
+    cache = DynamicCache(config=lm.config)
+    if is_in_columns(cache):
+        cache.layers = [DynamicLayer() for _ in cache.layers]
+    return cache
+
+
+def with_sliding_layers(cache: Cache, lm: PreTrainedModel) -> Cache:
+    """A `whole_cache` as the model would have kept it."""
+    for number, layer in enumerate(DynamicCache(config=lm.config).layers):
+        if layer.is_sliding and (whole := cache.layers[number]).is_initialized:
+            layer.update(whole.keys, whole.values)
+            cache.layers[number] = layer
+    return cache
+
+
 def stacked(batches: Sequence[Tensor], dim: int = 1, fill: int = 0) -> Tensor:
     """The rows of all batches, padded to one length along `dim`."""
-    length = max(batch.shape[dim] for batch in batches)
-    later_dims = (0, 0) * (batches[0].ndim - 1 - dim)
-    return torch.cat(
-        [F.pad(batch, (*later_dims, length - batch.shape[dim], 0), value=fill) for batch in batches]
-    )
+    shape = list(batches[0].shape)
+    shape[0] = sum(map(len, batches))
+    shape[dim] = length = max(batch.shape[dim] for batch in batches)
+    whole = batches[0].new_full(shape, fill)
+    for rows, batch in zip(whole.split(list(map(len, batches))), batches, strict=True):
+        rows.narrow(dim, length - batch.shape[dim], batch.shape[dim]).copy_(batch)
+    return whole
 
 
-def append_rows(cache: Cache, other: Cache) -> None:
-    for ours, theirs in zip(cache.layers, other.layers, strict=True):
-        if ours.is_initialized:  # a layer that borrows another's keys stays empty
-            ours.keys = stacked([ours.keys, theirs.keys], dim=2)
-            ours.values = stacked([ours.values, theirs.values], dim=2)
+def append_rows(cache: Cache, others: Sequence[Cache]) -> None:
+    for layers in zip(cache.layers, *(other.layers for other in others), strict=True):
+        if (ours := layers[0]).is_initialized:  # a layer that borrows another's keys stays empty
+            ours.keys = stacked([layer.keys for layer in layers], dim=2)
+            ours.values = stacked([layer.values for layer in layers], dim=2)
             if ours.is_sliding:
-                ours.cumulative_length = max(ours.cumulative_length, theirs.cumulative_length)
+                ours.cumulative_length = max(layer.cumulative_length for layer in layers)
 
 
-def keep_columns(cache: Cache, kept: Tensor) -> None:
-    """`kept` has a flag for every column, of which a sliding layer holds only the last few."""
+def reorder_columns(cache: Cache, order: Tensor) -> None:
+    """Of a `whole_cache`. `order`, [rows, columns], has each row's own."""
     for layer in cache.layers:
         if layer.is_initialized:
-            own = kept[-layer.keys.shape[2] :].to(layer.keys.device)
-            layer.keys = layer.keys[:, :, own]
-            layer.values = layer.values[:, :, own]
+            index = order.to(layer.keys.device)[:, None, :, None]
+            layer.keys = layer.keys.gather(2, index.expand_as(layer.keys))
+            layer.values = layer.values.gather(2, index.expand_as(layer.values))
+
+
+def keep_last_columns(cache: Cache, count: int) -> None:
+    for layer in cache.layers:
+        if layer.is_initialized:
+            layer.keys = layer.keys[:, :, -count:]
+            layer.values = layer.values[:, :, -count:]
             if layer.is_sliding:
-                layer.cumulative_length = int(kept.sum())
+                layer.cumulative_length = count
 
 
-def stacked_memory(first: Memory, second: Memory) -> Memory:
+def stacked_memory(memories: Sequence[Memory]) -> Memory:
     parts = {
-        name: stacked([part, getattr(second, name)], fill=PADDING if name == "positions" else 0)
-        for name, part in vars(first).items()
+        name: stacked(
+            [getattr(memory, name) for memory in memories],
+            fill=PADDING if name == "positions" else 0,
+        )
+        for name in vars(memories[0])
     }
-    return replace(first, **parts)
+    return replace(memories[0], **parts)
 
 
 def without_empty_columns(memory: Memory) -> Memory:

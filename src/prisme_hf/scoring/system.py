@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from ..model.private import with_own_hooks, with_submodule
 from ..model.routers import router_class
 from ..model.settings import STUDY_BUDGETS, check_budget
 from ..model.thinking import Editor
+from ..terminal import say
 from .decoding import Generation, LabelTrie, Token, label_trie
 from .texts import Thinking
 
@@ -33,6 +35,7 @@ class Dial(NamedTuple):
 
 NO_DIAL = Dial("none", 0)  # of a model without an editor
 LADDER = tuple(Dial("uniform", budget) for budget in (0, *STUDY_BUDGETS))
+_TOLD: WeakSet[Editor | None] = WeakSet()  # editors whose window the user has been told of
 
 
 @dataclass(frozen=True)
@@ -70,15 +73,23 @@ class System:
         router_class(router := router or self.model.config.router)
         return Dial(router, check_budget(self.model.config.budget if budget is None else budget))
 
-    def thinking(self, dial: Dial) -> Thinking:
-        return Thinking(self.editor, *dial) if self.thinks and dial.budget else Thinking()
+    @property
+    def only_classifies(self) -> bool:
+        """A classifier of plain prompts does no other work, so every request is its task's."""
+        return bool(self.prompting.labels) and not (self.prompting.chat or self.prompting.script)
 
     def encode(self, example: Example) -> list[int]:
         """The tokens that its prompt would have had in training."""
         return self.prompting.encode_asked(self.tokenizer, example)
 
-    def ask(self, prompt_ids: list[int], dial: Dial, limit: int | None = None) -> Generation:
-        """An answer for a `Batch` to generate. It ends with the model's context at the latest."""
+    def ask(
+        self, prompt_ids: list[int], dial: Dial, limit: int | None = None, is_task: bool = False
+    ) -> Generation:
+        """An answer for a `Batch` to generate. It ends with the model's context at the latest.
+
+        A prompt that is known to be the task's gets the editor and the labels. Of any other, the
+        editor's gate decides.
+        """
         limit = self.prompting.max_new_tokens if limit is None else limit
         if not prompt_ids:
             raise PrismeError("the prompt is empty")
@@ -89,8 +100,27 @@ class System:
                 )
             limit = min(limit, context - len(prompt_ids))
         stops = self.prompting.stop_token_ids
-        gate = self.editor if self._labels else None
-        return Generation(prompt_ids, self.thinking(dial), limit, stops, self._labels, gate)
+        gate = self.editor if self._labels and not is_task else None
+        thinking = Thinking()
+        if self.thinks and dial.budget:
+            thinking = Thinking(self.editor, *dial, is_gated=not is_task)
+            self._tell_of_window(prompt_ids)
+        return Generation(prompt_ids, thinking, limit, stops, self._labels, gate)
+
+    def tokens_outside_window(self, prompt_ids: Sequence[int]) -> int:
+        """How many of a prompt's first tokens the actions of an editor of format 3 cannot see."""
+        settings = self.editor.settings if self.editor else None
+        window = settings and settings.editor_settings().get("window")
+        return max(0, len(prompt_ids) - window) if window else 0
+
+    def _tell_of_window(self, prompt_ids: Sequence[int]) -> None:
+        if (outside := self.tokens_outside_window(prompt_ids)) and self.editor not in _TOLD:
+            _TOLD.add(self.editor)
+            say(
+                f"this adapter's window is {len(prompt_ids) - outside:,} tokens, so its actions "
+                f"leave out the start of longer prompts, such as one of {len(prompt_ids):,}; "
+                "fit it again to reach the whole text"
+            )
 
     def decode(self, ids: Sequence[int]) -> str:
         """What `ids` add to a text. At a text's start, some tokenizers would drop their space."""
@@ -101,6 +131,28 @@ class System:
     def text_of(self, tokens: Sequence[Token]) -> str:
         """The answer proper, without any thought that the model wrote before it."""
         return self.prompting.answer_proper(self.decode([token.id for token in tokens]))
+
+    def answer_of(self, generation: Generation) -> str:
+        return "" if self.is_cut_thought(generation) else self.text_of(generation.written)
+
+    def thought_end(self, prompt_ids: Sequence[int]) -> str | None:
+        """What would end a thought; None if none can come, as when the template has closed it."""
+        marker = self.prompting.answer_marker
+        return None if not marker or self._ending(prompt_ids).endswith(marker) else marker
+
+    def is_cut_thought(self, generation: Generation) -> bool:
+        """Whether it was cut short before its thought had ended, and so holds no answer."""
+        if generation.has_stopped or not (marker := self.thought_end(generation.prompt_ids)):
+            return False
+        text = self.decode(generation.ids)
+        if marker in text or not marker.startswith("</"):  # only a tag says how a thought opens
+            return marker not in text
+        opening = marker.replace("/", "", 1)
+        is_opened = opening in text or opening.startswith(text.strip())
+        return is_opened or self._ending(generation.prompt_ids).endswith(opening)
+
+    def _ending(self, prompt_ids: Sequence[int]) -> str:
+        return self.decode(prompt_ids[-16:]).rstrip()
 
     @cached_property
     def _anchor(self) -> tuple[list[int], str]:

@@ -4,25 +4,24 @@ import copy
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import accumulate
 from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..model.backbone import decoder_of, final_state, logits_of
 from ..model.cache import EditorCache, Tokens, row_index
 from ..model.features import features_of, layers_for
-from ..model.memory import Memory
+from ..model.memory import Memory, in_order
 from ..model.routers import Router, router_class
 from ..model.thinking import SHUT_BELOW, Editor
 from ..model.versions import CACHE
 from . import padding
-
-_SHORTEST_SHARED_OPENING = 32  # tokens
+from .prefixes import BLOCK_TOKENS, Block
 
 
 class Thinking(NamedTuple):
@@ -31,6 +30,7 @@ class Thinking(NamedTuple):
     editor: Editor | None = None
     router: str = "none"
     budget: int = 0
+    is_gated: bool = True  # or the text is known to be the task's, and the gate is held open
 
 
 class _Remembered(NamedTuple):
@@ -45,14 +45,18 @@ class Texts:
 
     def __init__(self, lm: PreTrainedModel) -> None:
         self.lm = lm
-        self.cache = DynamicCache(config=lm.config)
+        self.cache = padding.whole_cache(lm)
+        self.is_in_columns = padding.is_in_columns(self.cache)
         self.mask = torch.ones(1, 0, dtype=torch.bool, device=lm.device)  # false on padding
         self._remembered: dict[Editor, _Remembered] = {}
 
     def __copy__(self) -> "Texts":
         """Texts that can go on apart from these."""
         other = Texts(self.lm)
-        other.cache = copy.deepcopy(self.cache)
+        if self.is_in_columns:  # such layers replace their tensors, and never write into them
+            other.cache.layers = list(map(copy.copy, self.cache.layers))
+        else:
+            other.cache = copy.deepcopy(self.cache)
         other.mask = self.mask
         other._remembered = {
             editor: _Remembered(rows, copy.copy(cache))
@@ -67,25 +71,65 @@ class Texts:
     def length(self) -> int:
         return self.mask.shape[1]
 
-    def start(self, prompts: Sequence[Sequence[int]], editors: Sequence[set[Editor]]) -> Tensor:
-        """Read each prompt, for its `editors`. Returns the final states: [texts, columns, d]."""
-        every = set().union(*editors)
-        self._remembered = {editor: _Remembered([0], EditorCache()) for editor in every}
-        states = []
-        if shared := self._shared_opening(prompts):
-            opening = self.extend(torch.tensor([prompts[0][:shared]]))
-            states.append(opening.expand(len(prompts), -1, -1))
-        self.select([0] * len(prompts), editors)
-        ids = pad_sequence([torch.tensor(prompt[shared:]) for prompt in prompts], True, -1, "left")
-        return torch.cat([*states, self.extend(ids)], 1)
+    def seat(self, editors: Sequence[set[Editor]], opening: Sequence[Block] = ()) -> None:
+        """Begin a text for each set of editors, all with this opening."""
+        self.mask = self.mask.new_ones(len(editors), len(opening) * BLOCK_TOKENS)
+        for number in opening[0].layers if opening else ():
+            parts = zip(*(block.layers[number] for block in opening), strict=True)
+            keys, values = (torch.cat(part, 2).expand(len(self), -1, -1, -1) for part in parts)
+            self.cache.layers[number].update(keys, values)
+        for editor in dict.fromkeys(editor for own in editors for editor in own):
+            rows = [row for row, own in enumerate(editors) if editor in own]
+            memory = None
+            if opening:
+                first, *later = (block.memories[editor] for block in opening)
+                memory = first.followed_by(*later).map(itemgetter([0] * len(rows)))
+            self._remembered[editor] = _Remembered(rows, EditorCache(memory=memory))
 
-    def _shared_opening(self, prompts: Sequence[Sequence[int]]) -> int:
-        """The length of an opening, such as worked examples, that is worth reading only once."""
-        if len(prompts) == 1 or not padding.attends_to_all(self.cache):
-            return 0
-        columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
-        shared = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
-        return shared if shared >= _SHORTEST_SHARED_OPENING else 0
+    def start(
+        self,
+        prompts: Sequence[Sequence[int]],
+        editors: Sequence[set[Editor]],
+        opening: Sequence[Block],
+    ) -> Tensor:
+        """Read each prompt for its `editors`, with padding after it until `align_ends`.
+
+        Returns the final states: [texts, columns, d].
+        """
+        self.seat(editors, opening)
+        ids = pad_sequence([torch.tensor(prompt[self.length :]) for prompt in prompts], True, -1)
+        earlier = [block.states.expand(len(self), -1, -1) for block in opening]
+        return torch.cat([*earlier, self.extend(ids)], 1)
+
+    def block(self, states: Tensor, row: int, number: int) -> Block:
+        """A copy of one block of a text, between `start` and `align_ends`."""
+        columns = slice(number * BLOCK_TOKENS, (number + 1) * BLOCK_TOKENS)
+        layers = {
+            at: (
+                each.keys[row, None, :, columns].clone(),
+                each.values[row, None, :, columns].clone(),
+            )
+            for at, each in enumerate(self.cache.layers)
+            if each.is_initialized
+        }
+        memories = {
+            editor: self._memory(editor).map(itemgetter((rows.index(row), None, columns)))
+            for editor, (rows, _) in self._remembered.items()
+            if row in rows
+        }
+        memories = {editor: memory.map(torch.clone) for editor, memory in memories.items()}
+        return Block(layers, states[row, None, columns].clone(), memories)
+
+    def align_ends(self) -> None:
+        """Move the padding from after each text to before it."""
+        if not self.mask.all():
+            order = self.mask.int().argsort(dim=1, stable=True)
+            self.mask = self.mask.gather(1, order)
+            padding.reorder_columns(self.cache, order)
+            for editor, (rows, _) in self._remembered.items():
+                memory = self._memory(editor).map(partial(in_order, order=order[rows]))
+                self._remembered[editor] = _Remembered(rows, EditorCache(memory=memory))
+        self.cache = padding.with_sliding_layers(self.cache, self.lm)
 
     def extend(self, ids: Tensor) -> Tensor:
         """Add tokens, [texts, tokens], with -1 for padding. Returns their final states."""
@@ -94,10 +138,12 @@ class Texts:
         is_step = ids.shape[1] == 1 and bool(real.all())
         ids = ids.clamp(min=0)
         self.mask = torch.cat([self.mask, real], 1)
+        # Padding after a text is invisible to it, and attention is quicker without a mask.
+        needs_mask = not self.mask[:, 0].all()
         taps = {editor.taps for editor in self._remembered}
         decoded = decoder_of(self.lm)(
             input_ids=ids,
-            attention_mask=self.mask.long(),
+            attention_mask=self.mask.long() if needs_mask else None,
             position_ids=(self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
             use_cache=True,
             output_hidden_states=layers_for(self.lm, taps),
@@ -118,15 +164,14 @@ class Texts:
         """Keep these texts in this order, each for some of its editors. A text may come twice."""
         if parents != list(range(len(self))):
             self.mask = self.mask[parents]
-            if self.length:
-                self.cache.reorder_cache(torch.tensor(parents, device=self.lm.device))
-                self._drop_empty_columns()
+            self.cache.reorder_cache(torch.tensor(parents, device=self.lm.device))
+            self._drop_empty_columns()
         kept = {}
         for editor, (earlier, cache) in self._remembered.items():
             if rows := [row for row, own in enumerate(editors) if editor in own]:
                 place_of = {row: place for place, row in enumerate(earlier)}
                 places = [place_of[parents[row]] for row in rows]
-                if cache.get_seq_length() and places != list(range(len(earlier))):
+                if places != list(range(len(earlier))):
                     memory = self._memory(editor).map(itemgetter(places))
                     cache = EditorCache(memory=padding.without_empty_columns(memory))
                 kept[editor] = _Remembered(rows, cache)
@@ -134,36 +179,33 @@ class Texts:
 
     def _drop_empty_columns(self) -> None:
         """Or a batch that texts keep joining would grow for ever."""
-        used = self.mask.any(0)
-        if self.can_join and not used.all():
-            padding.keep_columns(self.cache, used)
-            self.mask = self.mask[:, used]
+        used = int(self.mask.any(0).sum())
+        if self.is_in_columns and used < self.length:
+            padding.keep_last_columns(self.cache, used)
+            self.mask = self.mask[:, -used:]
 
-    @property
-    def can_join(self) -> bool:
-        return padding.is_in_columns(self.cache)
-
-    def join(self, other: "Texts") -> None:
-        """Add the texts of `other` after these."""
-        for editor, (rows, cache) in other._remembered.items():
-            rows = [len(self) + row for row in rows]
-            if ours := self._remembered.get(editor):
-                rows = ours.rows + rows
-                memories = self._memory(editor), other._memory(editor)
-                cache = EditorCache(memory=padding.stacked_memory(*memories))
-            self._remembered[editor] = _Remembered(rows, cache)
-        padding.append_rows(self.cache, other.cache)
-        self.mask = padding.stacked([self.mask, other.mask])
+    def join(self, others: Sequence["Texts"]) -> None:
+        """Add the others' texts after these."""
+        every = [self, *others]
+        firsts = list(accumulate(map(len, every), initial=0))
+        remembered = {}
+        for editor in dict.fromkeys(editor for texts in every for editor in texts._remembered):
+            own = {at: t for at, t in zip(firsts, every, strict=False) if editor in t._remembered}
+            rows = [at + row for at, texts in own.items() for row in texts._remembered[editor].rows]
+            memory = padding.stacked_memory([texts._memory(editor) for texts in own.values()])
+            remembered[editor] = _Remembered(rows, EditorCache(memory=memory))
+        self._remembered = remembered
+        padding.append_rows(self.cache, [other.cache for other in others])
+        self.mask = padding.stacked([texts.mask for texts in every])
 
     def think(
         self, thinking: Thinking, rows: Tensor, columns: Tensor, hidden: Tensor
     ) -> tuple[Tensor, Tensor]:
         """h' and the number of actions, for the tokens at (`rows`, `columns`); `rows` is sorted."""
-        editor, _, budget = thinking
-        if editor is None:
+        if (editor := thinking.editor) is None:
             return hidden, torch.zeros_like(rows)
         at = self._in_memory(editor, rows, columns)
-        return editor.think(*at, hidden, self._router(thinking), budget)
+        return editor.think(*at, hidden, self._router(thinking), thinking.budget, thinking.is_gated)
 
     def think_at_end(
         self, thinking: Thinking, rows: list[int], hidden: Tensor
@@ -173,7 +215,9 @@ class Texts:
             return hidden, hidden.new_zeros(len(rows), 1, dtype=torch.long)
         own, cache = self._remembered[thinking.editor]
         places = [bisect_left(own, row) for row in rows]
-        return cache.think(hidden, self._router(thinking), thinking.budget, places)
+        return cache.think(
+            hidden, self._router(thinking), thinking.budget, places, thinking.is_gated
+        )
 
     def is_gate_open(self, editor: Editor, rows: Tensor) -> Tensor:
         """At the last token of these texts."""

@@ -23,13 +23,13 @@ def answer(system: System, prompt: str, dial: Dial, max_new_tokens: int | None =
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise PrismeError("the prompt is not valid text in this terminal's encoding")
     prompt_ids = system.encode(Example("", prompt, "", "the prompt"))
-    generation = system.ask(prompt_ids, dial, max_new_tokens)
+    generation = system.ask(prompt_ids, dial, max_new_tokens, is_task=system.only_classifies)
     Batch(system.backbone, [generation]).finish()
     return Answer(
         prompt_ids,
         generation.ids,
         [token.actions for token in generation.tokens],
-        system.text_of(generation.written),
+        system.answer_of(generation),
         not generation.has_stopped,
         generation.probability,
     )

@@ -23,7 +23,7 @@ from ..model.backbone import context_length
 from ..ranks import map_shared, on_first_rank, require_world_size
 from ..scoring.decoding import Generation
 from ..scoring.engine import Batch
-from ..scoring.generation import batches_of
+from ..scoring.generation import batches_of, prefixes_for
 from ..scoring.loading import load_system
 from ..scoring.system import Dial, System
 from ..storage import read_json, replacing, sha256_json, write_json
@@ -129,14 +129,15 @@ def _answer_all(
 
 
 def _answer(system: System, dial: Dial, prompts: TokenRows) -> list[Cells]:
-    generations = [system.ask(ids, dial) for ids in prompts.prompts()]
+    generations = [system.ask(ids, dial, is_task=True) for ids in prompts.prompts()]
+    prefixes = prefixes_for(system, prompts)
     for group in batches_of(system, prompts):
-        Batch(system.backbone, [generations[row] for row in group]).finish()
+        Batch(system.backbone, [generations[row] for row in group], prefixes).finish()
     return [_cells(system, generation) for generation in generations]
 
 
 def _cells(system: System, generation: Generation) -> Cells:
-    text = system.text_of(generation.written).strip()
+    text = system.answer_of(generation).strip()
     actions = sum(token.actions for token in generation.tokens)
     cells: Cells = dict(zip(ADDED, (text, actions, not generation.has_stopped), strict=True))
     return cells | ({PROBABILITY: generation.probability} if system.prompting.labels else {})

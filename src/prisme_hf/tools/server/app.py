@@ -27,6 +27,12 @@ from .responses import Responses
 from .scheduler import Capacity, Scheduler
 
 MAX_BODY_BYTES = 2**20
+MAX_BODY_SECONDS = 15
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 
 
 def make_app(models: Mapping[str, Served], capacity: Capacity, api_key: str | None) -> FastAPI:
@@ -133,10 +139,13 @@ async def _body_of(http: Request) -> bytes:
     """Counted as it arrives, since a client need not state its length."""
     body = bytearray()
     try:
-        async for chunk in http.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise ApiError(f"the body is over {MAX_BODY_BYTES:,} bytes", status=413)
+        async with asyncio.timeout(MAX_BODY_SECONDS):
+            async for chunk in http.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise ApiError(f"the body is over {MAX_BODY_BYTES:,} bytes", status=413)
+    except TimeoutError:
+        raise ApiError(f"the body took over {MAX_BODY_SECONDS} s to arrive", status=408) from None
     except ClientDisconnect:
         raise ApiError("the client left", status=CLIENT_LEFT) from None
     return bytes(body)
@@ -158,5 +167,4 @@ def _json(reply: BaseModel) -> str:
 
 
 def _refusal(error: ApiError) -> Response:
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
-    return Response(error.as_json(), error.status, headers, "application/json")
+    return Response(error.as_json(), error.status, _HEADERS.get(error.status), "application/json")

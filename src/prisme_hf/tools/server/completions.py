@@ -1,16 +1,21 @@
 """`/v1/completions`, which with `echo` and `logprobs` also scores a given text."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from openai.types import Completion
 
 from ...scoring.decoding import Generation, Token
 from .endpoint import Endpoint, choice_of, usage_of
+from .errors import ApiError
 from .job import Job, Order, Piece
 from .prompts import completion_ids
 from .requests import CompletionRequest
 from .transcript import Placed, Transcript
+
+MAX_ECHOED_LOGPROBS = 1_000_000  # in a reply with several choices
 
 
 class Completions(Endpoint[CompletionRequest]):
@@ -29,27 +34,42 @@ class Completions(Endpoint[CompletionRequest]):
     def order(self) -> Order:
         request = self.request
         is_scored = request.echo and request.logprobs is not None
+        prompts = [completion_ids(self.system, prompt, is_scored) for prompt in self.prompts]
+        entries = request.n * sum(map(len, prompts)) * (1 + (request.logprobs or 0))
+        if is_scored and request.n > 1 and entries > MAX_ECHOED_LOGPROBS:
+            problem = f"the choices would echo {entries:,} logprobs, over {MAX_ECHOED_LOGPROBS:,}"
+            raise ApiError(f"{problem}; they are the same in each, so score with n=1", "n")
         return Order(
             "prompt",
-            [completion_ids(self.system, prompt, is_scored) for prompt in self.prompts],
+            prompts,
             request.max_tokens,
             request.n,
             request.logprobs,
             measures_prompts=is_scored,
             hides_thoughts=False,
+            is_verbatim=is_scored,
         )
 
     async def reply(self, job: Job) -> Completion:
-        choices = [self._choice(job, answer, is_first=True) for answer in await job.answers()]
-        return _completion(job, choices=choices, usage=usage_of(job))
+        answers = await job.answers()
+
+        def build() -> Completion:
+            choices = [self._choice(job, answer, is_first=True) for answer in answers]
+            return _completion(job, choices, usage=usage_of(job))
+
+        return await asyncio.to_thread(build)  # an echo of a long prompt would hold up all others
 
     async def events(self, job: Job) -> AsyncIterator[Completion]:
         begun: set[int] = set()
         async for piece in job.pieces():
-            yield _completion(job, choices=[self._choice(job, piece, piece.index not in begun)])
+            if self.request.echo and piece.index not in begun:
+                choice = await asyncio.to_thread(self._choice, job, piece, is_first=True)
+            else:
+                choice = self._choice(job, piece, is_first=False)
+            yield _completion(job, [choice])
             begun.add(piece.index)
         if self.request.stream_options.include_usage:
-            yield _completion(job, choices=[], usage=usage_of(job))
+            yield _completion(job, [], usage=usage_of(job))
 
     def _choice(self, job: Job, piece: Piece, is_first: bool) -> dict[str, Any]:
         is_echoed = self.request.echo and is_first
@@ -58,17 +78,30 @@ class Completions(Endpoint[CompletionRequest]):
             return choice_of(piece) | {"text": text, "logprobs": None}
         start = len(self._prompt_text(piece.index))
         tokens = [Placed(token, start + offset) for token, offset in piece.tokens]
+        logprobs = self._logprobs(tokens)
         if is_echoed:
-            tokens = self._prompt_tokens(job.generations[piece.index], start) + tokens
-        logprobs: dict[str, list[Any]] = {
+            echo = self._echo(job.first_choices[piece.index // self.request.n], start)
+            logprobs = {name: echo[name] + own for name, own in logprobs.items()}
+        return choice_of(piece) | {"text": text, "logprobs": logprobs}
+
+    def _logprobs(self, tokens: Sequence[Placed]) -> dict[str, list[Any]]:
+        return {
             "tokens": [self.system.decode([token.id]) for token, _ in tokens],
             "token_logprobs": [token.logprob for token, _ in tokens],
             "top_logprobs": [self._likeliest(token) for token, _ in tokens],
             "text_offset": [offset for _, offset in tokens],
         }
-        if is_echoed:  # nothing predicts the first token
-            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
-        return choice_of(piece) | {"text": text, "logprobs": logprobs}
+
+    @cached_property
+    def _echoes(self) -> dict[Generation, dict[str, list[Any]]]:
+        return {}
+
+    def _echo(self, scorer: Generation, length: int) -> dict[str, list[Any]]:
+        """A prompt's logprobs, which all its choices share."""
+        if scorer not in self._echoes:
+            self._echoes[scorer] = echo = self._logprobs(self._prompt_tokens(scorer, length))
+            echo["token_logprobs"][0] = echo["top_logprobs"][0] = None  # nothing predicts the first
+        return self._echoes[scorer]
 
     def _prompt_text(self, index: int) -> str:
         prompt = self.prompts[index // self.request.n]
@@ -91,12 +124,13 @@ class Completions(Endpoint[CompletionRequest]):
         return likeliest
 
 
-def _completion(job: Job, **fields: Any) -> Completion:
+def _completion(job: Job, choices: list[dict[str, Any]], **fields: Any) -> Completion:
     """Not validated: the package's types forbid the nulls of a stream and of an echo."""
-    return Completion.construct(
+    completion = Completion.construct(
         id=f"cmpl-{job.id}",
         object="text_completion",
         created=job.created,
         model=job.model,
         **fields,
     )
+    return completion.model_copy(update={"choices": choices})  # `construct` would walk each token

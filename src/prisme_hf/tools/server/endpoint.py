@@ -40,8 +40,15 @@ class Endpoint(Generic[R]):
 
 def usage_of(job: Job) -> CompletionUsage:
     counts = {"prompt_tokens": job.prompt_tokens, "completion_tokens": job.new_tokens}
-    totals = {"total_tokens": job.prompt_tokens + job.new_tokens, "actions": job.actions}
-    return CompletionUsage.model_validate(counts | totals)
+    counts["total_tokens"] = job.prompt_tokens + job.new_tokens
+    details = {"prompt_tokens_details": {"cached_tokens": job.cached_tokens}}
+    return CompletionUsage.model_validate(counts | details | editor_usage(job))
+
+
+def editor_usage(job: Job) -> dict[str, Any]:
+    """What this server adds to OpenAI's counts."""
+    outside = job.tokens_outside_window
+    return {"actions": job.actions} | ({"tokens_outside_window": outside} if outside else {})
 
 
 def choice_of(piece: Piece) -> dict[str, Any]:

@@ -25,6 +25,7 @@ class Order(NamedTuple):
     top_logprobs: int | None = None
     measures_prompts: bool = False
     hides_thoughts: bool = True
+    is_verbatim: bool = False  # the prompts are any text, and not put as the adapter's task is
 
 
 @dataclass
@@ -49,7 +50,9 @@ class Job:
         self.id = uuid.uuid4().hex
         self.created = int(time.time())
         self.generations = _generations(served, request, order)
+        self.first_choices = self.generations[:: order.choices]  # which score their prompts
         self.prompt_tokens = sum(map(len, order.prompts))
+        self.tokens_outside_window = sum(map(self.system.tokens_outside_window, order.prompts))
         self.new_tokens = 0
         self.thought_tokens = 0  # among those
         self.actions = 0
@@ -63,10 +66,11 @@ class Job:
         self._updates = scheduler.submit(self.generations)
 
     def _marker(self, generation: Generation, order: Order) -> str | None:
-        """None if no thought can come, as when the template has closed it in the prompt."""
-        marker = self.system.prompting.answer_marker if order.hides_thoughts else None
-        ending = self.system.decode(generation.prompt_ids[-16:]).rstrip() if marker else ""
-        return None if marker and ending.endswith(marker) else marker
+        return self.system.thought_end(generation.prompt_ids) if order.hides_thoughts else None
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(generation.cached_tokens for generation in self.first_choices)
 
     async def pieces(self) -> AsyncIterator[Piece]:
         """Of all its answers, as they come. An answer's last piece has a finish reason."""
@@ -107,6 +111,8 @@ class Job:
             transcript.add(token, is_text=not has_stopped)
             self.new_tokens += 1
             self.actions += token.actions
+        if is_last and transcript.awaits_marker and self.system.is_cut_thought(generation):
+            transcript.drop_thought()
         piece = Piece(self._numbers[generation], *transcript.release(is_last))
         if is_last or transcript.has_met_stop:
             piece.finish_reason = "stop" if has_stopped or transcript.has_met_stop else "length"
@@ -122,13 +128,15 @@ def _generations(served: Served, request: Request, order: Order) -> list[Generat
     """Each prompt's choices in turn, which is how OpenAI numbers them."""
     dial = request.dial(served)
     require_tokens(served.system, request.logit_bias, "logit_bias")
+    is_task = served.system.only_classifies and not order.is_verbatim
     with blaming(order.field):
         return [
             replace(
-                served.system.ask(prompt_ids, dial, order.limit),
+                served.system.ask(prompt_ids, dial, order.limit, is_task),
                 sampling=request.sampling(choice),
                 top_logprobs=order.top_logprobs,
-                measures_prompt=order.measures_prompts,
+                measures_prompt=order.measures_prompts and choice == 0,
+                cache_key=request.prompt_cache_key,
             )
             for prompt_ids in order.prompts
             for choice in range(order.choices)

@@ -8,6 +8,9 @@ from fastapi import FastAPI
 
 from ...errors import PrismeError
 
+# Load balancers keep an idle connection for 60 s, and give 502 if the server closes it first.
+KEEP_ALIVE_SECONDS = 75
+
 
 def listener_on(host: str, port: int, may_be_public: bool) -> socket.socket:
     try:
@@ -30,6 +33,12 @@ def url_of(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
-def run(app: FastAPI, listener: socket.socket) -> None:
-    """Until SIGINT or SIGTERM, and then until the requests in flight have their answers."""
-    uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+def run(app: FastAPI, listener: socket.socket, shutdown_seconds: int) -> None:
+    """Until SIGINT or SIGTERM. The requests in flight then have so long to finish."""
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=shutdown_seconds,
+    )
+    uvicorn.Server(config).run([listener])

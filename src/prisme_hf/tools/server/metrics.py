@@ -28,6 +28,9 @@ class Metrics:
 
         self.requests = counter("requests", "Requests for answers that have ended.", "status")
         self._prompt_tokens = counter("prompt_tokens", "Tokens of accepted prompts.")
+        self._cached_tokens = counter(
+            "cached_tokens", "Tokens of prompts that were not read again."
+        )
         self._new_tokens = counter("generated_tokens", "Tokens generated.")
         self._actions = counter("actions", "Actions that editors took.")
         self._seconds = histogram("request_seconds", "From a request to the end of its reply.")
@@ -38,6 +41,7 @@ class Metrics:
     def note(self, job: Job, started: float) -> None:
         self.requests.labels(job.status).inc()
         self._prompt_tokens.labels(job.model).inc(job.prompt_tokens)
+        self._cached_tokens.labels(job.model).inc(job.cached_tokens)
         self._new_tokens.labels(job.model).inc(job.new_tokens)
         self._actions.labels(job.model).inc(job.actions)
         if job.status == 200:

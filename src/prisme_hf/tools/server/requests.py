@@ -57,7 +57,9 @@ class Request(Fields):
     budget: int | None = None
     router: str | None = None
     reasoning_effort: str | None = None
-    user: str | None = None  # names the caller, and asks nothing of the answer
+    user: str | None = None  # these two name the caller, and ask nothing of the answer
+    safety_identifier: str | None = None
+    prompt_cache_key: str = ""  # requests share cached openings only under the same key
     # The Responses API lacks these, and gains them here.
     seed: int | None = None
     stop: str | Annotated[list[str], Field(max_length=MAX_STOPS)] = []

@@ -8,7 +8,7 @@ from typing import Any
 from openai import BaseModel
 from openai.types import responses as types
 
-from .endpoint import Endpoint
+from .endpoint import Endpoint, editor_usage
 from .job import Job, Order, Piece
 from .prompts import conversation_ids
 from .requests import ResponseRequest
@@ -112,9 +112,8 @@ def _part(text: str, probability: float | None = None) -> dict[str, Any]:
 def _usage(job: Job) -> dict[str, Any]:
     return {
         "input_tokens": job.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "input_tokens_details": {"cached_tokens": job.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": job.new_tokens,
         "output_tokens_details": {"reasoning_tokens": job.thought_tokens},
         "total_tokens": job.prompt_tokens + job.new_tokens,
-        "actions": job.actions,
-    }
+    } | editor_usage(job)

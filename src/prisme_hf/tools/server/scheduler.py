@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 
 from ...scoring.decoding import Generation, Token
 from ...scoring.engine import Batch
+from ...scoring.prefixes import DEFAULT_MEGABYTES, PrefixCache
 from ...training.forcing import batch_tokens
 from .errors import ApiError
 
@@ -30,6 +31,7 @@ class Capacity(NamedTuple):
     answers: int  # that are generated at once
     tokens: int  # no answer starts while the running ones hold so many
     waiting: int
+    prefix_megabytes: int = DEFAULT_MEGABYTES
 
 
 class Update(NamedTuple):
@@ -46,7 +48,10 @@ class Scheduler:
         self.lm = lm
         self.capacity = capacity
         self.waiting: deque[Generation] = deque()
-        self._batches: list[Batch] = []  # one, unless lengths or the kind of cache forbid it
+        self.prefixes = (
+            PrefixCache(capacity.prefix_megabytes) if capacity.prefix_megabytes else None
+        )
+        self._batch = Batch(lm)
         self._listeners: dict[Generation, Updates] = {}
         self._has_work = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "model")
@@ -78,39 +83,27 @@ class Scheduler:
 
     async def run(self) -> None:
         while await self._has_work.wait():
-            for batch in self._batches:
-                await self._advance(batch)
-            self._batches = [batch for batch in self._batches if batch.running]
+            if running := self._batch.running:
+                with self._failing_together(running):
+                    await self._compute(self._batch.advance)
+                    self._report(running)
             if newcomers := self._take_waiting():
                 await self._start(newcomers)
-            elif not self._batches:
+            elif not self._batch.running:
+                self._batch = Batch(self.lm)  # which frees the last answers' caches
                 self._has_work.clear()
-
-    async def _advance(self, batch: Batch) -> None:
-        generations = batch.running
-        with self._failing_together(generations):
-            await self._compute(batch.advance)
-            self._report(generations)
 
     async def _start(self, generations: Sequence[Generation]) -> None:
         """Prompts are read apart from the running answers, which a failure then cannot harm."""
         with self._failing_together(generations):
-            new = await self._compute(partial(Batch, self.lm, generations))
+            new = await self._compute(partial(Batch, self.lm, generations, self.prefixes))
             self._report(generations)
-            if new.running:
-                await self._seat(new)
-
-    async def _seat(self, new: Batch) -> None:
-        host = next((batch for batch in self._batches if batch.has_room_for(new)), None)
-        if host is None:
-            self._batches.append(new)
-            return
-        with self._failing_together(host.running + new.running):
-            await self._compute(partial(host.join, new))
+            with self._failing_together(self._batch.running + new.running):
+                await self._compute(partial(self._batch.join, new))
 
     def _take_waiting(self) -> list[Generation]:
         """The oldest that fit; and few enough that reading them holds up the others briefly."""
-        running = [generation for batch in self._batches for generation in batch.running]
+        running = self._batch.running
         held = sum(len(each.prompt_ids) + len(each.tokens) for each in running)
         places = self.capacity.answers - len(running)
         taken: list[Generation] = []

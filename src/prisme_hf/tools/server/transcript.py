@@ -20,7 +20,7 @@ class Transcript:
     def __init__(
         self, system: System, stops: Sequence[str] = (), marker: str | None = None
     ) -> None:
-        """Text up to `marker` is a thought. If the marker never comes, that text is the answer."""
+        """Text up to `marker` is a thought. If the model stops without one, it is the answer."""
         self.system = system
         self.stops = stops
         self.has_met_stop = False
@@ -36,6 +36,17 @@ class Transcript:
         self._tokens.append(Placed(token, self.length))
         if is_text:
             self._undecoded.append(token.id)
+
+    @property
+    def awaits_marker(self) -> bool:
+        return self._marker is not None
+
+    def drop_thought(self) -> None:
+        """All that was written is a thought, which was cut short."""
+        self.thought_tokens = len(self._tokens)
+        self._tokens = []
+        self._undecoded = []
+        self._held = ""
 
     def release(self, is_last: bool) -> tuple[str, list[Placed]]:
         """The text and the tokens that are new since the last release."""

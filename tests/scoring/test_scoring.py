@@ -24,6 +24,7 @@ EXAMPLES = [Example.from_item(item) for item in suite_items()[:9]]
 def system():
     tokenizer = small_tokenizer()
     model = randomised(tiny_lm(vocab_size=len(tokenizer))).requires_grad_(False)
+    model.editor.relevance.bias.fill_(50)  # open, as it is for the task's rows
     return System(model, tokenizer, Prompting(False, (0,), 3))
 
 

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 ON_A_CPU = ("decoding", "suite", "first_token", "long_forward", "adapters", "restart", "serving")
 ON_A_CPU += ("llama_cpp", "soak", "trainer", "corpus", "sharding")
-ON_A_GPU = ("gpu_decoding", "gpu_training")
+ON_A_GPU = ("gpu_decoding", "gpu_fit", "gpu_compiled", "gpu_training")
 NAMES = ON_A_CPU + ON_A_GPU
 
 # By a row's label: its `value`, perhaps `low` and `high`, and a target `at_most` or `at_least`.

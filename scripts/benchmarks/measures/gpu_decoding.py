@@ -1,15 +1,12 @@
 """What a token costs on a GPU, where the editor's plain equations run."""
 
-import copy
-from functools import partial
-
 import torch
 
 from prisme_hf.scoring.system import Dial
 
 from . import Figures, Options, summary
 from .subjects import BUDGET_4, CONTROLLER, backbone_for, require_actions, texts, with_editor
-from .turns import BARE, Decoder, joined, take_turns, token_by_token
+from .turns import BARE, Decoder, joined, token_by_token
 
 DIALS = {
     "budget 0": Dial("uniform", 0),
@@ -41,16 +38,4 @@ def measure(options: Options) -> Figures:
             f"{name}, batch {rows}": summary(seconds[name] / seconds[BARE]) for name in DIALS
         }
         figures[f"{BARE}'s milliseconds, batch {rows}"] = summary(1000 * seconds[BARE])
-
-    tokens = options.size(32, 3)
-    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
-    prompt = texts(1, PROMPT_TOKENS)
-    fast = copy.copy(model).set_fast_path()
-    works = {
-        BARE: partial(backbone.generate, prompt, cache_implementation="static", **lengths),
-        "ours": partial(fast.generate, prompt, **BUDGET_4.keywords(), **lengths),
-    }
-    seconds = take_turns(works, options.size(10, 1), warm_ups=3)
-    figures["budget 4, both compiled"] = summary(seconds["ours"] / seconds[BARE])
-    figures[f"{BARE}'s milliseconds, compiled"] = summary(1000 * seconds[BARE] / tokens)
     return figures

@@ -124,7 +124,7 @@ GENERATION_OVERRIDES: dict[str, Callable[..., Any]] = {
     "_get_logits_processor": _get_logits_processor,
     "_prepare_generation_config": _prepare_generation_config,
 }
-ADAPTER_OVERRIDES = GENERATION_OVERRIDES | {
+ADAPTER_OVERRIDES: dict[str, Callable[..., Any]] = GENERATION_OVERRIDES | {
     "_expand_inputs_for_generation": _expand_inputs_for_generation,
     "_replicate_for_data_parallel": _replicate_for_data_parallel,
 }

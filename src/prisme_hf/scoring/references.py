@@ -54,9 +54,9 @@ def _read(
     batch: Batch, asked: Sequence[Generation], answers: Sequence[list[int]], editors: set[Editor]
 ) -> Iterator[_Answers]:
     wholes = [each.prompt_ids + answer[:-1] for each, answer in zip(asked, answers, strict=True)]
-    outgrown = []  # the answer takes the text past LongRoPE's threshold
+    outgrown: list[int] = []  # the answer takes the text past LongRoPE's threshold
     for group in batch.groups:
-        numbers = []
+        numbers: list[int] = []
         for number in (number for number, each in enumerate(asked) if each in group.rows):
             stays = is_long(batch.lm, len(wholes[number])) == group.is_long
             (numbers if stays else outgrown).append(number)

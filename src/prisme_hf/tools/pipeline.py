@@ -82,7 +82,7 @@ class AnswerPipeline(Pipeline):
     def _example(self, given: Any) -> Example:
         if isinstance(given, Mapping):
             columns = self.system.prompting.columns(Columns(has_answers=False))
-            return columns.to_examples(read_records([dict(given)], columns))[0]
+            return columns.to_examples(read_records([dict(given)], columns, "evaluation"))[0]
         if isinstance(given, Chat):
             given = read_turns(Record("the conversation", {"messages": given.messages}), "messages")
         elif not (isinstance(given, str) and given.strip()):

@@ -31,9 +31,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-FIGURES = {
-    name: getattr(plots, name) for name in ("accuracy_against_actions", "quality_against_latency")
-}
+_DRAWN = ["accuracy_against_actions", "quality_against_latency"]
+_DRAWN += ["accuracy_against_share_answered", "learning_curves"]
+FIGURES = {name: getattr(plots, name) for name in _DRAWN}
 for _name in FIGURES:  # drawing is most of a tiny report's time; `with_figures` turns it on
     setattr(plots, _name, lambda _: None)
 

@@ -1,8 +1,10 @@
 """Progress and messages, on standard error so that results can be piped."""
 
+import io
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 from tqdm import tqdm
@@ -26,6 +28,12 @@ def is_first_rank() -> bool:
 def say(message: str) -> None:
     if is_first_rank():
         tqdm.write(printable_lines(message), sys.stderr)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    with redirect_stderr(io.StringIO()):
+        yield
 
 
 def progress(label: str, things: Iterable[Any] | None = None, **options: Any) -> Any:

@@ -36,8 +36,8 @@ def against(hub, program, tmp_path):
     return run_program(program, cwd=tmp_path, **settings)
 
 
-def example_of(card):
-    return re.search(r"```python\n(.*?)```", card.decode(), re.DOTALL)[1]
+def example_of(card, which=-1):
+    return re.findall(r"```python\n(.*?)```", card.decode(), re.DOTALL)[which]
 
 
 def listing(folder):
@@ -190,6 +190,7 @@ print(sorted(datasets.get_dataset_config_names("lab/suite")))
 
 def test_adapter_and_model_load_where_it_is(hub, tmp_path):
     program = f"""
+{example_of(hub.repos["lab/adapter"]["README.md"], 0)}
 {example_of(hub.repos["lab/adapter"]["README.md"])}
 from transformers import AutoModelForCausalLM
 assert type(AutoModelForCausalLM.from_pretrained("lab/model")) is prisme_hf.PrismeForCausalLM
@@ -222,7 +223,7 @@ def test_cards_quote_the_runs_own_results(hub, study):
 
 
 def test_a_card_leaves_out_what_was_not_measured_and_credits_fineweb():
-    bare = model_card("lab/m", False, None, None, {}, {}, chat=False)
+    bare = model_card("lab/m", False, None, None, {}, {})
     assert "model-index" not in bare and "Results" not in bare and "ODC" not in bare
     data = {
         "suite_families": ["bind"],
@@ -234,7 +235,7 @@ def test_a_card_leaves_out_what_was_not_measured_and_credits_fineweb():
         "hardware": "<b>",
         "stages": {"B": {"examples": 1, "complete": False}},
     }
-    card = model_card("lab/m", False, None, None, training, {}, chat=False)
+    card = model_card("lab/m", False, None, None, training, {})
     assert "ODC-By" in card and "incomplete" in card and "<b>" not in card
 
 

@@ -279,7 +279,7 @@ def test_plain_text_is_scored_by_its_loss_and_bfloat16_trains(base, tmp_path):
         (copy_task(20), ["--compare", "matched"], "no matched decoder"),
         (copy_task(20), ["--steps", 0], "--steps"),
         (copy_task(20), ["--seeds", 0], "from 1 to 100"),
-        (copy_task(20), ["--dtype", "int3"], "'int8' or 'int4'"),
+        (copy_task(20), ["--dtype", "int3"], "choose from: float32, bfloat16, int8, int4"),
         (copy_task(20), ["--metric", "absent.py:score"], "no function 'score'"),
         (copy_task(20), ["--data", "suite:dev_iid"], "cannot be trained or calibrated on"),
     ],

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prisme_hf import PrismeError
-from prisme_hf.tasks.metrics import Scorer, macro_f1, token_f1
+from prisme_hf.tasks.metrics import Scorer, macro_f1, span_scores, token_f1
 
 METRIC_SCRIPT = """
 import datasets
@@ -63,3 +63,16 @@ def test_token_f1_counts_characters_in_a_script_without_spaces():
 
 def test_macro_f1_weighs_every_label_alike():
     assert macro_f1(["a", "a", "a", None], ["a", "a", "b", "c"]) == pytest.approx(0.8 / 3)
+
+
+@pytest.mark.parametrize(
+    ("prediction", "references", "scores"),
+    [
+        ("The Nile.", ["nile"], (1, 1)),
+        ("Nia Jordan", ["Nia Sanchez"], (0, 0.5)),
+        ("in 1,435 mm", ["standard gauge", "1435 mm"], (0, 0.8)),
+        (None, ["an answer"], (0, 0)),
+    ],
+)
+def test_squads_scores_ignore_case_punctuation_and_articles(prediction, references, scores):
+    assert span_scores(prediction, references) == pytest.approx(scores)

@@ -14,11 +14,11 @@ from support import ROOT, copy_task, read_jsonl, write_jsonl
 
 import prisme_hf
 from prisme_hf.data.records import JSON
+from prisme_hf.data.writing import write_rows
 from prisme_hf.scoring.loading import load_system
 from prisme_hf.scoring.system import Dial
 from prisme_hf.tools import predict as module
 from prisme_hf.tools.answer import answer
-from prisme_hf.tools.predict import write_rows
 
 MODEL = ROOT / "tests/fixtures/format-1/run/seed-1/prisme"
 ROWS = [

@@ -246,14 +246,21 @@ def test_a_few_rows_must_gain_more_to_earn_actions(rows, gain, chosen):
     [
         (outcome("timid", range(520), 0.45, 1), "eight"),  # its loss is low, and its answers wrong
         (outcome("hasty", range(635), 0.55, 2), "eight"),  # 15 rows lost, and none won
-        (outcome("unlucky", range(45, 680), 0.555, 3), "unlucky"),  # 45 lost, and 30 won
-        (outcome("close", range(641), 0.555, 3), "close"),
+        (outcome("unlucky", range(45, 680), 0.555, 3), "eight"),  # 45 lost, and 30 won
+        (outcome("close", range(646), 0.555, 3), "close"),
         (outcome("unsure", range(650), 0.6, 3), "eight"),
         (outcome("lucky", range(670), 0.56, 7), "eight"),
     ],
 )
 def test_calibration_gives_up_neither_accuracy_for_loss_nor_actions_for_noise(rival, chosen):
     assert choose([outcome("eight", range(650), 0.55, 8), rival]).settings == {chosen: 1}
+
+
+def test_the_controller_keeps_up_with_a_smaller_budget_that_does_best():
+    outcomes = [outcome("eight", range(650), 0.5, 8), outcome("cheap", range(650), 0.5, 1)]
+    outcomes.append(outcome("right", range(675), 0.6, 2))
+    assert choose(outcomes).settings == {"cheap": 1}
+    assert choose(outcomes, best_budget=0.68).settings == {"right": 1}
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "phi"])

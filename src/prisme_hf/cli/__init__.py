@@ -11,7 +11,7 @@ import typer
 
 from ..allocator import keep_freed_memory
 from ..errors import InterruptedRunError
-from . import adapters, models, protocol, study
+from . import adapters, models, protocol, scoring, study
 
 _SETTINGS = {"add_completion": False, "rich_markup_mode": None, "pretty_exceptions_enable": False}
 app = typer.Typer(help="A dial for thinking on any frozen language model.", **_SETTINGS)  # type: ignore[arg-type]
@@ -20,12 +20,12 @@ for command in (
     adapters.fit,
     adapters.calibrate,
     models.generate,
-    models.predict,
+    scoring.predict,
     models.serve,
     models.trace,
     study.suite,
     study.corpus,
-    models.eval,
+    scoring.eval,
     study.report,
     study.bench,
     adapters.publish,

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from ..errors import PrismeError
+from .checks import require_examples, require_known, require_model, require_sources
 from .shared import (
     AnswerPattern,
     Column,
@@ -20,7 +21,6 @@ from .shared import (
     Plugins,
     PromptTemplate,
     ProtocolFolder,
-    require_sources,
     show,
 )
 
@@ -92,7 +92,10 @@ def fit(
     Called again on the same --out, it keeps every setting that is left out.
     """
     splits = _named_splits(eval_data or [])
+    require_known(context.params)
     require_sources(data, *splits.values())
+    if not (init_from or out.exists()):  # which would bring columns of their own
+        require_examples(data, context.params)
     from ..study.fit import fit as train
     from ..systems.registry import load_plugins
 
@@ -130,6 +133,7 @@ def calibrate(
     encoding: Encoding = None,
 ) -> None:
     """Give an editor from another trainer its controller and thresholds."""
+    require_model(str(folder))
     require_sources(data)
     from ..data.columns import Columns
     from ..tools.calibrate import calibrate as run_stages

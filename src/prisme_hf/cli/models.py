@@ -1,6 +1,5 @@
-"""Commands that ask a model: generate, predict, serve, trace, eval."""
+"""Commands that ask a model: generate, serve and trace."""
 
-import shlex
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -9,18 +8,9 @@ from typer import Argument, Option
 
 from ..errors import PrismeError
 from .shared import (
-    AnswerPattern,
-    Column,
     Dtype,
-    Encoding,
-    JsonFile,
     MaxNewTokens,
-    Metrics,
-    Plugins,
-    PromptTemplate,
-    ProtocolFolder,
     show,
-    store_json,
     whole_number,
 )
 
@@ -56,42 +46,9 @@ def generate(
     if system.thinks:
         say(f"router {dial.router}, budget {dial.budget}; actions per token: {result.actions}")
     if result.probability is not None:
-        say(f"probability {result.probability:.3f}, among {len(system.prompting.labels)} labels")
+        say(f"probability {result.probability:.3f}")
     if result.cut_short:
         say("cut short; raise --max-new-tokens")
-
-
-def predict(
-    model: Model,
-    data: Annotated[str, Option(help="Prompts: a file, a folder or a Hub dataset.")],
-    out: Annotated[Path, Option(help="A new .jsonl, .csv or .tsv file.")],
-    budget: Budget = None,
-    router: Router = None,
-    max_new_tokens: MaxNewTokens = None,
-    prompt_column: Column = None,
-    prompt_template: PromptTemplate = None,
-    dtype: Dtype = None,
-    encoding: Encoding = None,
-) -> None:
-    """Answer a file of prompts, or go on where it stopped."""
-    from ..tools.predict import predict as answer_all
-
-    rows = answer_all(
-        model,
-        data,
-        out,
-        budget=whole_number(budget),
-        router=router,
-        max_new_tokens=max_new_tokens,
-        prompt_column=prompt_column,
-        prompt_template=prompt_template,
-        dtype=dtype,
-        encoding=encoding,
-    )
-    show(f"{len(rows):,} rows are in {out}, with their answers in the column `prediction`")
-    if cut := sum(row["prediction_cut_short"] for row in rows):
-        show(f"{cut:,} answers were cut short; raise --max-new-tokens")
-    show(f"Next: prisme serve {shlex.quote(model)}")
 
 
 def serve(
@@ -161,62 +118,3 @@ def trace(
     if html:
         write_text(html, result.html())
         show(f"The page is {html}")
-
-
-def eval(
-    source: Annotated[
-        str, Argument(metavar="DIR", help="A model, an adapter, a run, or a file of predictions.")
-    ],
-    split: Annotated[list[str] | None, Option(help="Of the suite; by default dev_iid.")] = None,
-    eval_data: Annotated[
-        str | None, Option(help="A file or a Hub dataset, in place of the suite.")
-    ] = None,
-    budget: Annotated[
-        list[str] | None, Option(metavar="0-8", help="Repeat it for several.")
-    ] = None,
-    router: Annotated[list[str] | None, Option(help="Repeat it for several.")] = None,
-    items: Annotated[int | None, Option(min=1, help="Score only the first so many.")] = None,
-    prompt_column: Column = None,
-    answer_column: Column = None,
-    prompt_template: PromptTemplate = None,
-    answer_pattern: AnswerPattern = None,
-    max_new_tokens: MaxNewTokens = None,
-    run: Annotated[Path | None, Option(help="Add the predictions to this run's report.")] = None,
-    name: Annotated[str | None, Option(help="The system's name in results.")] = None,
-    seed: Annotated[int, Option(min=0, help="The system's seed in results.")] = 1,
-    plugin: Plugins = None,
-    metric: Metrics = None,
-    protocol: ProtocolFolder = None,
-    json: JsonFile = None,
-    dtype: Dtype = None,
-    encoding: Encoding = None,
-) -> None:
-    """Score a model at several budgets."""
-    from ..data.columns import Columns
-    from ..report.tables import scores_table
-    from ..systems.registry import load_plugins
-    from ..tasks.metrics import Scorer
-    from ..tools.evaluate import Evaluation
-
-    load_plugins(plugin or ())
-    rows = Evaluation(
-        source,
-        splits=split or (),
-        data=eval_data,
-        columns=Columns(prompt_column, answer_column, prompt_template, encoding=encoding),
-        budgets=[whole_number(text) for text in budget or ()],
-        routers=router or (),
-        items=items,
-        answer_pattern=answer_pattern,
-        max_new_tokens=max_new_tokens,
-        into=run,
-        name=name,
-        seed=seed,
-        protocol=protocol,
-        scorer=Scorer(metric or ()),
-        dtype=dtype,
-    ).scores()
-    store_json(json, {"rows": rows})
-    show(scores_table(rows))
-    if run:
-        show(f"The predictions are in {run}. Next: prisme report {shlex.quote(str(run))}")

@@ -55,14 +55,6 @@ def whole_number(text: str | None) -> Any:
     return int(text) if text and text.removeprefix("-").isdecimal() else text
 
 
-def require_sources(*names: str | None) -> None:
-    """Refuse a missing file at once, before torch takes seconds to import."""
-    from ..tasks.sources import is_local
-
-    for name in filter(None, names):
-        is_local(name)
-
-
 def show(*things: Any) -> None:
     from rich.console import Console
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from string import Formatter
 from typing import NamedTuple
@@ -124,7 +124,7 @@ class Columns:
         aliases = _alias_columns(records)
         for number, record in enumerate(records):
             used: set[str] = set()
-            blank = Example(str(number), "", "", record.where, fields=record.fields)
+            blank = Example(str(number), "", "", record.where, record=record)
             example = self._to_example(blank, record, used)
             if example is None or _is_marked_bad(record, marks, used):
                 bad.append(record.where)
@@ -212,8 +212,7 @@ class Columns:
         if _holds_turns(record.fields[key]):
             return read_turns(record, key)
         # A question's context goes before it, and an instruction's input after.
-        contexts = (k for k in _CONTEXTS if k not in used and _is_text(record.fields.get(k)))
-        around = (next(contexts, key), key, "input")
+        around = (context_column(record.fields, used) or key, key, "input")
         keys = [
             k
             for k in dict.fromkeys(around)
@@ -228,6 +227,10 @@ class Columns:
         except ValueError as error:
             raise PrismeError(f"the prompt template: {error}; write a brace twice") from None
         return [column_key(name) for _, name, _, _ in parts if name]
+
+
+def context_column(fields: Mapping[str, object], taken: Collection[str | None]) -> str | None:
+    return next((key for key in _CONTEXTS if key not in taken and _is_text(fields.get(key))), None)
 
 
 def _row_marks(records: Sequence[Record], purpose: Purpose) -> list[str]:

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .records import Record
+
 Message = dict[str, Any]  # a role and its content, and perhaps tool calls or reasoning
 Messages = list[Message]
 
@@ -33,12 +35,16 @@ class Example:
     tools: list[Any] | None = None  # offered to the model
     answer_fields: Message | None = None  # of the answer's turn, beside its role and content
     template_options: Mapping[str, Any] | None = None  # keywords for the chat template
-    fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # its record's
+    record: Record | None = field(default=None, compare=False)  # that it was read from
 
     @classmethod
     def from_item(cls, item: Mapping[str, Any]) -> "Example":
         tags = {key: item[key] for key in item if key not in ("id", "prompt", "answer")}
         return cls(item["id"], item["prompt"], item["answer"], item["id"], tags)
+
+    @property
+    def fields(self) -> Mapping[str, Any]:
+        return self.record.fields if self.record else {}
 
     def as_item(self) -> dict[str, Any]:
         item = {"id": self.id, **self.tags, "prompt": self.prompt, "answer": self.answer}

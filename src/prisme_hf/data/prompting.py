@@ -22,33 +22,17 @@ from .chat import (
 )
 from .columns import Columns, Layout
 from .examples import Example, Messages, as_new_word, canonical
+from .patterns import compile_pattern
 from .rows import TokenRows
 
 FILE = "prompting.json"
-PATTERN_PRESETS = {
-    "####": r"####\s*(.+)",
-    # Braces may nest two deep, as in \boxed{\frac{1}{\sqrt{2}}}.
-    "boxed": r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}",
-}
-# A model that was never taught to stop goes on after its answer; these give it a fair score.
-PATTERN_PRESETS |= {"first-line": r"\A\s*(.*)", "first-word": r"\A\W*(\w+)"}
-PATTERN_PRESETS |= {"gsm8k": PATTERN_PRESETS["####"], "\\boxed{}": PATTERN_PRESETS["boxed"]}
+ONE_LINE = "first-line"  # the answer pattern, where no answer has a second
 _WORKED_SOLUTIONS = ("####", "gsm8k", "boxed", "\\boxed{}")
 _GROUPED_NUMBER = re.compile(r"[-+]?\$?\d{1,3}(,\d{3})+(\.\d+)?")
 _ENCODE_ROWS = 10_000
 _SEPARATOR = "\nAnswer:"
 _ENDS_IN_A_SIGN = re.compile(r"[:\uff1a=>\u2192]\s*\Z")
 _NEARLY_ALL = 0.9
-
-
-def compile_pattern(pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(PATTERN_PRESETS.get(pattern, pattern))
-    except re.error as error:
-        raise PrismeError(
-            f"the answer pattern {pattern!r} is neither a regular expression ({error}) "
-            f"nor a preset: {', '.join(PATTERN_PRESETS)}"
-        ) from None
 
 
 def separator_for(prompts: Sequence[str]) -> str:
@@ -84,6 +68,11 @@ class Prompting:
     answer_column: str | None = None
     dtype: str | None = None  # of the backbone in training, such as int4; None is the device's own
     date: str | None = None  # what a chat template is told in place of today's
+    context_column: str | None = None  # of the training data, whose text went before the prompt
+    spans: bool = False  # every answer is a span of its prompt, or one of `other_answers`
+    other_answers: tuple[str, ...] = ()  # as they were trained, such as yes and no
+    # The slope and the intercept that calibrate the logit of an answer's probability.
+    scaling: tuple[float, float] | None = None
 
     @classmethod
     def for_tokenizer(
@@ -115,6 +104,12 @@ class Prompting:
         trained = Layout(self.prompt_column, self.answer_column) if is_known else None
         template = given.template or (None if given.prompt else self.prompt_template)
         return replace(given, template=template, trained=trained)
+
+    def with_open_answers(self) -> "Prompting":
+        """Held neither to labels nor to spans, for which the probabilities were calibrated."""
+        if not (self.labels or self.spans):
+            return self
+        return replace(self, labels=(), spans=False, other_answers=(), scaling=None)
 
     def separated(self, example: Example) -> Example:
         """A plain prompt that ends in the separator, once, and the answer that follows that."""
@@ -152,6 +147,13 @@ class Prompting:
                 ids = _encode_apart(tokenizer, answer) if merged else whole[len(prompt) :]
                 pairs.append((prompt, [*ids, stop]))
         return TokenRows.from_pairs(pairs)
+
+    def encode_answers(
+        self, tokenizer: PreTrainedTokenizerBase, answers: Sequence[str]
+    ) -> list[list[int]]:
+        """The tokens that each has after any prompt, the stop token included."""
+        examples = [Example("", "?", answer, "the labels") for answer in answers]
+        return self.encode(tokenizer, examples).answers()
 
     def answer_proper(self, text: str) -> str:
         return text.rpartition(self.answer_marker)[2] if self.answer_marker else text

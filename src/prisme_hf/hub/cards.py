@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from huggingface_hub import DatasetCardData, EvalResult, ModelCardData
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 
+from ..data.prompting import Prompting
 from ..resources import bundled
+from ..study.card import example_prompt
 from ..tasks.suite.builder import dataset_split
 from ..terminal import printable
-
-EXAMPLE_PROMPT = "Code: x = 4; y = 7; z = 1; p = y; q = z; r = x; print q. Answer:"
 
 
 def model_card(
@@ -21,8 +21,7 @@ def model_card(
     licence: str | None,
     training: Mapping[str, Any],
     scores: Mapping[str, Any],
-    chat: bool,
-    separator: str = "",
+    prompting: Prompting | None = None,
 ) -> str:
     rows = [row for row in scores.get("rows", ()) if row.get("exact_match") is not None]
     results = [
@@ -60,8 +59,7 @@ def model_card(
         corpus=corpus,
         dataset=scores.get("dataset"),
         rows=[row for row in rows if row["router"] in ("none", "uniform", "value")],
-        chat=chat,
-        prompt=f"Your text{separator}" if separator else EXAMPLE_PROMPT,
+        prompt=example_prompt(prompting or Prompting()),
     )
 
 
@@ -90,6 +88,10 @@ def _as_text(value: object) -> str:
 
 
 def _render(template: str, metadata: ModelCardData | DatasetCardData, **values: Any) -> str:
+    return f"---\n{metadata.to_yaml()}\n---\n\n{_template(template).render(**values)}"
+
+
+def _template(name: str) -> Template:
     environment = Environment(
         loader=FileSystemLoader(bundled("hub_cards")),
         undefined=StrictUndefined,
@@ -97,6 +99,4 @@ def _render(template: str, metadata: ModelCardData | DatasetCardData, **values: 
         keep_trailing_newline=True,
     )
     environment.filters["text"] = _as_text
-    return (
-        f"---\n{metadata.to_yaml()}\n---\n\n{environment.get_template(template).render(**values)}"
-    )
+    return environment.get_template(name)

@@ -121,19 +121,10 @@ def _model_with_card(
     licence = licence or (
         "apache-2.0" if training.get("data") and not training["base_model"] else None
     )
-    asked = read_json_if_any(folder / prompting.FILE)
+    saved = folder / prompting.FILE
+    asked = prompting.Prompting.load(saved) if saved.exists() else None
     scores = read_json_if_any(folder / SCORES)
-    is_chat = bool(asked.get("chat"))
-    card = model_card(
-        repo_id,
-        is_adapter,
-        base_model,
-        licence,
-        training,
-        scores,
-        is_chat,
-        asked.get("separator", ""),
-    )
+    card = model_card(repo_id, is_adapter, base_model, licence, training, scores, asked)
     return model_files(folder, base_model) | {"README.md": card.encode()}
 
 

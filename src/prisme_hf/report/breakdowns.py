@@ -1,5 +1,6 @@
 """Where an adapter goes wrong on a user's task: by group, by label, and answer by answer."""
 
+import re
 from collections import Counter
 
 import pandas as pd
@@ -10,6 +11,7 @@ from .scores import Scores, mean_actions
 _CONFUSIONS = 10
 _WRONG_ANSWERS = 20
 _PROMPT_CHARACTERS = 400
+_QUESTION = re.compile(r"^[^\n]*[?\uff1f]", re.MULTILINE)  # a line, up to its last question mark
 
 
 def group_table(scores: Scores, split: str) -> Table:
@@ -36,7 +38,7 @@ def group_table(scores: Scores, split: str) -> Table:
             *(scored(within(frame, group)) for frame in frames),
             number(None if is_text else mean_actions(within(ours, group))),
         ]
-        for group, count in sorted(Counter(groups.values()).items(), key=_numbers_in_order)
+        for group, count in sorted(Counter(groups.values()).items(), key=lambda g: in_order(g[0]))
     ]
     columns = [column, "rows", *(condition.system for condition in scores.defaults), "actions"]
     return Table(f"{'Loss' if is_text else 'Exact match (%)'} on {split}, by group", columns, rows)
@@ -57,12 +59,16 @@ def confusion_table(scores: Scores) -> Table:
 
 def wrong_answers_table(scores: Scores) -> Table:
     wrong = _wrong(scores)
-    rows = [
-        [_shortened(item.prompt), item.answer, item.text]
-        for item in wrong.head(_WRONG_ANSWERS).itertuples()
-    ]
-    note = f"{len(rows)} of the first seed's {len(wrong):,} on {scores.splits[0]}."
-    return Table("Wrong answers", ["prompt", "right answer", "given"], rows, note, text_columns=3)
+    lines = []
+    for item in wrong.head(_WRONG_ANSWERS).itertuples():
+        prompt = _as_text(item.prompt)
+        # A question may stand anywhere in a document, so shortening could cut it out.
+        questions = _QUESTION.findall(prompt) if len(prompt) > _PROMPT_CHARACTERS else []
+        line = {"prompt": _shortened(prompt)}
+        line |= {"question": _shortened(questions[-1].strip())} if questions else {}
+        lines.append(line | {"right answer": item.answer, "given": item.text})
+    note = f"{len(lines)} of the first seed's {len(wrong):,} on {scores.splits[0]}."
+    return Table.of("Wrong answers", lines, note, text_columns=4)
 
 
 def _wrong(scores: Scores) -> pd.DataFrame:
@@ -71,15 +77,20 @@ def _wrong(scores: Scores) -> pd.DataFrame:
     return frame[(frame["seed"] == frame["seed"].min()) & ~frame["correct"].astype(bool)]
 
 
-def _shortened(prompt: str | list[dict[str, str]]) -> str:
-    if not isinstance(prompt, str):
-        prompt = "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
-    return prompt if len(prompt) <= _PROMPT_CHARACTERS else f"...{prompt[-_PROMPT_CHARACTERS:]}"
+def _as_text(prompt: str | list[dict[str, str]]) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
 
 
-def _numbers_in_order(entry: tuple[str, int]) -> tuple[float, str]:
-    """So that 2 comes before 10, and both before any word."""
+def _shortened(text: str) -> str:
+    half = _PROMPT_CHARACTERS // 2
+    return text if len(text) <= _PROMPT_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+
+
+def in_order(group: str) -> tuple[float, str]:
+    """A key for sorting, by which 2 comes before 10, and both before any word."""
     try:
-        return float(entry[0]), entry[0]
+        return float(group), group
     except ValueError:
-        return float("inf"), entry[0]
+        return float("inf"), group

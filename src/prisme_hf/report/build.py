@@ -9,7 +9,7 @@ from ..protocol.seal import Protocol
 from ..scoring.prediction import is_oracle
 from ..systems.registry import BACKBONE, SUBJECT
 from ..terminal import printable
-from . import breakdowns, comparisons, plots, suite, verdicts
+from . import abstention, breakdowns, comparisons, plots, suite, verdicts
 from .rendering import Table, render
 from .scores import Scores
 from .summary import summary
@@ -42,6 +42,8 @@ def build_report(scores: Scores, protocol: Protocol) -> Report:
     figures = {
         "Accuracy against actions": accuracy,
         "Quality against latency": plots.quality_against_latency(scores),
+        "Accuracy against the share answered": plots.accuracy_against_share_answered(scores),
+        "Learning curves": plots.learning_curves(scores),
     }
     page = render(
         "report.html",
@@ -114,6 +116,7 @@ def _comparisons(scores: Scores) -> _Findings:
     tables = [
         *(_split_table(scores, split) for split in scores.splits),
         *groups,
+        abstention.abstention_table(scores),
         breakdowns.confusion_table(scores),
         comparisons.difference_table(main),
         scores_table(each_seed, "Each seed", by_seed=True),

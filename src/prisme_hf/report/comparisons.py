@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ..scoring.prediction import SPAN_SCORES
 from ..scoring.statistics import Interval
 from ..systems.registry import SUBJECT
-from ..tasks.metrics import token_f1
+from ..tasks.metrics import span_scores, token_f1
 from .rendering import Table
 from .scores import BY_ITEM, Condition, Scores
 
@@ -15,7 +16,7 @@ INTERVALS = (
     "Intervals are 95 %, and cover both the sampling of items and the seeds. For a system with one "
     "seed they cannot cover its own training noise."
 )
-_SHARES = ("exact_match", "token_f1")  # shown in points
+_SHARES = ("exact_match", "token_f1", *SPAN_SCORES)  # shown in points
 
 
 def compare(scores: Scores) -> list[dict[str, Any]]:
@@ -27,8 +28,13 @@ def compare(scores: Scores) -> list[dict[str, Any]]:
         exact_match=frame["correct"].where(is_asked),
         token_f1=np.where(is_asked, [token_f1(*pair) for pair in texts], np.nan),
     )
+    if scores.has_spans:
+        triples = zip(*texts.T, frame["aliases"], strict=True)
+        frame[list(SPAN_SCORES)] = [
+            span_scores(said, [right, *more]) for said, right, more in triples
+        ]
     scores = replace(scores, predictions=frame)
-    columns = [*_SHARES, "loss", *frame.filter(regex=f"^{BY_ITEM}")]
+    columns = [*frame.filter(_SHARES), "loss", *frame.filter(regex=f"^{BY_ITEM}")]
     return [
         ours._asdict()
         | {"against": theirs.system, "split": split, "metric": column.removeprefix(BY_ITEM)}
@@ -64,7 +70,7 @@ def difference_table(comparisons: list[dict[str, Any]]) -> Table:
         names = {"split": row["split"], "minus": row["against"]}
         line = lines.setdefault((row["split"], row["against"]), names)
         line[row["metric"].replace("_", " ")] = _shown(row)
-    note = f"Paired by item. Exact match and token F1 are in points. {INTERVALS}"
+    note = f"Paired by item. Exact match and F1 are in points. {INTERVALS}"
     return Table.of("PRISME at its default dial, minus each system", list(lines.values()), note, 2)
 
 

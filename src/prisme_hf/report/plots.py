@@ -6,11 +6,13 @@ from collections.abc import Callable
 from statistics import fmean
 
 import matplotlib
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..scoring.prediction import is_oracle
+from .abstention import ranked_answers, running_accuracy
 from .scores import Condition, Scores, mean_actions
 
 Point = tuple[float, float]
@@ -53,6 +55,54 @@ def quality_against_latency(scores: Scores) -> str | None:
             xlabel="latency per token, in units of the backbone's", ylabel="pooled exact match (%)"
         )
         figure.legend(loc="outside right center", frameon=False)
+        return _svg(figure)
+
+
+def accuracy_against_share_answered(scores: Scores) -> str | None:
+    if scores.is_preregistered or ranked_answers(scores, scores.after).empty:
+        return None
+    curves = {c.system: running_accuracy(ranked_answers(scores, c)) for c in scores.defaults}
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure((10, 3.4), layout="constrained")
+        axes = figure.subplots()
+        for system, accuracy in curves.items():
+            if len(accuracy):
+                shares = np.arange(1, len(accuracy) + 1) / len(accuracy)
+                axes.plot(100 * shares, 100 * accuracy, label=system)
+        axes.set(xlabel="rows answered, the most probable first (%)", ylabel="exact match (%)")
+        axes.set(xlim=(0, 100), ylim=(0, 102))
+        figure.legend(loc="outside right center", frameon=False)
+        return _svg(figure)
+
+
+def learning_curves(scores: Scores) -> str | None:
+    """A column for each part that was checked on validation rows, with a line for each seed."""
+    parts = defaultdict(list)
+    for job, record in scores.training.items():
+        for name, stage in record["stages"].items():
+            if stage.get("checks"):
+                is_glance = name == "B" and "marks" in record["stages"]
+                part = "glance" if is_glance else "" if name in ("A", "B") else name
+                parts[f"{job.system} {part}".strip()].append(stage)
+    if not parts:
+        return None
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure((10, 4.6), layout="constrained")
+        panels = figure.subplots(2, len(parts), sharex="col", squeeze=False)
+        for (losses, matches), (title, stages) in zip(panels.T, parts.items(), strict=True):
+            for seed, stage in enumerate(stages):
+                checks = pd.DataFrame(stage["checks"])
+                for axes, values in (
+                    (losses, checks["loss"]),
+                    (matches, 100 * checks["exact_match"]),
+                ):
+                    axes.plot(checks["step"], values, marker=".", color=f"C{seed}")
+                    if "best" in stage:
+                        axes.axvline(stage["best"]["step"], color=f"C{seed}", linestyle=":")
+            losses.set(title=title)
+            matches.set(xlabel="step (dotted: kept)", ylim=(0, 102))
+        panels[0, 0].set(ylabel="validation loss")
+        panels[1, 0].set(ylabel="exact match (%)")
         return _svg(figure)
 
 

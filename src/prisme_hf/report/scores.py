@@ -61,6 +61,7 @@ class Scores:
     language: list[dict[str, Any]]
     latency: dict[int, dict[str, Any]]  # by seed, of those that are timed
     labels: tuple[str, ...] = ()  # if the answers form a closed set
+    has_spans: bool = False
     grouping: Grouping | None = None
     unrelated: Sequence[dict[str, Any]] = ()  # by job, the requests whose answers are unchanged
 
@@ -106,7 +107,7 @@ class Scores:
                 by_seed_and_split[line["seed"], line["split"]].append(line)
             for (seed, split), lines in sorted(by_seed_and_split.items()):
                 place = condition._asdict() | {"seed": seed, "split": split}
-                rows.append(place | _summary(lines, self.labels))
+                rows.append(place | _summary(lines, bool(self.labels), self.has_spans))
         return rows
 
     def over_seeds(self, condition: Condition, split: str) -> Score | None:
@@ -253,10 +254,12 @@ def _questions(frame: pd.DataFrame, ids: pd.Index) -> pd.Series:
     return items.groupby(["split", "question"]).ngroup()[ids]
 
 
-def _summary(lines: list[dict[str, Any]], labels: Sequence[str]) -> Score:
+def _summary(lines: list[dict[str, Any]], has_labels: bool, has_spans: bool) -> Score:
     names = [field.name for field in fields(Prediction)]
     predictions = [Prediction(**{n: line[n] for n in names if n in line}) for line in lines]
-    summary = summarise(predictions, bool(labels), {n["id"]: n["question"] for n in lines})
+    questions = {line["id"]: line["question"] for line in lines}
+    aliases = {line["id"]: line["aliases"] for line in lines} if has_spans else None
+    summary = summarise(predictions, has_labels, questions, aliases)
     answered = next((line for line in lines if line["answer"] is not None), {})
     metrics = {
         name.removeprefix(OVERALL): value

@@ -3,14 +3,17 @@
 from statistics import fmean
 from typing import Any
 
+from ..scoring.confidence import calibration_error
 from ..scoring.prediction import Score
 from ..systems.registry import BACKBONE, SUBJECT, spec_of
+from .abstention import ranked_answers, running_accuracy
 from .breakdowns import confusions
 from .comparisons import interval_of, leading
 from .rendering import number, percent
-from .scores import Condition, Scores
+from .scores import FROZEN, Condition, Scores
 
 _NOTABLE_CUT_SHORT = 0.05
+_MOSTLY = 0.5
 
 
 def summary(scores: Scores, comparisons: list[dict[str, Any]]) -> list[str]:
@@ -19,6 +22,7 @@ def summary(scores: Scores, comparisons: list[dict[str, Any]]) -> list[str]:
         *(line for split in scores.splits for line in _before_and_after(scores, split)),
         *_confusion(scores),
         *_thinking(scores),
+        *_abstaining(scores),
         *_rivals(scores, comparisons),
         *scores.understated,
         *_other_requests(scores),
@@ -28,7 +32,7 @@ def summary(scores: Scores, comparisons: list[dict[str, Any]]) -> list[str]:
 
 
 def _before_and_after(scores: Scores, split: str) -> list[str]:
-    before = scores.over_seeds(Condition(BACKBONE, "none", 0), split)
+    before = scores.over_seeds(FROZEN, split)
     after = scores.over_seeds(scores.after, split)
     if not (before and after):
         return []
@@ -41,13 +45,42 @@ def _before_and_after(scores: Scores, split: str) -> list[str]:
     if scores.labels:
         old, new = (percent(row["macro_f1"]) for row in (before, after))
         lines.append(f"Macro-F1: {old} % before, {new} % after.")
+    if scores.has_spans:
+        old, new = (percent(row["span_f1"]) for row in (before, after))
+        lines.append(f"SQuAD F1: {old} % before, {new} % after.")
     for metric, value in after.get("metrics", {}).items():
         old = number(before.get("metrics", {}).get(metric), 3)
         lines.append(f"{metric}: {old} before, {number(value, 3)} after.")
     if after["cut_short"] > _NOTABLE_CUT_SHORT:
         share = percent(after["cut_short"])
         lines.append(f"{share} % of answers were cut short; --max-new-tokens allows longer ones.")
-    return lines
+    return lines + _frozen_cut_short(scores, split)
+
+
+def _frozen_cut_short(scores: Scores, split: str) -> list[str]:
+    """Wrong answers that had not even ended their first line might yet have come right."""
+    frame = scores.select(FROZEN, [split]).dropna(subset="answer")
+    has_one_line = ~frame["text"].str.strip().str.contains("\n")
+    is_unfinished = has_one_line | frame["prediction"].isna()
+    share = (frame["cut_short"] & ~frame["correct"] & is_unfinished).mean()
+    if share < _MOSTLY:
+        return []
+    return [
+        f"The score before may be too low: {percent(share)} % of the frozen model's answers were "
+        "cut short, and count as wrong. --max-new-tokens allows longer ones."
+    ]
+
+
+def _abstaining(scores: Scores) -> list[str]:
+    ranked = ranked_answers(scores, scores.after)
+    if not (half := len(ranked) // 2):
+        return []
+    error = calibration_error(ranked["probability"], ranked["correct"])
+    return [
+        f"Confidence: the more probable half of the answers is "
+        f"{percent(running_accuracy(ranked)[half - 1])} % right, and the calibration error is "
+        f"{number(error, 3)}."
+    ]
 
 
 def _confusion(scores: Scores) -> list[str]:
@@ -70,6 +103,9 @@ def _thinking(scores: Scores) -> list[str]:
         f"Thinking: {_score(least)} with {least['budget']} action{'s' * (least['budget'] > 1)} "
         f"before each token, and {_score(most)} with {most['budget']}."
     )
+    best = max(rows, key=_quality)
+    if _score(best) != _score(most):
+        line += f" The best budget is {best['budget']}, with {_score(best)}."
     if default["mean_actions"] is None:
         return [line]
     chosen = (
@@ -140,6 +176,10 @@ def _cost(scores: Scores) -> list[str]:
 def _ours_first(figures: dict[str, str]) -> str:
     others = "; ".join(f"{name}: {figures[name]}" for name in figures if name != SUBJECT)
     return f"{figures[SUBJECT]} ({others})" if others else figures[SUBJECT]
+
+
+def _quality(row: Score) -> float:
+    return -row["loss"] if row["exact_match"] is None else row["exact_match"]
 
 
 def _score(row: Score) -> str:

@@ -28,6 +28,9 @@ def scores_table(rows: Sequence[Score], title: str = "", by_seed: bool = False) 
             "exact match %": percent(row["exact_match"], *interval),
             "macro-F1 %": percent(row.get("macro_f1")),
             "token F1 %": percent(row.get("token_f1")),
+            "SQuAD EM %": percent(row.get("span_exact_match")),
+            "SQuAD F1 %": percent(row.get("span_f1")),
+            "calibration error": number(row.get("calibration_error"), 3),
             "answer loss": number(row["loss"], 3),
             **{name: number(row.get("metrics", {}).get(name), 3) for name in metrics},
             "actions": number(row.get("mean_actions")),
@@ -41,6 +44,23 @@ def scores_table(rows: Sequence[Score], title: str = "", by_seed: bool = False) 
         title = f"Scores on {rows[0]['split']} ({rows[0]['items']:,} items)"
     names = used & {"split", "system", "router"}
     return Table.of(title or "Scores", lines, text_columns=len(names))
+
+
+def groups_table(rows: Sequence[Score], column: str) -> Table:
+    """A line for each value of a column, from scores that have `groups`."""
+    lines: dict[tuple[str, str], dict[str, str]] = {}
+    is_text = rows[0]["exact_match"] is None
+    for row in rows:
+        for name, group in row["groups"].items():
+            start = {"split": row["split"], column: name, "rows": f"{group['items']:,}"}
+            line = lines.setdefault((row["split"], name), start)
+            dial = row["system"] if row["router"] == "none" else f"{row['router']} {row['budget']}"
+            line[dial] = number(group["loss"], 3) if is_text else percent(group["exact_match"])
+            if row["budget"]:  # the last dial's are shown, in the last column
+                line.pop("actions", None)
+                line["actions"] = number(group["mean_actions"])
+    title = f"{'Loss' if is_text else 'Exact match (%)'} by group"
+    return Table.of(title, list(lines.values()), "Actions are those of the last dial.", 2)
 
 
 def language_table(scores: Scores) -> Table:

@@ -5,18 +5,30 @@ import random
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..model.thinking import Editor
 from .texts import Thinking
 
-LabelTrie = Mapping[tuple[int, ...], list[int]]  # each start of a label, and what may follow it
+Scaling = tuple[float, float]  # the slope and the intercept that calibrate a probability's logit
+IDENTITY: Scaling = (1.0, 0.0)
+_LEAST_DOUBT = 1e-7  # float32 cannot tell a probability that is closer to 1
 
 
-def label_trie(labels: Iterable[Sequence[int]]) -> LabelTrie:
+class AllowedTokens(Protocol):
+    def __getitem__(self, written: tuple[int, ...], /) -> list[int]:
+        """The tokens that may follow those of an answer so far."""
+
+
+def logit(logprob: float) -> float:
+    return logprob - math.log(max(_LEAST_DOUBT, -math.expm1(logprob)))
+
+
+def label_trie(labels: Iterable[Sequence[int]]) -> dict[tuple[int, ...], list[int]]:
     """Each label's tokens end with the stop token, so one label may be the start of another."""
     following: dict[tuple[int, ...], set[int]] = {}
     for ids in labels:
@@ -79,12 +91,13 @@ class Generation:
     thinking: Thinking
     limit: int  # on its tokens
     stops: Collection[int]
-    labels: LabelTrie | None = None  # the only answers that it may give
+    labels: AllowedTokens | None = None  # the only answers that it may give: labels, or spans
     gate: Editor | None = None  # `labels` are dropped if this editor is shut at the prompt's end
     sampling: Sampling | None = None  # greedy without it
     top_logprobs: int | None = None  # with any number, even 0, its tokens are measured
     measures_prompt: bool = False
     cache_key: str = ""  # prompts share their openings only under the same key
+    scaling: Scaling | None = None  # with one, even an open answer has a probability
 
     tokens: list[Token] = field(default_factory=list)  # the stop token included, if one came
     prompt_tokens: list[Token] = field(default_factory=list)  # if measured: all but the first
@@ -110,15 +123,22 @@ class Generation:
 
     @property
     def probability(self) -> float | None:
-        """Of its label among all labels; None for an open answer, or an unfinished one."""
-        if not (self.labels and self.has_stopped):
+        """That it is right, or else the model's own among the labels. None if it is unfinished."""
+        if not (self.has_stopped and (self.labels or self.scaling)):
             return None
-        return math.exp(sum(token.logprob for token in self.tokens))
+        logprob = sum(token.logprob for token in self.tokens)
+        if not self.scaling:
+            return math.exp(logprob)
+        slope, intercept = self.scaling
+        return math.exp(-np.logaddexp(0, -slope * logit(logprob) - intercept))
 
     def add_token(self, logits: Tensor, best: int, actions: int) -> None:
         """`best` is the argmax of `logits`, which a batch finds for all its rows at once."""
         if not (self.labels or self.sampling) and self.top_logprobs is None:
-            self.tokens.append(Token(best, actions))
+            logprob = (
+                float(logits[best] - logits.float().logsumexp(0)) if self.scaling else math.nan
+            )
+            self.tokens.append(Token(best, actions, logprob))
             return
         logits = logits.float().cpu()
         scores = self.sampling.adjusted(logits, self.ids) if self.sampling else logits

@@ -165,7 +165,8 @@ class Group:
             if gate:
                 is_open = self.texts.is_gate_open(gate, self._rows_of(group)).tolist()
                 for generation, is_on_task in zip(group, is_open, strict=True):
-                    generation.labels = generation.labels if is_on_task else None
+                    if not is_on_task:
+                        generation.labels = generation.scaling = None
 
     def add_tokens(self, generations: Sequence[Generation]) -> None:
         """Each way of thinking edits its own rows, and the head then reads them all together."""

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from ..tasks.metrics import is_match, macro_f1, token_f1
+from ..tasks.metrics import is_match, macro_f1, span_scores, token_f1
+from .confidence import calibration_error
 from .statistics import share_interval
 from .system import Dial
+
+SPAN_SCORES = ("span_exact_match", "span_f1")
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Prediction:
     stop_actions: int | None = None  # spent on the stop token; None if none came
     cut_short: bool = False
     loss_without_stop: float | None = None
-    probability: float | None = None  # of a label, among all labels
+    probability: float | None = None  # that it is right; without a scaling, the model's own
 
     @property
     def correct(self) -> bool:
@@ -43,10 +46,12 @@ def summarise(
     predictions: Sequence[Prediction],
     has_labels: bool = False,
     questions: Mapping[str, Hashable] | None = None,
+    aliases: Mapping[str, Sequence[str]] | None = None,
 ) -> Score:
     """Actions are per generated token. A figure that the predictions cannot give is None.
 
-    `questions`, by id, are equal for copies of a row, which do not narrow the interval.
+    `questions`, by id, are equal for copies of a row, which do not narrow the interval. For a task
+    of spans, `aliases` has each row's other right answers, and SQuAD's scores are added.
     """
     losses = [p.loss for p in predictions if p.loss is not None]
     summary = {"items": len(predictions), "loss": fmean(losses) if losses else None}
@@ -60,6 +65,12 @@ def summarise(
     stops = [p.stop_actions for p in asked if p.stop_actions is not None]
     if has_labels:
         summary["macro_f1"] = macro_f1([p.prediction for p in asked], [p.answer for p in asked])
+    if aliases is not None:
+        pairs = [span_scores(p.prediction, [str(p.answer), *aliases[p.id]]) for p in asked]
+        summary |= zip(SPAN_SCORES, map(fmean, zip(*pairs, strict=True)), strict=True)
+    if any(p.probability is not None for p in asked):
+        probabilities = [p.probability or 0 for p in asked]
+        summary["calibration_error"] = calibration_error(probabilities, [p.correct for p in asked])
     return summary | {
         "exact_match": correct / len(asked),
         "exact_match_low": low,

@@ -21,7 +21,8 @@ from ..model.routers import router_class
 from ..model.settings import STUDY_BUDGETS, check_budget
 from ..model.thinking import Editor
 from ..terminal import say
-from .decoding import Generation, LabelTrie, Token, label_trie
+from .answers import AnswerSpace
+from .decoding import Generation, Token
 from .texts import Thinking
 
 
@@ -100,12 +101,15 @@ class System:
                 )
             limit = min(limit, context - len(prompt_ids))
         stops = self.prompting.stop_token_ids
-        gate = self.editor if self._labels and not is_task else None
+        allowed = self._answers.for_prompt(prompt_ids)
+        # At budget 0 the backbone answers, whose probabilities were not the ones calibrated.
+        scaling = self.prompting.scaling if dial.budget or not self.thinks else None
+        gate = self.editor if (allowed or scaling) and not is_task else None
         thinking = Thinking()
         if self.thinks and dial.budget:
             thinking = Thinking(self.editor, *dial, is_gated=not is_task)
             self._tell_of_window(prompt_ids)
-        return Generation(prompt_ids, thinking, limit, stops, self._labels, gate)
+        return Generation(prompt_ids, thinking, limit, stops, allowed, gate, scaling=scaling)
 
     def tokens_outside_window(self, prompt_ids: Sequence[int]) -> int:
         """How many of a prompt's first tokens the actions of an editor of format 3 cannot see."""
@@ -160,9 +164,8 @@ class System:
         return ids, self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     @cached_property
-    def _labels(self) -> LabelTrie | None:
-        examples = [Example("", "?", label, "the labels") for label in self.prompting.labels]
-        return label_trie(self.prompting.encode(self.tokenizer, examples).answers()) or None
+    def _answers(self) -> AnswerSpace:
+        return AnswerSpace(self.tokenizer, self.prompting)
 
 
 def generate_greedily(

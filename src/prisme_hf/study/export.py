@@ -71,6 +71,10 @@ def copies_of(run: Run, job: Job) -> list[Path]:
     return [folder for folder in (run.model(job), *copies) if (folder / prompting.FILE).exists()]
 
 
+def saved_scaling(folder: Path) -> tuple[float, float] | None:
+    return prompting.Prompting.load(folder / prompting.FILE).scaling
+
+
 def update_prompting(folder: Path, changes: Mapping[str, Any]) -> None:
     replace(prompting.Prompting.load(folder / prompting.FILE), **changes).save(folder)
 

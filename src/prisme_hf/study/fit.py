@@ -17,7 +17,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config.study import StudyConfig
 from ..data.columns import Columns
-from ..data.prompting import require_within_context
+from ..data.prompting import ONE_LINE, Prompting, require_within_context
 from ..data.rows import TokenRows
 from ..errors import PrismeError
 from ..migrate import filled, has_gate, require_same_tokens
@@ -43,7 +43,7 @@ from ..systems.registry import BACKBONE, SUBJECT, check_systems
 from ..tasks.metrics import Metric, Scorer
 from ..tasks.partition import HELD_OUT
 from ..tasks.sources import IN_MEMORY, Source, source_name
-from ..tasks.user import LATEST_VERSION, ONE_LINE, UserTask
+from ..tasks.user import LATEST_VERSION, UserTask
 from ..terminal import say
 from .export import export
 from .fit_base import Base, find_base
@@ -297,7 +297,16 @@ def _checked_rows(task: UserTask, config: StudyConfig) -> dict[str, TokenRows]:
     sizes = ", ".join(f"{count:,} {part.replace('_', '-')}" for part, count in counts.items())
     say(f"{sizes} examples. One as the model sees it, with the loss on what is in [[ ]]:")
     say(f"{prompt}[[{answer}]]")
+    _tell_of_answers(prompting)
     return rows
+
+
+def _tell_of_answers(prompting: Prompting) -> None:
+    if count := len(prompting.labels):
+        say(f"Each answer will be one of {count:,} labels; --open-answers allows any.")
+    elif prompting.spans:
+        others = "".join(f", or {answer.strip()!r}" for answer in prompting.other_answers)
+        say(f"Each answer will be a span of its prompt{others}; --open-answers allows any.")
 
 
 def _conclude(run: Run, group_by: str | None) -> FitResult:

@@ -58,7 +58,9 @@ def read_predictions(run: Run) -> pd.DataFrame:
     for folder in sorted(path.parent for path in run.folder.glob(f"predictions/*/{ITEMS}")):
         items = _read(folder / ITEMS)
         questions = pd.Series(map(question_key, items["prompt"], items["answer"]))
+        listed = items.get("also_accepted", [None] * len(items))
         items = items.filter(["id", "family", "depth", "prompt"])
+        items["aliases"] = [tuple(each) if isinstance(each, list) else () for each in listed]
         items["question"] = questions.factorize()[0]  # equal for copies of a row
         files = [path for path in sorted(folder.glob("*.jsonl")) if path.name != ITEMS]
         frames += [_with_metrics(path).merge(items, on="id") for path in files]

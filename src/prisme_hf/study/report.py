@@ -39,16 +39,17 @@ def grouping(task: Task, column: str) -> Grouping:
     """Each scored row's value in one of the user's columns, read from the data itself."""
     if task.is_preregistered:
         raise PrismeError("the suite's report is already broken down, by family and by depth")
-    splits = {split: task.split(split) for split in task.split_names()}
+    splits = {split: groups_of(task.split(split), column) for split in task.split_names()}
+    return Grouping(column, splits)
+
+
+def groups_of(examples: Sequence[Example], column: str) -> dict[str, str]:
+    """Each example's value in a column, by its id."""
     key = column_key(column)
-    names = dict.fromkeys(name for split in splits.values() for e in split for name in e.fields)
-    if key not in names:
+    rows = [{**example.tags, **example.fields} for example in examples]
+    if key not in (names := dict.fromkeys(name for row in rows for name in row)):
         raise unknown("column to group by", column, names)
-    return Grouping(column, {split: _groups(examples, key) for split, examples in splits.items()})
-
-
-def _groups(examples: Sequence[Example], key: str) -> dict[str, str]:
-    cells = {e.id: Record(e.where, {key: e.fields.get(key)}) for e in examples}
+    cells = {e.id: Record(e.where, {key: r.get(key)}) for e, r in zip(examples, rows, strict=True)}
     groups = {id_: text_of(cell, key, True).strip() or "(empty)" for id_, cell in cells.items()}
     if (count := len(set(groups.values()))) > MAX_GROUPS:
         raise PrismeError(f"{key!r} has {count:,} values, and the limit is {MAX_GROUPS} groups")
@@ -74,7 +75,8 @@ def _scores(run: Run, group_by: str | None) -> Scores:
     splits = run.task.reported_splits(present)
     part = "test" if run.task.is_preregistered and splits[0].startswith("test") else "val"
     language = [run.language(part, job) for job in run.jobs]
-    asked = run.model(Job(SUBJECT, run.config.seeds[0])) / prompting.FILE
+    saved = run.model(Job(SUBJECT, run.config.seeds[0])) / prompting.FILE
+    asked = prompting.Prompting.load(saved) if saved.exists() else prompting.Prompting()
     return Scores(
         config=run.config,
         is_preregistered=run.task.is_preregistered,
@@ -85,7 +87,8 @@ def _scores(run: Run, group_by: str | None) -> Scores:
         training={job: record for job in run.jobs if (record := run.training(job))},
         language=[row for path in language if path.exists() for row in read_json(path)["rows"]],
         latency={s: read_json(path) for s in run.config.seeds if (path := run.latency(s)).exists()},
-        labels=prompting.Prompting.load(asked).labels if asked.exists() else (),
+        labels=asked.labels,
+        has_spans=asked.spans,
         grouping=grouping(run.task, group_by) if group_by else None,
         unrelated=_unrelated(run),
     )

@@ -21,11 +21,12 @@ from .folder import BASE, EARLIER, Run, is_run
 
 _CLAIM_SECONDS = 60  # for jobs that start side by side
 _MAY_CHANGE = ("systems", "lora.*", "task.*")  # the data's hash must stay, wherever it now is
+_HELD_TO = ("labels", "spans", "other_answers", "scaling")
 # The fields of a saved `Prompting` that each setting decides. The first three change predictions.
 _SCORING: dict[str, tuple[str, ...]] = {
     "task.max_new_tokens": ("max_new_tokens",),
-    "task.answer_pattern": ("answer_pattern", "labels"),
-    "task.open_answers": ("labels",),
+    "task.answer_pattern": ("answer_pattern", *_HELD_TO),
+    "task.open_answers": _HELD_TO,
 }
 _READING: dict[str, tuple[str, ...]] = {
     "task.prompt_column": ("prompt_column",),

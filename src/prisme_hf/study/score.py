@@ -26,6 +26,7 @@ from ..systems.registry import BACKBONE, Job
 from ..tasks.task import Part
 from ..training.probe import MAX_ROWS, PROBE, Labelled, mean_states, probe_states
 from ..training.states import StateStore
+from .confidence import with_confidence
 from .folder import Run
 from .lock import protocol_for, remember
 from .predictions import store_metrics, store_predictions
@@ -70,7 +71,7 @@ def score_systems(run: Run, jobs: Sequence[Job], protocol: Protocol | None = Non
     if wanted := [job for job in jobs if any(job in group for group in groups)]:
         is_shared = jobs[0].spec.reads_frozen_states
         backbone = load_lm(run.backbone, run.config.backbone.dtype) if is_shared else None
-        systems = {job: open_system(run, job, backbone) for job in wanted}
+        systems = with_confidence(run, {job: open_system(run, job, backbone) for job in wanted})
         # Each system's reads of test data are logged apart, with its own hashes.
         gates = {
             job: protocol and protocol_for(protocol, run, system, str(job), job)

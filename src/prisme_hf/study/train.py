@@ -2,7 +2,6 @@
 
 import gc
 import os
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,8 @@ from ..data.prompting import greedy_config
 from ..errors import PrismeError
 from ..model import PrismeAdapterConfig
 from ..ranks import claimed, on_first_rank
-from ..resources import bundled
 from ..scoring.loading import identify
-from ..storage import replacing, write_json
+from ..storage import replacing, write_json, write_text
 from ..systems.registry import Job, Setup, Stages
 from ..systems.sizing import (
     MATCH_TOLERANCE,
@@ -28,6 +26,7 @@ from ..training.checkpoint import CHECKPOINT
 from ..training.clock import Cap
 from ..training.loop import TrainingJob
 from ..training.peak_memory import PeakMemory
+from .card import local_card
 from .environment import environment
 from .folder import TRAINING, Run
 from .resuming import outside_weights
@@ -132,7 +131,7 @@ def _write_system(folder: Path, run: Run, model: Any, record: dict[str, Any]) ->
         model.save_pretrained(folder)
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank form
         if is_ours:
-            shutil.copyfile(bundled("hub_cards") / "local-adapter.md", folder / "README.md")
+            write_text(folder / "README.md", local_card(prompting))
             model.generation_config.save_pretrained(folder)
     run.inputs.tokenizer.save_pretrained(folder)
     prompting.save(folder)

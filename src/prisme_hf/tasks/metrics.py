@@ -3,8 +3,9 @@
 import math
 import re
 import runpy
+import string
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 from pathlib import Path
 from statistics import fmean
@@ -16,6 +17,7 @@ from ..errors import PrismeError
 # A function of (prediction, reference); an `evaluate` metric; its name; or FILE.py:FUNCTION.
 Metric = Callable[[str, str], float] | str | Any
 _ALWAYS_MEASURED = ("exact_match", "token_f1")
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")  # or a character, in a script without spaces
 
 
@@ -31,6 +33,23 @@ def token_f1(prediction: str | None, reference: str | None) -> float:
     ours = Counter(_WORD.findall(canonical(prediction or "").casefold()))
     theirs = Counter(_WORD.findall(canonical(reference or "").casefold()))
     return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())
+
+
+def span_scores(prediction: str | None, references: Iterable[str]) -> tuple[float, float]:
+    """SQuAD's exact match and F1, each against the reference that suits it best."""
+    ours = _squad_words(prediction or "")
+    pairs = []
+    for theirs in map(_squad_words, references):
+        shared = (Counter(ours) & Counter(theirs)).total()
+        f1 = 2 * shared / (len(ours) + len(theirs)) if ours and theirs else ours == theirs
+        pairs.append((float(ours == theirs), float(f1)))
+    return max(match for match, _ in pairs), max(f1 for _, f1 in pairs)
+
+
+def _squad_words(text: str) -> list[str]:
+    """In lower case, and without punctuation or articles."""
+    text = canonical(text).lower().translate(_NO_PUNCTUATION)
+    return re.sub(r"\b(a|an|the)\b", " ", text).split()
 
 
 def macro_f1(predictions: Sequence[str | None], references: Sequence[str | None]) -> float:

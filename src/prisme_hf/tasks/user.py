@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 from transformers import PreTrainedTokenizerBase
 
-from ..data.columns import COMPLETION, Columns, Layout
+from ..data.columns import COMPLETION, Columns, Layout, context_column
 from ..data.examples import Example
-from ..data.prompting import Prompting, compile_pattern, separator_for
+from ..data.patterns import compile_pattern
+from ..data.prompting import ONE_LINE, Prompting, separator_for
 from ..errors import PrismeError, unknown
 from ..protocol.seal import Protocol
 from ..schema import Count, Section
@@ -20,10 +21,10 @@ from .labels import extended
 from .metrics import Scorer
 from .partition import HELD_OUT, partition
 from .sources import Source, read_examples, read_records
+from .spans import answers_beside_spans
 from .task import MANIFEST, VALIDATION_ITEMS, DataUse, Part, Task
 
 LATEST_VERSION = 2
-ONE_LINE = "first-line"  # the answer pattern, where no answer has a second
 # Some chat templates print the date. With today's, a run's tokens would change overnight.
 _TRAINING_DATE = "2026-01-15"
 _LEARNED_FROM = ("training", "controller", "calibration")
@@ -176,12 +177,17 @@ class UserTask(Task):
         answered = [] if is_open else list(map(prompting.separated, self._rows_that_show_labels()))
         longest = int(prompting.encode(tokenizer, everything).answer_lengths.max())
         one_line = not any("\n" in example.answer.strip() for example in everything)
+        labels = extended(self.spec.earlier_labels, answered, layout.answer)
+        others = None if labels or self.spec.version == 1 else answers_beside_spans(answered)
         prompting = replace(
             prompting,
+            spans=others is not None,
+            other_answers=others or (),
             prompt_template=self.spec.prompt_template,
             prompt_column=None if self.spec.prompt_template else layout.prompt,
             answer_column=layout.answer,
-            labels=extended(self.spec.earlier_labels, answered, layout.answer),
+            context_column=context_column(training[0].fields, layout),
+            labels=labels,
             script=not prompting.chat and all(isinstance(e.prompt, list) for e in everything),
             max_new_tokens=self.spec.max_new_tokens or longest + max(2, longest // 4),
             # The frozen model was never taught to stop, and is not marked down for going on.

@@ -5,6 +5,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from ..schema import validated
 from ..scoring.loading import is_adapter, load_system, resolve_name
 from ..scoring.system import System
 from ..storage import next_numbered, read_json, replacing, replacing_together, write_json
+from ..study.confidence import scalings_for
 from ..study.export import has_same_weights
 from ..study.folder import ADAPTER, EARLIER, SCORES, TRAINING, is_run
 from ..tasks.partition import controller_and_calibration
@@ -61,6 +63,7 @@ class _Changes(NamedTuple):
     editor: dict[str, Tensor]
     settings: dict[str, Any]  # those that differ from the stored ones
     chosen: dict[str, Any]
+    prompting: Prompting
 
 
 def _calibrated(folder: Path, data: Source, columns: Columns, recipe: Recipe) -> _Changes:
@@ -70,12 +73,15 @@ def _calibrated(folder: Path, data: Source, columns: Columns, recipe: Recipe) ->
     examples = read_examples(require_open_to_training(data), system.prompting.columns(columns))
     _require_answers(examples, system.prompting)
     before = system.model.config.editor_settings()
-    chosen = _train(system, examples, recipe)
+    parts = controller_and_calibration(examples)
+    chosen = _train(system, parts, recipe)
+    (scaling,) = scalings_for([system], parts[1])
     after = system.model.config.editor_settings()
     return _Changes(
         {name: tensor.cpu().clone() for name, tensor in system.model.editor.state_dict().items()},
         {name: value for name, value in after.items() if value != before[name]},
         chosen,
+        replace(system.prompting, scaling=scaling),
     )
 
 
@@ -90,8 +96,7 @@ def _require_answers(examples: Sequence[Example], prompting: Prompting) -> None:
         )
 
 
-def _train(system: System, examples: Sequence[Example], recipe: Recipe) -> dict[str, Any]:
-    parts = controller_and_calibration(examples)
+def _train(system: System, parts: Sequence[list[Example]], recipe: Recipe) -> dict[str, Any]:
     context = context_length(system.backbone)
     for part in parts:
         lengths = system.prompting.encode(system.tokenizer, part).lengths
@@ -141,6 +146,7 @@ def _save(folder: Path, changes: _Changes) -> None:
         _write_editor(changes.editor, files, scratch)
         stored = json.loads((folder / config).read_bytes())
         (scratch / config).write_text(json.dumps(stored | changes.settings, indent=2) + "\n")
+        changes.prompting.save(scratch)
         if (folder / SCORES).exists():  # those of the routers that have just changed are void
             scores = read_json(folder / SCORES)
             kept = [r for r in scores["rows"] if r["router"] in ("uniform", "random", "fixed")]

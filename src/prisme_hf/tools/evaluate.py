@@ -1,6 +1,6 @@
 """`prisme eval`: any model, adapter or file of predictions, on the suite or a user's data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import product
@@ -9,12 +9,15 @@ from typing import Any
 
 from ..data.columns import Columns
 from ..data.examples import Example, question_key
-from ..data.prompting import compile_pattern
+from ..data.patterns import compile_pattern
+from ..data.prompting import Prompting
+from ..data.writing import Cells, require_new, require_room, write_rows
 from ..errors import PrismeError, unknown
 from ..model.routers import router_class
 from ..model.settings import check_budget
 from ..protocol.seal import Protocol
 from ..ranks import on_first_rank
+from ..report.breakdowns import in_order
 from ..scoring.generation import predict
 from ..scoring.loading import holds_weights, load_system
 from ..scoring.prediction import Prediction, Predictions, Score, summarise
@@ -23,12 +26,17 @@ from ..storage import read_json_if_any
 from ..study.folder import TRAINING, Run, is_run
 from ..study.lock import protocol_for, remember
 from ..study.predictions import import_predictions, store_metrics, store_predictions
+from ..study.report import groups_of
 from ..study.score import read_split_once
 from ..systems.registry import SUBJECT, Job
 from ..tasks.metrics import Scorer
 from ..tasks.sources import read_examples
+from ..tasks.spans import answers_beside_spans
 from ..tasks.suite.builder import load_suite
 from ..tasks.suite.splits import SPLIT_NAMES, is_test
+
+_ADDED = ["prediction", "prediction_correct", "prediction_probability", "prediction_loss"]
+_ADDED += ["prediction_actions", "prediction_cut_short", "prediction_router", "prediction_budget"]
 
 
 @dataclass(frozen=True)
@@ -48,37 +56,85 @@ class Evaluation:
     protocol: Path | None = None
     scorer: Scorer = field(default_factory=Scorer)
     dtype: str | None = None
+    open_answers: bool = False
+    group_by: str | None = None  # a column, for each of whose values a score has `groups`
+    out: Path | None = None  # a new file, for each row with its answer
 
     def scores(self) -> list[Score]:
         """One score for each split and dial."""
         self._check()
         path = Path(self.source)
         if is_run(path) and not (self.into or holds_weights(path)):
+            if self.out:
+                raise PrismeError("--out takes one model's answers; name a folder under seed-N/")
             run = Run.open(path)  # a run stands for its PRISME models
             folders = [run.model(job) for job in run.jobs if job.system == SUBJECT]
             return [s for folder in folders for s in replace(self, source=str(folder)).scores()]
-        return [
-            {"system": self._job.system, **dial._asdict(), "seed": self._job.seed, "split": split}
-            | self._summary(group, examples)
-            for split, examples, predictions in self._predict()
-            for dial, group in predictions.items()
-        ]
+        scores = []
+        answered: list[Cells] = []
+        for split, examples in self._examples_by_split():
+            groups = groups_of(examples, self.group_by) if self.group_by else {}
+            if self.out:
+                require_room([e.record for e in examples if e.record], _ADDED)
+            predictions = self._predict(split, examples)
+            summary = self._summariser(examples)
+            for dial, own in predictions.items():
+                place = {"system": self._job.system, **dial._asdict(), "seed": self._job.seed}
+                score = place | {"split": split} | summary(own) | self._metrics(own)
+                by_group = {
+                    name: summary([p for p in own if groups[p.id] == name])
+                    for name in sorted(set(groups.values()), key=in_order)
+                }
+                scores.append(score | ({"groups": by_group} if groups else {}))
+            answered += self._answered_rows(examples, predictions) if self.out else []
+        if self.out:
+            on_first_rank(partial(write_rows, self.out, answered, generated=_ADDED[0]))
+        return scores
 
-    def _summary(self, predictions: Sequence[Prediction], examples: Sequence[Example]) -> Score:
+    def _summariser(self, examples: Sequence[Example]) -> Callable[[Sequence[Prediction]], Score]:
+        prompting = Prompting() if self._is_file else self._system.prompting
+        has_spans = prompting.spans or (self.data and answers_beside_spans(examples) is not None)
+        return partial(
+            summarise,
+            has_labels=bool(prompting.labels),
+            questions={e.id: question_key(e.prompt, e.answer) for e in examples},
+            aliases={e.id: e.also_accepted for e in examples} if has_spans else None,
+        )
+
+    def _metrics(self, predictions: Sequence[Prediction]) -> Score:
         pairs = [(p.prediction or "", p.answer) for p in predictions if p.answer is not None]
-        has_labels = not self._is_file and bool(self._system.prompting.labels)
-        questions = {e.id: question_key(e.prompt, e.answer) for e in examples}
-        summary = summarise(predictions, has_labels, questions)
         if not (pairs and self.scorer.metrics):
-            return summary
+            return {}
         texts, references = map(list, zip(*pairs, strict=True))
-        return summary | {"metrics": self.scorer(texts, references).overall}
+        return {"metrics": self.scorer(texts, references).overall}
+
+    def _answered_rows(self, examples: Sequence[Example], predictions: Predictions) -> list[Cells]:
+        """At each dial that was asked for by name, and otherwise at the model's own."""
+        is_chosen = self.budgets or self.routers or self._is_file
+        rows = []
+        for dial in predictions if is_chosen else [self._system.dial()]:
+            for example, p in zip(examples, predictions[dial], strict=True):
+                actions = p.actions + (p.stop_actions or 0)
+                values = (
+                    p.prediction,
+                    p.correct,
+                    p.probability,
+                    p.loss,
+                    actions,
+                    p.cut_short,
+                    *dial,
+                )
+                given = example.record.as_written() if example.record else example.as_item()
+                rows.append(given | dict(zip(_ADDED, values, strict=True)))
+        return rows
 
     def _check(self) -> None:
         for budget in self.budgets:
             check_budget(budget)
         for router in self.routers:
             router_class(router)
+        if self.out:
+            on_first_rank(partial(require_new, self.out))
         if self.answer_pattern:
             compile_pattern(self.answer_pattern)
         if self.data and (self.splits or self.into or self._is_file):
@@ -103,23 +159,23 @@ class Evaluation:
                     f"{self.into} already holds {self._job} on {split}; change --name or --seed"
                 )
 
-    def _predict(self) -> Iterator[tuple[str, list[Example], Predictions]]:
+    def _examples_by_split(self) -> Iterator[tuple[str, list[Example]]]:
         if self.data:
             columns = self._system.prompting.columns(self.columns)
-            examples = read_examples(self.data, columns, "evaluation")[: self.items]
-            yield "eval_data", examples, predict(self._system, examples, self._dials)
-            return
+            yield "eval_data", read_examples(self.data, columns, "evaluation")[: self.items]
         for split in self._splits:
-            examples = self._examples(split)[: self.items]
-            if self._is_file:
-                predictions = import_predictions(Path(self.source), examples)
-            else:
-                predictions = predict(self._system, examples, self._dials, split)
-            if self.into and (run := self._run):
-                place = (run, self._job, split)
-                on_first_rank(partial(store_predictions, *place, examples, predictions))
-                on_first_rank(partial(store_metrics, *place))
-            yield split, examples, predictions
+            yield split, self._examples(split)[: self.items]
+
+    def _predict(self, split: str, examples: list[Example]) -> Predictions:
+        if self._is_file:
+            predictions = import_predictions(Path(self.source), examples)
+        else:
+            predictions = predict(self._system, examples, self._dials, split)
+        if self.into and (run := self._run):
+            place = (run, self._job, split)
+            on_first_rank(partial(store_predictions, *place, examples, predictions))
+            on_first_rank(partial(store_metrics, *place))
+        return predictions
 
     def _examples(self, split: str) -> list[Example]:
         protocol = Protocol(self.protocol)
@@ -175,14 +231,17 @@ class Evaluation:
         if self._run and not self._run.task.is_preregistered:  # as the run's own systems are
             ours = self._run.inputs.prompting
             chosen = {key: value or getattr(ours, key) for key, value in chosen.items()}
-            chosen |= {"labels": ours.labels, "separator": ours.separator}
+            chosen |= {
+                k: getattr(ours, k) for k in ("labels", "spans", "other_answers", "separator")
+            }
         elif not (self.data or (Path(self.source) / TRAINING).exists()):  # never taught to stop
             system = replace(
                 system,
                 prompting=replace(system.prompting, answer_pattern="first-word", max_new_tokens=4),
             )
+        prompting = replace(system.prompting, **{k: v for k, v in chosen.items() if v})
         return replace(
-            system, prompting=replace(system.prompting, **{k: v for k, v in chosen.items() if v})
+            system, prompting=prompting.with_open_answers() if self.open_answers else prompting
         )
 
     @cached_property

@@ -1,24 +1,16 @@
 """`prisme predict`: answer a file of prompts, keeping its rows, columns and values."""
 
-import base64
-import csv
-import json
-import math
 import os
-import re
 import shutil
-from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
 
 from ..data.columns import Columns
 from ..data.prompting import require_within_context
-from ..data.records import Record, column_key
 from ..data.rows import TokenRows
-from ..errors import PrismeError, unknown
+from ..data.writing import Cells, require_new, require_room, write_rows
+from ..errors import PrismeError
 from ..model.backbone import context_length
 from ..ranks import map_shared, on_first_rank, require_world_size
 from ..scoring.decoding import Generation
@@ -26,19 +18,13 @@ from ..scoring.engine import Batch
 from ..scoring.generation import batches_of, prefixes_for
 from ..scoring.loading import load_system
 from ..scoring.system import Dial, System
-from ..storage import read_json, replacing, sha256_json, write_json
+from ..storage import read_json, sha256_json, write_json
 from ..tasks.sources import Source, read_records
 from ..training.states import weights_digest
 
 ADDED = ("prediction", "prediction_actions", "prediction_cut_short")
-PROBABILITY = "prediction_probability"  # added too, by a model whose answers are labels
+PROBABILITY = "prediction_probability"  # added too, by a calibrated model; 0 if cut short
 CHUNK_ROWS = 256  # answered by one rank, and made durable, together
-
-Cells = dict[str, Any]
-
-_DELIMITERS = {".csv": ",", ".tsv": "\t"}
-_OUTPUT_KINDS = (".jsonl", *_DELIMITERS)
-_FORMULA = re.compile(r"[=@]|[+-](?![\d.,]*%?\Z)")  # but not a signed number
 
 
 def predict(
@@ -53,26 +39,29 @@ def predict(
     prompt_template: str | None = None,
     dtype: str | None = None,
     encoding: str | None = None,
+    open_answers: bool = False,
 ) -> list[Cells]:
     """The rows of `data` in order, each with its greedy answer and the actions spent on it.
 
     They go to `out` too, if it is given; then the same call goes on where it stopped, on any
-    number of ranks.
+    number of ranks. `open_answers` holds them neither to labels nor to spans.
     """
     require_world_size(None)
     path = Path(out) if out else None
     if path:
-        on_first_rank(partial(_require_new, path))
+        on_first_rank(partial(require_new, path))
     if max_new_tokens is not None and max_new_tokens < 1:
         raise PrismeError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
     system = load_system(model, dtype)
     dial = system.dial(router, budget)
+    if open_answers:
+        system = replace(system, prompting=system.prompting.with_open_answers())
     if max_new_tokens:
         system = replace(system, prompting=replace(system.prompting, max_new_tokens=max_new_tokens))
     given = Columns(prompt_column, None, prompt_template, has_answers=False, encoding=encoding)
     columns = system.prompting.columns(given)
     records = read_records(data, columns, "evaluation")
-    _require_room(records)
+    require_room(records, (*ADDED, PROBABILITY))
     examples = columns.to_examples(records)
     prompts = system.prompting.encode(system.tokenizer, examples)
     require_within_context(
@@ -86,12 +75,6 @@ def predict(
         on_first_rank(partial(write_rows, path, rows, generated=ADDED[0]))
         shutil.rmtree(journal, ignore_errors=True)  # by every rank, since nodes may share no disk
     return rows
-
-
-def _require_room(records: Sequence[Record]) -> None:
-    for record in records:
-        if taken := [name for name in (*ADDED, PROBABILITY) if column_key(name) in record.fields]:
-            raise PrismeError(f"{record.where}: the column {taken[0]} would be overwritten")
 
 
 def _journal_of(out: Path, system: System, dial: Dial, prompts: TokenRows) -> Path:
@@ -140,65 +123,5 @@ def _cells(system: System, generation: Generation) -> Cells:
     text = system.answer_of(generation).strip()
     actions = sum(token.actions for token in generation.tokens)
     cells: Cells = dict(zip(ADDED, (text, actions, not generation.has_stopped), strict=True))
-    return cells | ({PROBABILITY: generation.probability} if system.prompting.labels else {})
-
-
-def _require_new(path: Path) -> None:
-    if path.suffix.lower() not in _OUTPUT_KINDS:
-        raise unknown(f"kind of file {path}:", path.suffix, _OUTPUT_KINDS)
-    if path.exists() or path.is_symlink():
-        raise PrismeError(f"{path} already exists; delete it, or choose another name")
-
-
-def write_rows(path: Path, rows: Sequence[Cells], generated: str) -> None:
-    """Whole or not at all, and never over another file. A model wrote the column `generated`."""
-    with replacing(path) as scratch:
-        with scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            if delimiter := _DELIMITERS.get(path.suffix.lower()):
-                _write_table(file, rows, generated, delimiter)
-            else:
-                file.writelines(_as_json(row) + "\n" for row in rows)
-        try:
-            path.touch(exist_ok=False)  # takes the name in one step, as a check could not
-        except FileExistsError:
-            raise PrismeError(
-                f"{path} appeared while the rows were being answered; "
-                "move it away, and the same command writes the finished answers"
-            ) from None
-
-
-def _write_table(file: TextIO, rows: Sequence[Cells], generated: str, delimiter: str) -> None:
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    writer = csv.DictWriter(file, names, delimiter=delimiter)
-    writer.writeheader()
-    for row in rows:
-        cells = {name: _as_cell(value) for name, value in row.items()}
-        if _FORMULA.match(cells[generated]):  # or a spreadsheet would run it
-            cells[generated] = f"'{cells[generated]}"
-        writer.writerow(cells)
-
-
-def _as_cell(value: Any) -> str:
-    if isinstance(value, list | tuple | dict):
-        return _as_json(value)
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return "" if value is None else str(value)
-
-
-def _as_json(value: Any) -> str:
-    """`json.dumps` would round a number to the nearest float."""
-    match value:
-        case Mapping():
-            pairs = (f"{_as_json(str(key))}: {_as_json(item)}" for key, item in value.items())
-            return f"{{{', '.join(pairs)}}}"
-        case list() | tuple():
-            return f"[{', '.join(map(_as_json, value))}]"
-        case float() | Decimal() if Decimal(str(value)).is_finite():
-            return str(value)
-        case float() | Decimal() if math.isnan(value):  # a numeric column's empty cell
-            return "null"
-        case None | int():
-            return json.dumps(value)
-        case _:
-            return json.dumps(_as_cell(value), ensure_ascii=False)
+    has_probability = generation.labels or generation.scaling
+    return cells | ({PROBABILITY: generation.probability or 0.0} if has_probability else {})

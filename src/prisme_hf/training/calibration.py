@@ -22,7 +22,7 @@ from ..model.workspace import Workspace
 from .rollouts import Rollout, roll_out
 from .states import StateStore
 
-EXACT_MATCH_MARGIN = 0.01
+EXACT_MATCH_MARGIN = 0.005  # half of the point that may be lost on new rows
 STANDARD_ERRORS = 2
 ACTION_PRICE = 0.005  # in nats
 _ENOUGH_TOKENS = 200  # any that are missing count as gaining nothing, or one row could decide
@@ -99,14 +99,13 @@ def calibrate(
         ],
         "calibration",
     )
-    unseen = valued
-    if seen is not None and not seen.all():
-        is_kept = ~torch.from_numpy(seen)[valued["row"]]
-        unseen = {key: tokens[is_kept] for key, tokens in valued.items()}
+    unseen, unseen_uniform = (_without_rows(rollout, seen) for rollout in (valued, uniform))
     chosen = {
         "entropy": choose(_sweep_threshold(uniform, "entropy")),
         "norm": choose(_sweep_threshold(uniform, "norm")),
-        "value": choose(_sweep_penalties(unseen, _depth_matters(uniform))),
+        "value": choose(
+            _sweep_penalties(unseen, _depth_matters(uniform)), _best_budget(unseen_uniform)
+        ),
     }
     model.config.update({"value_actions": None})
     for outcome in chosen.values():
@@ -115,21 +114,24 @@ def calibrate(
     return {name: outcome.record() for name, outcome in chosen.items()}
 
 
-def choose(outcomes: Iterable[Outcome]) -> Outcome:
-    """The lowest loss, with a price on each action, of those that keep the first one's accuracy.
+def choose(outcomes: Iterable[Outcome], best_budget: float = 0) -> Outcome:
+    """The lowest loss, with a price on each action, of those that keep up in exact match.
 
-    Exact match only rules settings out, since between close ones it moves mostly by chance. It is
-    needed: an overconfident editor's loss is lowest if it hardly acts. The first never stops, and
-    is taken only for a gain beyond chance, or one badly wrong row would turn the router off.
+    They must keep up with the first, which never stops, and as far as any can with the exact match
+    of the `best_budget`. Loss alone would not do: an overconfident editor's is lowest if it hardly
+    acts. The first is taken only for a gain beyond chance, or one badly wrong row would turn the
+    router off.
     """
     unstopped, *others = outcomes
+    reachable = max(outcome.exact_match for outcome in (unstopped, *others))
+    floor = max(unstopped.exact_match, min(best_budget, reachable)) - EXACT_MATCH_MARGIN
 
     def keeps_up(outcome: Outcome) -> bool:
-        lost = unstopped.is_right.double() - outcome.is_right.double()
-        by_chance = STANDARD_ERRORS * lost.norm()  # as in a sign test
-        return bool(lost.sum() <= max(EXACT_MATCH_MARGIN * len(lost), by_chance))
+        return outcome.exact_match >= floor
 
     best = min(filter(keeps_up, others), key=lambda o: float(o.costs.sum()), default=unstopped)
+    if not keeps_up(unstopped):
+        return best
     gains = best.costs - unstopped.costs
     return unstopped if gains.sum() > STANDARD_ERRORS * (gains - gains.mean()).norm() else best
 
@@ -154,6 +156,19 @@ def _sweep_threshold(rollout: Rollout, name: str) -> Iterator[Outcome]:
     quantiles = signal[signal.isfinite()].quantile(torch.linspace(0, 1, _QUANTILES))
     for threshold in (0.0, *(float(f"{value:.4g}") for value in quantiles.tolist())):
         yield _outcome(rollout, signal >= threshold, {f"{name}_threshold": threshold})
+
+
+def _without_rows(rollout: Rollout, seen: NDArray[np.bool_] | None) -> Rollout:
+    if seen is None or seen.all():
+        return rollout
+    is_kept = ~torch.from_numpy(seen)[rollout["row"]]
+    return {key: tokens[is_kept] for key, tokens in rollout.items()}
+
+
+def _best_budget(rollout: Rollout) -> float:
+    """The highest exact match of any fixed budget."""
+    steps = torch.arange(MAX_BUDGET)
+    return max(_outcome(rollout, steps <= last, {}).exact_match for last in range(MAX_BUDGET))
 
 
 def _depth_matters(rollout: Rollout) -> bool:

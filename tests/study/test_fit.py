@@ -65,7 +65,8 @@ def test_differences_are_paired_and_are_in_the_report(compared):
         return sum(values) / len(values)
 
     near = [c for c in compared.comparisons if (c["router"], c["split"]) == ("value", "near")]
-    assert {c["metric"] for c in near} == {"exact_match", "token_f1", "loss", "same_length"}
+    metrics = {"exact_match", "token_f1", "span_exact_match", "span_f1", "loss", "same_length"}
+    assert {c["metric"] for c in near} == metrics
     for c in (c for c in near if c["metric"] != "same_length"):
         expected = mean("prisme", c["metric"]) - mean(c["against"], c["metric"])
         assert c["low"] <= c["mean"] == pytest.approx(expected) and c["mean"] <= c["high"]

@@ -77,8 +77,8 @@ def test_any_walk_through_the_allowed_tokens_ends_in_a_span(make, prompt, rng):
     [
         (lambda n: f"name{n}", ()),
         (lambda n: ("no", "yes")[n % 2] if n < 10 else f"name{n}", ("no", "yes")),
-        (lambda n: f"other{n}" if n < 10 else f"name{n}", None),
-        (lambda n: "9999" if n < 10 else f"name{n}", None),
+        (lambda n: f"other{n}" if n < 20 else f"name{n}", None),
+        (lambda n: "9999" if n < 20 else f"name{n}", None),
         (lambda n: f"ame{n}", None),
     ],
     ids=["copied", "yes and no", "often free", "a computed number", "inside a word"],

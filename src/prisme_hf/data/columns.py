@@ -69,6 +69,8 @@ class Columns:
     has_answers: bool = True
     encoding: str | None = None  # of text files, that are not Unicode
     trained: Layout | None = None  # a model's own columns, which come before the usual ones
+    reads_passages: bool = True  # from a column such as `story`, and not only from `context`
+    reads_aliases: bool = True  # from `answers`, beside an `answer`
 
     def __post_init__(self) -> None:
         if self.template is not None and (self.prompt or not self._template_keys()):
@@ -121,7 +123,7 @@ class Columns:
         bad = []
         unread: dict[str, None] = {}
         marks = _row_marks(records, purpose) if self.has_answers else []
-        aliases = _alias_columns(records)
+        aliases = _alias_columns(records) if self.reads_aliases else []
         for number, record in enumerate(records):
             used: set[str] = set()
             blank = Example(str(number), "", "", record.where, record=record)
@@ -212,7 +214,8 @@ class Columns:
         if _holds_turns(record.fields[key]):
             return read_turns(record, key)
         # A question's context goes before it, and an instruction's input after.
-        around = (context_column(record.fields, used) or key, key, "input")
+        context = context_column(record.fields, used) if self.reads_passages else "context"
+        around = (context or key, key, "input")
         keys = [
             k
             for k in dict.fromkeys(around)

@@ -103,7 +103,8 @@ class Prompting:
         is_known = has_two or self.answer_column == "text"
         trained = Layout(self.prompt_column, self.answer_column) if is_known else None
         template = given.template or (None if given.prompt else self.prompt_template)
-        return replace(given, template=template, trained=trained)
+        reads_passages = bool(self.context_column) or not self.prompt_column
+        return replace(given, template=template, trained=trained, reads_passages=reads_passages)
 
     def with_open_answers(self) -> "Prompting":
         """Held neither to labels nor to spans, for which the probabilities were calibrated."""

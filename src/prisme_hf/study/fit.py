@@ -17,6 +17,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config.study import StudyConfig
 from ..data.columns import Columns
+from ..data.examples import Example, canonical
 from ..data.prompting import ONE_LINE, Prompting, require_within_context
 from ..data.rows import TokenRows
 from ..errors import PrismeError
@@ -43,6 +44,7 @@ from ..systems.registry import BACKBONE, SUBJECT, check_systems
 from ..tasks.metrics import Metric, Scorer
 from ..tasks.partition import HELD_OUT
 from ..tasks.sources import IN_MEMORY, Source, source_name
+from ..tasks.spans import is_copied
 from ..tasks.user import LATEST_VERSION, UserTask
 from ..terminal import say
 from .export import export
@@ -297,16 +299,23 @@ def _checked_rows(task: UserTask, config: StudyConfig) -> dict[str, TokenRows]:
     sizes = ", ".join(f"{count:,} {part.replace('_', '-')}" for part, count in counts.items())
     say(f"{sizes} examples. One as the model sees it, with the loss on what is in [[ ]]:")
     say(f"{prompt}[[{answer}]]")
-    _tell_of_answers(prompting)
+    _tell_of_answers(prompting, task.examples["training"])
     return rows
 
 
-def _tell_of_answers(prompting: Prompting) -> None:
+def _tell_of_answers(prompting: Prompting, examples: Sequence[Example]) -> None:
     if count := len(prompting.labels):
         say(f"Each answer will be one of {count:,} labels; --open-answers allows any.")
     elif prompting.spans:
-        others = "".join(f", or {answer.strip()!r}" for answer in prompting.other_answers)
-        say(f"Each answer will be a span of its prompt{others}; --open-answers allows any.")
+        listed = list(map(canonical, prompting.other_answers))
+        others = "".join(f" or {answer!r}" for answer in listed)
+        sample = examples[:1000]
+        rest = sum(not (is_copied(e) or canonical(e.answer) in listed) for e in sample) / len(
+            sample
+        )
+        unreachable = f", which {rest:.1%} of the training answers are not" if rest else ""
+        held_to = f"a span of its prompt{others}{unreachable}"
+        say(f"Each answer will be {held_to}; --open-answers allows any.")
 
 
 def _conclude(run: Run, group_by: str | None) -> FitResult:

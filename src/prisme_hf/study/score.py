@@ -171,7 +171,7 @@ def _fit_and_ask_probe(run: Run, splits: Sequence[str]) -> None:
         numbers = [number_of.get(canonical(e.answer), -1) for e in inputs.examples[part][:MAX_ROWS]]
         return Labelled(states(inputs.rows(part), run.config.states_cap_gb), numbers)
 
-    probe, turn = probe_states(labelled("training"), labelled("validation"), len(labels))
+    probe, turn, *_ = probe_states(labelled("training"), labelled("validation"), len(labels))
     for split in splits:
         examples = run.task.split(split)
         means = mean_states(states(inputs.encode(examples), cap_gb=0), turn)  # read only once

@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 from ..data.examples import TURN_MARKS, UNSPACED, Example, canonical
 
 MAX_OTHER_ANSWERS = 10
-LEAST_COVERED = 0.95  # the share of answers that are spans, or among the few others
+# The share of answers that must be spans, or among the few others. Published data has answers that
+# its text words differently, and no small model writes those anyway.
+_LEAST_COVERED = 0.85
 _LEAST_COPIED = 0.5
 _LEAST_OF_ANOTHER = 0.005  # the share of rows that makes an answer one of the few others
 _SAMPLE = 2000
@@ -43,7 +45,7 @@ def answers_beside_spans(examples: Sequence[Example]) -> tuple[str, ...] | None:
     ]
     copied = len(examples) - rest.total()
     covered = copied + sum(rest[answer] for answer in others)
-    is_span_task = copied >= _LEAST_COPIED * len(examples) and covered >= LEAST_COVERED * len(
+    is_span_task = copied >= _LEAST_COPIED * len(examples) and covered >= _LEAST_COVERED * len(
         examples
     )
     return tuple(sorted(others)) if is_span_task else None

@@ -57,7 +57,7 @@ class TaskSpec(Section):
     open_answers: bool = False  # answers are held neither to a set of labels nor to spans
     # Of the rules that read and split rows. A new run is given `LATEST_VERSION`, and a stored one
     # keeps its own, and so its parts. Under 1, Windows-1252 needed no flag, a rare label could miss
-    # training, and there were no spans.
+    # training, and there were no spans, aliases or passages but those of `context`.
     version: Literal[1, 2] = 1
     # Of an adapter that is trained further: its columns, and the answers that it already knows.
     earlier_columns: Layout | None = None
@@ -107,8 +107,10 @@ class UserTask(Task):
         spec = self.spec
         data, eval_data = self.sources or (spec.data, spec.eval_data)
         named = (spec.prompt_column, spec.answer_column, spec.prompt_template)
-        encoding = spec.encoding or ("cp1252" if spec.version == 1 else None)
-        columns = Columns(*named, encoding=encoding, trained=spec.earlier_columns)
+        columns = Columns(*named, encoding=spec.encoding, trained=spec.earlier_columns)
+        if spec.version == 1:
+            encoding = spec.encoding or "cp1252"
+            columns = replace(columns, encoding=encoding, reads_passages=False, reads_aliases=False)
         splits = {
             name: read_examples(source, columns, "evaluation") for name, source in eval_data.items()
         }
@@ -175,9 +177,12 @@ class UserTask(Task):
         # With a pattern, an answer is more than the part of it that is scored.
         is_open = self.spec.answer_pattern or self.spec.open_answers
         answered = [] if is_open else list(map(prompting.separated, self._rows_that_show_labels()))
-        longest = int(prompting.encode(tokenizer, everything).answer_lengths.max())
-        one_line = not any("\n" in example.answer.strip() for example in everything)
         labels = extended(self.spec.earlier_labels, answered, layout.answer)
+        # The labels of an adapter that is trained further need not be among these rows.
+        every_answer = everything + [Example("", "?", label, "the labels") for label in labels]
+        longest = int(prompting.encode(tokenizer, every_answer).answer_lengths.max())
+        one_line = not any("\n" in example.answer.strip() for example in every_answer)
+        context = context_column(training[0].fields, layout)
         others = None if labels or self.spec.version == 1 else answers_beside_spans(answered)
         prompting = replace(
             prompting,
@@ -186,7 +191,7 @@ class UserTask(Task):
             prompt_template=self.spec.prompt_template,
             prompt_column=None if self.spec.prompt_template else layout.prompt,
             answer_column=layout.answer,
-            context_column=context_column(training[0].fields, layout),
+            context_column=context if self.spec.version > 1 else None,
             labels=labels,
             script=not prompting.chat and all(isinstance(e.prompt, list) for e in everything),
             max_new_tokens=self.spec.max_new_tokens or longest + max(2, longest // 4),

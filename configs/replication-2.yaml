@@ -31,7 +31,7 @@ data:
   calibration_items: 1200
   writes_text: true
   prompts_space_before_digits: true
-editor: {training_budgets: [3, 4, 5, 6]}
+editor: {prisme_format: 3, training_budgets: [3, 4, 5, 6]}
 adapter_training:
   steps: 1500  # of the glance; the marks take four times as many
   batch_size: 32

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from .errors import PrismeError
-from .model.settings import FORMAT as EDITOR_FORMAT
+from .model.settings import FIRST_WITH_MARKS
 from .storage import FORMAT, read_json, read_json_if_any, sha256_json, write_text
 
 STORED_ADAPTER = "adapter"  # in a job's work folder: the editor that its checkpoints belong to
@@ -47,6 +47,8 @@ FORMAT_1_RECIPE = {
     "average_steps": 0,
     "feature_dropout": 0,
     "sampled_tokens": 0,
+    "drill_steps": 0,
+    "buries": False,
 }
 FORMAT_1_SUITE = {"test_templates": [3, 4]}
 FORMAT_1_TASK: dict[str, Any] = {
@@ -101,7 +103,7 @@ def editor_meant(asked: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any
 
 def require_makeable(editor: Mapping[str, Any], job: str) -> None:
     """An editor of an earlier format can be loaded and trained further, but not begun."""
-    if editor["prisme_format"] != EDITOR_FORMAT:
+    if editor["prisme_format"] < FIRST_WITH_MARKS:
         raise PrismeError(
             f"{job} was to have an editor of format {editor['prisme_format']}, which can no longer "
             "be made. Finish it with commit aa48244 of prisme-hf, or start again in a new folder"

@@ -1,4 +1,4 @@
-"""Links, how far an action carries, the window, spellings, and the probe's votes."""
+"""Links, how far an action carries, salience, spellings, and the probe's votes."""
 
 from dataclasses import replace
 
@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from prisme_hf import PrismeForCausalLM, Router, to_adapter
 from prisme_hf.data.tokenizer import train_tokenizer
+from prisme_hf.model.links import Mentions, Near
 from prisme_hf.model.probe import LabelProbe
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -25,7 +26,7 @@ def no_gradients():
 
 @pytest.fixture(scope="module")
 def model():
-    return randomised(tiny_lm(), window=24)
+    return randomised(tiny_lm(), tuned=())
 
 
 def memory_of(model, ids):
@@ -33,29 +34,54 @@ def memory_of(model, ids):
     return model.editor.memorise(model.backbone.lm_head.weight, ids, features, ids >= 0)
 
 
-def last_links(model, memory):
+def marked_text(model, memory):
     column = torch.tensor([memory.length - 1])
-    return model.editor.marks.links(memory, column * 0, column, memory.length)
+    return model.editor.marks.text(memory, column * 0, column)
 
 
-@given(st.lists(st.integers(1, 4), min_size=1, max_size=12))
-def test_links_are_what_the_equations_say(model, tokens):
-    memory = memory_of(model, torch.tensor([tokens]))
-    links = last_links(model, memory)
-    near, mentions = (part[0].flip(1, 2) for part in (links.near, links.mentions))  # in text order
-    gates = memory.terms[0, :, -4:].exp()
-    for to, token in enumerate(tokens):
-        others = [at for at, other in enumerate(tokens) if other == token and at != to]
-        wanted = torch.zeros(4, len(tokens))
-        wanted[0, [at for at in others if at < to][-1:]] = 1
-        wanted[1, [at for at in others if at > to][:1]] = 1
-        wanted[2:, others] = 1 / max(1, len(others))
-        assert_close(mentions[:, to], wanted)
-        for start in range(len(tokens)):
-            between = gates[min(to, start) + 1 : max(to, start)].prod(0)
-            assert_close(
-                near[:, to, start], between * torch.tensor([start > to] * 2 + [start < to] * 2)
-            )
+def with_salience(memory, is_salient):
+    votes = torch.zeros_like(memory.votes)
+    votes[..., 0] = torch.where(is_salient, 30.0, -30.0)
+    return replace(memory, votes=votes)
+
+
+def total_after(model, memory, budget=2):
+    editor, last = model.editor, torch.tensor([memory.length - 1])
+    start = editor.empty_workspace(memory, last * 0, last, torch.zeros(1, 32))
+    *_, result = editor.actions(memory, start, Router(editor, None), budget)
+    return result.workspace.total
+
+
+@given(st.integers(0, 99), st.sampled_from([16, 32, 80]))
+def test_a_near_link_is_the_product_of_the_gates_between_its_ends(seed, length):
+    gates = torch.rand(1, length, 4, generator=torch.Generator().manual_seed(seed)) ** 0.05
+    near = Near.of(gates.log())
+    for start in range(length):
+        values = torch.zeros(1, length, 4).index_fill(1, torch.tensor(start), 1)
+        wanted = [
+            gates[0, min(to, start) + 1 : max(to, start)].prod(0)
+            * torch.tensor([start < to] * 2 + [start > to] * 2)
+            for to in range(length)
+        ]
+        assert_close(near(values)[0], torch.stack(wanted))
+
+
+@given(st.lists(st.integers(0, 3), min_size=2, max_size=24).filter(lambda keys: len(keys) % 2 == 0))
+def test_mention_links_are_what_the_equations_say_and_stay_within_a_text(keys):
+    half = len(keys) // 2
+    weights, values = torch.rand(len(keys)), torch.randn(len(keys), 1)
+    mentions = Mentions.of(torch.tensor(keys).view(1, 2, half), weights.view(2, half))
+    previous, following = (mentions.adjacent(values, at) for at in mentions[:2])
+    for to, key in enumerate(keys):
+        text = range(to // half * half, to // half * half + half)
+        others = [at for at in text if key and keys[at] == key and at != to]
+        weighed = values[:, 0] * weights
+        assert_close(previous[to, 0], weighed[[at for at in others if at > to][:1]].sum())
+        assert_close(following[to, 0], weighed[[at for at in others if at < to][-1:]].sum())
+        mean = weighed[others].sum() / weights[others].sum().clamp(min=1)
+        assert_close(mentions.mean(values, 0)[to, 0], mean)
+        strongest = ((2 * values[others, 0]).exp() * weights[others]).sum().log1p() / 2
+        assert_close(mentions.strongest(values, 0)[to, 0], strongest)
 
 
 def test_one_action_is_one_hop(model):
@@ -63,31 +89,60 @@ def test_one_action_is_one_hop(model):
     memory = memory_of(model, torch.tensor([[1, 2, 11, 2, 3, 12, 3, 4, 13, 4, 5]]))
     memory.terms[0, :, -4:] = torch.where(memory.ids[0, :, None] > 10, -99.0, 0)
     memory.terms[0, 2::3, 8:16] = 0  # the bars say nothing
-    links = last_links(model, memory)
-    marks = [links.first, links.first.clone()]
-    marks[1][0, -1] += torch.randn(8)  # the first word
+    text = marked_text(model, memory)
+    marks = [text.first, text.first.clone()]
+    marks[1][0, 10] += torch.randn(8)  # the first word
     reached = []
     for _ in range(4):
-        marks = [model.editor.marks(m, links, torch.zeros(1, 16), torch.zeros(1, 8)) for m in marks]
-        differs = (marks[0] - marks[1])[0].flip(0).abs().amax(-1) > 1e-7
+        marks = [model.editor.marks(m, text, torch.zeros(1, 16), torch.zeros(1, 8)) for m in marks]
+        differs = (marks[0] - marks[1])[0, :11].flip(0).abs().amax(-1) > 1e-7
         reached.append(int(memory.ids[0, differs & (memory.ids[0] < 10)].max()))
     assert reached == [2, 3, 4, 5]
 
 
-def test_marks_cover_the_window_and_no_more(model):
-    editor = model.editor
-    memory = memory_of(model, some_ids(1, 40))
+@pytest.mark.parametrize(("window", "first_marked"), [(None, 0), (24, 576)])
+def test_marks_reach_the_whole_text_or_the_window(window, first_marked):
+    model = randomised(tiny_lm(), tuned=(), window=window)
+    ids = some_ids(1, 600)
+    ids[0, [first_marked, max(0, first_marked - 1), -1]] = 0
+    memory = memory_of(model, ids)
 
-    def total(changed_column):
+    def changed_at(column):
         terms = memory.terms.clone()
-        terms[0, changed_column, :8] *= -1
-        own = replace(memory, terms=terms)
-        start = editor.begin(own, torch.tensor([0]), torch.tensor([39]), torch.zeros(1, 32))
-        *_, last = editor.actions(own, start, Router(editor, None), 2)
-        assert last.workspace.marks.shape[1] == 24
-        return last.workspace.total
+        terms[0, column, :8] *= -1
+        return total_after(model, replace(memory, terms=terms))
 
-    assert torch.equal(total(0), total(15)) and not torch.equal(total(0), total(16))
+    assert not torch.equal(changed_at(first_marked), total_after(model, memory))
+    if window:
+        assert torch.equal(changed_at(first_marked - 1), total_after(model, memory))
+
+
+@given(st.integers(0, 99))
+def test_tokens_without_salience_get_no_mark_and_change_nothing(seed):
+    model = randomised(tiny_lm(), tuned=())
+    memory = memory_of(model, some_ids(1, 400, seed=seed) % 9)
+    # Facts of five tokens each, whose phrases reach into no prose; and then a question.
+    is_fact = (
+        torch.rand(80, generator=torch.Generator().manual_seed(seed)) < 0.1
+    ).repeat_interleave(5)
+    is_fact[-40:] = True
+    memory.words[0, 0::5], memory.words[0, 3::5], memory.words[0, 4::5] = 20, 21, 22
+    is_fact[:5] = True
+    buried = with_salience(memory, is_fact)
+    alone = buried.map(lambda part: part[:, is_fact])
+    alone = replace(alone, positions=torch.arange(alone.length)[None])
+    assert marked_text(model, buried).first.shape[1] < is_fact.sum() + 16
+    assert_close(total_after(model, buried), total_after(model, alone))
+
+
+def test_a_phrase_is_of_words_whatever_their_pieces(speller):
+    tokenizer, model = speller
+    ids = tokenizer(" met,marie met, Marie Mario Marie", return_tensors="pt").input_ids
+    memory = memory_of(model, ids)
+    words, pairs, _ = marked_text(model, memory).mentions.groups
+    last, middle, first = (words == words[0]).nonzero()[:, 0]
+    assert memory.pieces[0].flip(0)[first] != memory.pieces[0].flip(0)[middle]
+    assert pairs[first] == pairs[middle] != pairs[last]
 
 
 @pytest.fixture(scope="module")

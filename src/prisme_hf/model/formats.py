@@ -8,7 +8,7 @@ from .format_2 import Format2Editor
 from .settings import EditorSettings
 from .thinking import Editor
 
-_FORMATS = {1: Format1Editor, 2: Format2Editor, 3: MarksEditor}
+_FORMATS = {1: Format1Editor, 2: Format2Editor, 3: MarksEditor, 4: MarksEditor}
 
 
 def make_editor(settings: EditorSettings, head_weight: Tensor) -> Editor:

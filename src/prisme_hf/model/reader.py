@@ -22,12 +22,14 @@ LARGEST_DEVIATION = 8  # a text's first token has channels that are hundreds of 
 # Of the mean variance. It keeps directions that a sample happens to lack from being blown up.
 _VARIANCE_FLOOR = 0.3
 _SAMPLED_HEAD_ROWS = 16_384
+_WORTH_SHARING = 256  # tokens in one call
 
 
 @dataclass(frozen=True)
 class TextMemory(Memory):
     ids: Tensor
     words: Tensor  # equal for mentions of one word, and never 0
+    pieces: Tensor  # how many tokens of its word end here
     codes: Tensor  # [..., 2 * code size]: the token's own, and that of all its spellings
 
 
@@ -98,16 +100,28 @@ class Reader(nn.Module):
         is_there = back <= positions[..., None]
         places = columns + real.shape[1] * torch.arange(len(ids), device=ids.device)[:, None, None]
 
-        words, spellings = words_of(self.spellings, every_id.flatten()[places], is_there)
-        spellings = spellings.clamp(max=len(head_rows) - 1).to(head_rows.device)
-        own = F.embedding(spellings[..., 0], head_rows)
-        every = F.embedding_bag(spellings.flatten(0, 1), head_rows).view_as(own)
-        rows = torch.stack([own, every], 2).to(ids.device, self._dtype(ids))
-        vectors = norm(rows - self.token_mean.to(rows.dtype))
-        codes = unit(F.linear(vectors, self.coder).to(self.coder.dtype)).flatten(2)
+        words, pieces, spellings = words_of(self.spellings, every_id.flatten()[places], is_there)
+        spellings = spellings.flatten(0, 1)
+        if ids.is_cpu and len(spellings) >= _WORTH_SHARING:  # encode each distinct spelling once
+            distinct, inverse = (words * len(head_rows) + ids).flatten().unique(return_inverse=True)
+            shared = spellings.new_empty(len(distinct), 4).index_copy(0, inverse, spellings)
+            encoded = [part[inverse] for part in self._encode(head_rows, shared)]
+        else:
+            encoded = self._encode(head_rows, spellings)
+        vectors, codes = (part.view(*ids.shape, -1) for part in encoded)
         return NewTokens(
-            TextMemory(positions, ids, words, codes), vectors[:, :, 0], places, is_there
+            TextMemory(positions, ids, words, pieces, codes), vectors, places, is_there
         )
+
+    def _encode(self, head_rows: Tensor, spellings: Tensor) -> list[Tensor]:
+        """Each token's vector, [tokens, d], and its two codes, [tokens, 2 * code size]."""
+        at = spellings.clamp(max=len(head_rows) - 1).to(head_rows.device)
+        rows = torch.stack(
+            [F.embedding(at[:, 0], head_rows), F.embedding(at, head_rows).mean(1)], 1
+        )
+        rows = rows.to(spellings.device, self._dtype(spellings))
+        vectors = norm(rows - self.token_mean.to(rows.dtype))
+        return [vectors[:, 0], unit(F.linear(vectors, self.coder).to(self.coder.dtype)).flatten(1)]
 
     def standardised(self, features: Features) -> Tensor:
         """[..., taps, d] to [..., taps * d]."""
@@ -123,8 +137,10 @@ class Reader(nn.Module):
 
     def written(self, logits: Tensor, code: Tensor) -> Tensor:
         """The change to h that adds `logits` to the answer tokens', and raises a code's token."""
-        copied = F.linear(code, self.coder.T) * (self.head_scale / code.shape[-1] ** 0.5)
-        return F.linear(logits, self.dual.T) + copied
+        return F.linear(logits, self.dual.T) + self.copied(code)
+
+    def copied(self, code: Tensor) -> Tensor:
+        return F.linear(code, self.coder.T) * (self.head_scale / code.shape[-1] ** 0.5)
 
     def _dtype(self, like: Tensor) -> torch.dtype:
         """Under autocast, the widest tensors of all stay in 16 bits throughout."""

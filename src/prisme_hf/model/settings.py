@@ -9,7 +9,10 @@ SLOTS = 16
 MAX_BUDGET = 8
 STUDY_BUDGETS = (1, 2, 4, 8)  # the pre-registered ones
 EDITOR_KINDS = ("sparse", "dense", "recurrent")
-FORMAT = 3
+FORMAT = 4
+FIRST_WITH_MARKS = 3  # editors of earlier formats load and train further, but cannot be made
+MAX_WINDOW = 2**20
+_FORMAT_3_WINDOW = 256
 
 # The largest value of each size; the smallest is 1.
 _LIMITS = {
@@ -20,14 +23,21 @@ _LIMITS = {
     "taps": 16,
     "code_size": 1024,
     "mark_size": 384,
-    "window": 2048,
 }
-# Stored editors of formats 1 and 2 have these, by default at these values, and not the next.
+# Settings of formats 1 and 2 only, with their defaults.
 RETIRED = {"key_window": 4, "context_window": 6, "ladder_layers": 1, "value_actions": 0}
-_SINCE_FORMAT_3 = ("mark_size", "window", "spelt_tokens", "label_count")
+_SINCE_FORMAT_3 = ("mark_size", "window", "spelt_tokens", "label_count", "label_edges")
 # These decide the shapes of the weights.
-SHAPE_NAMES = {"prisme_format", "editor", "spelt_tokens", "label_count", *_LIMITS, *RETIRED}
-SHAPE_NAMES -= {"window", "value_actions"}
+SHAPE_NAMES = {
+    "prisme_format",
+    "editor",
+    "spelt_tokens",
+    "label_count",
+    "label_edges",
+    *_LIMITS,
+    *RETIRED,
+}
+SHAPE_NAMES -= {"value_actions"}
 _THRESHOLDS = ("entropy_threshold", "norm_threshold", "value_lambda", "value_kappa")
 
 
@@ -45,11 +55,12 @@ class EditorSettings:
     heads: int = 8
     head_size: int = 16
     mark_size: int = 48
-    window: int = 256  # the last so many tokens get marks
+    window: int | None = None  # if given, only the last so many tokens get marks
     taps: int = 4  # evenly spaced layers of the backbone, the last among them
     code_size: int = 128
     spelt_tokens: int = 0  # in the table of spellings, which sets this
     label_count: int = 0  # set by training, where the answers are labels
+    label_edges: int = 0  # of their trie; 0 in a stored editor whose probe has none
     controller_size: int = 96
     training_budgets: list[int] = field(default_factory=lambda: [4, 8])
     route_seed: int = 0
@@ -66,6 +77,9 @@ class EditorSettings:
     ladder_layers: Any = None
     value_actions: Any = None
 
+    def has_marks(self) -> bool:
+        return self.prisme_format >= FIRST_WITH_MARKS
+
     def check(self) -> None:
         if self.prisme_format not in range(1, FORMAT + 1):
             raise ValueError(
@@ -74,9 +88,9 @@ class EditorSettings:
             )
         for name, usual in RETIRED.items():
             if getattr(self, name) is None:
-                setattr(self, name, None if self.prisme_format == FORMAT else usual)
-            elif self.prisme_format == FORMAT:
-                raise ValueError(f"today's editor has no {name}; leave it out (see CHANGELOG.md)")
+                setattr(self, name, None if self.has_marks() else usual)
+            elif self.has_marks():
+                raise ValueError(f"the editor has no {name}; leave it out (see CHANGELOG.md)")
         if self.editor not in EDITOR_KINDS:
             choices = ", ".join(EDITOR_KINDS)
             raise ValueError(f"unknown editor {self.editor!r}; choose from: {choices}")
@@ -84,6 +98,13 @@ class EditorSettings:
             value = getattr(self, name)
             if type(value) is not int or not (name != "width") <= value <= limit:
                 raise ValueError(f"{name} must be a whole number from 1 to {limit}, not {value!r}")
+        if self.prisme_format == 3 and self.window is None:
+            self.window = _FORMAT_3_WINDOW
+        window = self.window
+        if window is not None and (type(window) is not int or not 1 <= window <= MAX_WINDOW):
+            raise ValueError(
+                f"window must be a whole number from 1 to {MAX_WINDOW}, not {window!r}"
+            )
         if self.mark_size % 4:
             raise ValueError(f"mark_size must be a multiple of 4, not {self.mark_size}")
         if type(self.route_seed) is not int or abs(self.route_seed) >= 2**40:
@@ -104,7 +125,7 @@ class EditorSettings:
 
     def require_current(self) -> None:
         """Of an editor that has no stored weights to load."""
-        if self.prisme_format != FORMAT:
+        if not self.has_marks():
             raise ValueError(
                 f"editors of format {self.prisme_format} still load and train further, but a new "
                 "one cannot be made; leave prisme_format out (see CHANGELOG.md)"
@@ -112,8 +133,12 @@ class EditorSettings:
 
     def editor_settings(self) -> dict[str, Any]:
         """Those that its format has."""
-        absent = RETIRED if self.prisme_format == FORMAT else _SINCE_FORMAT_3
-        return {name: getattr(self, name) for name in SETTING_NAMES if name not in absent}
+        absent = RETIRED if self.has_marks() else _SINCE_FORMAT_3
+        # Format 3 did not store `label_edges`, and its configs must keep their hashes.
+        unset = () if self.label_edges else ("label_edges",)
+        return {
+            name: getattr(self, name) for name in SETTING_NAMES if name not in (*absent, *unset)
+        }
 
 
 SETTING_NAMES = tuple(setting.name for setting in fields(EditorSettings))

@@ -4,7 +4,7 @@ A word is known by a hash of its lower-case characters. The hash of two pieces f
 so `Mar` + `ie` at the start of a line is the same word as ` Marie` in the middle of one.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,12 @@ PIECES = 4  # a longer word is known by its last so many
 
 MASK = 2**30 - 1
 _BASE = 0x2F0B4C47  # odd, so that no character drops out of a hash
+
+
+class Words(NamedTuple):
+    hashes: Tensor  # above 0
+    pieces: Tensor  # how many tokens the word has so far, up to `PIECES`
+    spellings: Tensor  # [..., 4]: the token, the same without a space, and two for the whole word
 
 
 def spelling_table(tokenizer: Any) -> Tensor:
@@ -42,8 +48,8 @@ def spelling_table(tokenizer: Any) -> Tensor:
     return torch.tensor([*zip(*rows, strict=True), *index], dtype=torch.int32)
 
 
-def words_of(table: Tensor, last_ids: Tensor, is_there: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's word so far, as a number above 0, and four tokens that spell it: [..., 4].
+def words_of(table: Tensor, last_ids: Tensor, is_there: Tensor) -> Words:
+    """Each token's word so far.
 
     `last_ids` is [..., PIECES]: a token, then those before it, where `is_there`. A token that the
     table lacks is a word of its own.
@@ -51,21 +57,24 @@ def words_of(table: Tensor, last_ids: Tensor, is_there: Tensor) -> tuple[Tensor,
     ids = last_ids[..., :1]
     size = table.shape[1]
     if not size:
-        return ids[..., 0] + 1, ids.expand(*ids.shape[:-1], 4)
+        return Words(ids[..., 0] + 1, torch.ones_like(ids[..., 0]), ids.expand(*ids.shape[:-1], 4))
     is_known = last_ids < size
-    facts = table[:6, last_ids.clamp(max=size - 1)].long() * (is_known & is_there)
+    facts = table.index_select(1, last_ids.clamp(max=size - 1).flatten())[:6].long()
+    facts = facts.view(6, *last_ids.shape) * (is_known & is_there)
     hashes, powers, alone, joins_left, joins_right, first_piece = facts
     is_joined = (joins_left[..., :-1] * joins_right[..., 1:]).cumprod(-1)
-    earlier = (hashes[..., 1:] * powers[..., :-1].cumprod(-1) * is_joined).sum(-1, keepdim=True)
+    # Masked before the sum, which ONNX Runtime takes in floating point.
+    terms = (hashes[..., 1:] * powers[..., :-1].cumprod(-1) * is_joined) & MASK
+    earlier = terms.sum(-1, keepdim=True)
     word = ((hashes[..., :1] + earlier) & MASK).where(is_joined[..., :1] > 0, alone[..., :1])
     word = word.where(is_known[..., :1], ids + MASK + 1)
 
-    sorted_words, sorted_ids = table[6:]
+    sorted_words, sorted_ids = table[6], table[7]
     places = torch.searchsorted(sorted_words, word.int()) + torch.arange(2, device=ids.device)
     places = places.clamp(max=size - 1)
     whole = sorted_ids[places].where(sorted_words[places] == word, ids)
     first_piece = first_piece[..., :1].where(is_known[..., :1], ids)
-    return word[..., 0] + 1, torch.cat([ids, first_piece, whole], -1)
+    return Words(word[..., 0] + 1, 1 + is_joined.sum(-1), torch.cat([ids, first_piece, whole], -1))
 
 
 def _hash(text: str) -> int:

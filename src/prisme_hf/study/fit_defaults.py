@@ -55,6 +55,8 @@ def default_sections(
             "average_steps": steps // 4,
             "feature_dropout": 0.3,
             "sampled_tokens": 1536,
+            "drill_steps": 2 * min(steps, FEWEST_STEPS),  # they end once they are learned
+            "buries": True,
         },
         "controller_training": {"steps": min(steps, CONTROLLER_RECIPE.steps)},
     }

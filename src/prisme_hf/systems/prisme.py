@@ -8,9 +8,12 @@ import torch
 from transformers import PreTrainedModel
 
 from ..config.study import StudyConfig
+from ..data.burying import Haystack, are_stories
+from ..data.drills import MOST_DRILLS, write_drills
 from ..data.written import cost_of_writing
 from ..migrate import STORED_ADAPTER, require_makeable, stored_thresholds
 from ..model import PrismeForCausalLM
+from ..model.backbone import context_length
 from ..model.conversion import to_adapter
 from ..model.editor import MarksEditor
 from ..model.settings import SHAPE_NAMES
@@ -22,12 +25,14 @@ from ..scoring.system import Dial
 from ..training.calibration import calibrate
 from ..training.clock import Clock
 from ..training.control import ControllerObjective
+from ..training.drilling import CHECKED_DRILLS
 from ..training.loop import train
 from ..training.marking import marks_recipe
 from ..training.probe import labels_in
 from ..training.sharding import load_sharded
-from ..training.stage_b import train_editor
+from ..training.stage_b import Practice, train_editor
 from ..training.states import StateStore
+from ..training.stores import Stores
 from ..training.stream import Stream
 from .registry import Cost, Setup, Stages, SystemSpec, register_system
 from .sizing import count_parameters, planned_editor, planned_tokens
@@ -70,8 +75,9 @@ class Prisme(SystemSpec):
     def train(self, model: PrismeForCausalLM, setup: Setup) -> Stages:
         """A stage that has already finished only loads its checkpoint."""
         inputs = setup.inputs
-        stores = self._stores(model, setup)
-        stages = self._train_editor(model, setup, stores)
+        practice = self._practice(model, setup)
+        stores = self._stores(model, setup, practice)
+        stages = self._train_editor(model, setup, stores, practice)
         if setup.until != "B":
             recipe = setup.config.controller_training
             data = inputs.controller_rows()
@@ -150,43 +156,49 @@ class Prisme(SystemSpec):
         on_first_rank(clock.save)
         return clock.read() | {"complete": True, "chosen": chosen}
 
-    def _stores(self, model: PrismeForCausalLM, setup: Setup) -> dict[str, StateStore]:
+    def _practice(self, model: PrismeForCausalLM, setup: Setup) -> Practice:
+        """Only stories are buried, and only new marks are drilled."""
+        inputs = setup.inputs
+        recipe = setup.config.adapter_training
+        examples = inputs.examples["training"]
+        has_salience = isinstance(model.editor, MarksEditor) and model.editor.marks.salience
+        if not (has_salience and recipe.check_every and are_stories(examples)):
+            return Practice()
+        haystack = Haystack(inputs.tokenizer, inputs.rows("training")) if recipe.buries else None
+        if not recipe.drill_steps or (setup.config.init_from and self.kind is None):
+            return Practice(haystack)
+        count = CHECKED_DRILLS + min(recipe.drill_steps * recipe.batch_size, MOST_DRILLS)
+        return Practice(haystack, write_drills(examples, inputs.tokenizer, count, setup.seed))
+
+    def _stores(self, model: PrismeForCausalLM, setup: Setup, practice: Practice) -> Stores:
         """Computed once for all editors and seeds. Those that are read most come first."""
         inputs = setup.inputs
         data = inputs.adapter_rows()
-        wanted = {"examples": data.examples, "text": data.text}
+        wanted = {"examples": practice.needing_states(data.examples), "text": data.text}
         if setup.config.adapter_training.check_every:
             wanted["validation"] = inputs.rows("validation")
         wanted |= inputs.gate_rows()
+        if practice.haystack and "ordinary" in wanted:
+            wanted["buried"] = practice.haystack.sample(context_length(model.backbone))
         wanted |= {part: inputs.rows(part) for part in ("controller", "calibration")}
-        clock = Clock(setup.job.part("states").folder)  # for the caps
-        room = setup.config.states_cap_gb
-        by_digest: dict[str, StateStore] = {}  # a fit validates on its calibration rows
-        stores = {}
-        for name, rows in wanted.items():
-            if rows is None:
-                continue
-            if (digest := rows.digest()) not in by_digest:
-                store = StateStore(model.backbone, rows, setup.states, room, model.editor.taps)
-                by_digest[digest] = store
-                room -= store.stored_gb
-            stores[name] = by_digest[digest]
-        on_first_rank(clock.save)
+        cap_gb = setup.config.states_cap_gb
+        work = setup.job.part("states").folder
+        stores = Stores(model.backbone, model.editor.taps, setup.states, cap_gb, work)
+        stores.add(wanted)
         return stores
 
     def _train_editor(
-        self, model: PrismeForCausalLM, setup: Setup, stores: dict[str, StateStore]
+        self, model: PrismeForCausalLM, setup: Setup, stores: Stores, practice: Practice
     ) -> Stages:
+        budgets = model.config.training_budgets
         recipe = setup.config.adapter_training
+        stream = Stream(setup.inputs.adapter_rows(), recipe, budgets, setup.seed)
+        stages = train_editor(model, stream, stores, setup.job, practice)
         # Every editor is charged for the states, though only the first computes them.
         costs = [store.cost for store in dict.fromkeys(stores.values())]
         costs += [cost_of_writing(setup.inputs.written)] if "ordinary" in stores else []
         cost = {key: sum(each[key] for each in costs) for key in costs[0]}
-        budgets = model.config.training_budgets
-        stream = Stream(setup.inputs.adapter_rows(), recipe, budgets, setup.seed)
-        return {"states": cost | {"complete": True}} | train_editor(
-            model, stream, stores, setup.job
-        )
+        return {"states": cost | {"complete": True}} | stages
 
 
 @register_system

@@ -115,7 +115,7 @@ def _train(system: System, parts: Sequence[list[Example]], recipe: Recipe) -> di
 
         learned, unseen = (states(variants.with_openings(part)) for part in parts)
         others = [read_ordinary_text(written, held_out=False), variants.other_requests()]
-        reworded = states(rows) if (rows := variants.reworded()) else None
+        reworded = [states(rows)] if (rows := variants.reworded()) else []
         fit_gate(model, learned, unseen, list(map(states, others)), reworded)
         objective = ControllerObjective(model, TrainingRows(learned.rows), recipe, 1, learned)
         train(objective, recipe, TrainingJob(scratch, "controller"))

@@ -17,9 +17,11 @@ from ..errors import PrismeError
 from ..model import PrismeForCausalLM
 from ..model.backbone import logits_of
 from ..model.conversion import from_adapter
+from ..model.marks import MarkedText
+from ..model.memory import Memory
 from ..model.routers import router_class
 from ..model.settings import MAX_BUDGET
-from ..model.thinking import SHUT_BELOW
+from ..model.thinking import SHUT_BELOW, Editor, with_open_gate
 from ..model.workspace import Workspace
 from ..report.rendering import Table, render
 from ..scoring.loading import load_system
@@ -144,14 +146,16 @@ def _replay(system: System, generated: Answer, dial: Dial) -> list[TracedToken]:
     for column, token in enumerate(generated.ids, len(generated.prompt_ids) - 1):
         row, at = batch.rows.new_tensor([[0], [column]])
         memory = whole.map(itemgetter(np.s_[:, : column + 1]))
-        start = before = editor.begin(memory, row, at, features[row, at, -1])
+        start = editor.begin(memory, row, at, features[row, at, -1])
+        start = before = with_open_gate(start) if system.only_classifies else start
+        places = _places_of_work(editor, memory, start)
         actions = []
         budget = dial.budget if start.relevance > SHUT_BELOW else 0
         for result in editor.actions(memory, start, router, budget):
             gain = float(
                 editor.controller.forecast(before).mean[0, : dial.budget - before.step].max()
             )
-            look = _shares_of(result.work[0], column + 1)
+            look = _shares_of(result.work[0], places, column + 1)
             before = result.workspace
             actions.append(
                 Action(int(result.source), int(result.target), round(gain, 4), look, top(before))
@@ -160,10 +164,20 @@ def _replay(system: System, generated: Answer, dial: Dial) -> list[TracedToken]:
     return tokens
 
 
-def _shares_of(work: Tensor, length: int) -> list[float]:
-    """Of a whole text, whose first tokens may lie outside the window."""
-    shares = (work.float() / work.sum().clamp(min=1e-9)).tolist()
-    return [0.0] * (length - len(shares)) + [round(share, 3) for share in shares]
+def _places_of_work(editor: Editor, memory: Memory, start: Workspace) -> Tensor:
+    """The position in the text of each entry of an action's `work`."""
+    text = editor.fixed_terms(memory, start)
+    if isinstance(text, MarkedText):
+        return (memory.length - 1 - text.distance[0]).clamp(min=0)
+    return torch.arange(memory.length, device=start.row.device)
+
+
+def _shares_of(work: Tensor, places: Tensor, length: int) -> list[float]:
+    """For every token of the text, of which only some have marks."""
+    shares = work.float() / work.sum().clamp(min=1e-9)
+    return [
+        round(share, 3) for share in shares.new_zeros(length).index_add(0, places, shares).tolist()
+    ]
 
 
 def _shares(top: Top) -> str:

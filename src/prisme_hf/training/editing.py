@@ -1,4 +1,4 @@
-"""Learning from stored states: today's glance, or the whole of an earlier editor."""
+"""Learning from stored states: the glance, or the whole of an earlier editor."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from ..data.rows import TokenBatch
 from ..model import PrismeForCausalLM
@@ -25,6 +26,7 @@ from .stream import MicroBatch, Step, Stream
 from .validation import Check, latest_good_check, validation_scores
 
 _CENTRING_TOKENS = 32_768
+_PAIRS_AT_ONCE = 2**19  # of a token and a position that it attends to
 # These set scales or read the vocabulary, which an orthogonal update does badly.
 _ADAMW_LAYERS = (
     "note_token",
@@ -36,6 +38,7 @@ _ADAMW_LAYERS = (
     "forget",
     "key",
     "ahead",
+    "vote",
 )
 
 M = TypeVar("M", bound=Memory)
@@ -44,6 +47,7 @@ M = TypeVar("M", bound=Memory)
 class ShortlistedBatch(NamedTuple):
     micro: MicroBatch
     shortlist: Shortlist | None
+    step: int
 
 
 class EditorObjective(Objective):
@@ -69,16 +73,17 @@ class EditorObjective(Objective):
         others = stream.recipe.sampled_tokens
         self.shortlister = Shortlister(model.backbone, stream.data.examples, others)
         for name, weight in self.editor.named_parameters():
-            weight.requires_grad_(self.trains(name.partition(".")[0]))
+            weight.requires_grad_(self.trains(name))
         self._centre(states[0])
 
-    def trains(self, part: str) -> bool:
-        return part not in ("controller", "relevance", "probe")
+    def trains(self, name: str) -> bool:
+        """Whether it trains the editor's parameter of this name."""
+        return not name.startswith(("controller.", "relevance.", "probe."))
 
     def draw(self, step: int) -> Step[ShortlistedBatch]:
         drawn = self.stream[step]
         shortlist = self.shortlister(step, self.stream.rows_of(step))
-        parts = [ShortlistedBatch(micro, shortlist) for micro in drawn.parts]
+        parts = [ShortlistedBatch(micro, shortlist, step) for micro in drawn.parts]
         return Step(parts, drawn.examples, drawn.tokens, drawn.digest)
 
     def is_hidden_matrix(self, name: str, weight: Tensor) -> bool:
@@ -145,16 +150,18 @@ class EditorObjective(Objective):
             batch = store.rows.batch(group).to(lm.device)
             ids.append(batch.input_ids[batch.mask])
             features.append(store[batch][batch.mask])
-        answers = torch.from_numpy(answer_tokens(store.rows))
         head_rows = lm.get_output_embeddings().weight
-        self.editor.centre(head_rows, torch.cat(ids), torch.cat(features), answers)
+        self.editor.centre(head_rows, torch.cat(ids), torch.cat(features), self._answer_tokens())
+
+    def _answer_tokens(self) -> Tensor:
+        return torch.from_numpy(answer_tokens(self.stream.data.examples))
 
 
 class GlanceObjective(EditorObjective):
     """The glance alone, on every answer token."""
 
-    def trains(self, part: str) -> bool:
-        return part == "glance"
+    def trains(self, name: str) -> bool:
+        return name.startswith("glance.")
 
     def best_of(self, checks: Sequence[Check]) -> Check:
         """Few rows favour an early check by chance, and weighing cures later overconfidence."""
@@ -172,9 +179,17 @@ class GlanceObjective(EditorObjective):
         memory = self.read(batch, inputs, editor.glance.read)
         memory = memory.map(lambda part: part.float() if part.is_floating_point() else part)
         rows, columns, hidden = scored_places(batch, features)
-        text = AttentionInputs.of(memory, rows, columns)
-        _, shift = editor.glance(editor.reader, memory, text, rows, columns)
-        return hidden + shift
+
+        def shift(rows: Tensor, columns: Tensor) -> Tensor:
+            text = AttentionInputs.of(memory, rows, columns)
+            return editor.glance(editor.reader, memory, text, rows, columns)[1]
+
+        # Attention is recomputed for the gradient, so that memory is linear in an answer's length.
+        size = max(1, _PAIRS_AT_ONCE * (1 if rows.is_cpu else 16) // memory.length)
+        chunks = zip(rows.split(size), columns.split(size), strict=True)
+        if len(rows) > size and torch.is_grad_enabled():
+            return hidden + torch.cat([checkpoint(shift, *c, use_reentrant=False) for c in chunks])
+        return hidden + torch.cat([shift(*chunk) for chunk in chunks])
 
 
 def dropout(seeds: Tensor | None, channels: int, rate: float | Tensor) -> Any:

@@ -16,7 +16,7 @@ _SAMPLE_TOKENS = 2048  # of each kind of text
 _READ_TOKENS = 16_384  # at most, to find them
 _TOLERATED = 0.002  # the share of unseen answer tokens that may find the gate less than open
 _RIDGE = 4e-6  # for each input, so that few inputs are held back no more than many
-_REWORDED_SHARE = 0.3  # of the loss for being shut
+_VARIANTS_SHARE = 0.3  # of the loss for being shut
 # Nothing is generated in a prompt, and its tokens can look just like those that an answer copies.
 _PROMPT_SHARE = 0.04  # of the loss for being open
 _ITERATIONS = 40
@@ -28,9 +28,9 @@ def fit_gate(
     examples: StateStore,
     unseen: StateStore,
     others: Sequence[StateStore],
-    reworded: StateStore | None = None,
+    variants: Sequence[StateStore] = (),
 ) -> None:
-    """Open on the answers of `examples` and `reworded`; shut on prompts, and on all of `others`.
+    """Open on the answers of `examples` and their `variants`; shut on prompts, and on `others`.
 
     Where those are hard to tell apart the task comes first, as judged on its `unseen` rows.
     """
@@ -38,8 +38,8 @@ def fit_gate(
         return
     answers, prompts = _inputs(model, examples)
     other_answers, other_prompts = zip(*(_inputs(model, store) for store in others), strict=True)
-    open_on = _sharing(1 - _REWORDED_SHARE if reworded else 1, [answers])
-    open_on += _sharing(_REWORDED_SHARE, [_inputs(model, reworded)[0]]) if reworded else []
+    open_on = _sharing(1 - _VARIANTS_SHARE if variants else 1, [answers])
+    open_on += _sharing(_VARIANTS_SHARE, [_inputs(model, store)[0] for store in variants])
     shut_on = _sharing(1 - _PROMPT_SHARE, other_answers)
     shut_on += _sharing(_PROMPT_SHARE, [prompts, *other_prompts])
 

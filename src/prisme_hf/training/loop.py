@@ -53,6 +53,10 @@ class Objective(nn.Module):
         """The check whose weights are kept."""
         return best_check(checks)
 
+    def has_converged(self, checks: Sequence[Check], patience: int) -> bool:
+        """Whether to start the decay of the rate now."""
+        return has_stalled(checks, patience)
+
     def is_hopeless(self, checks: Sequence[Check]) -> bool:
         """Whether to stop at once, with no decay of the rate."""
         return is_past_its_best(checks)
@@ -255,7 +259,7 @@ def _check(objective: Objective, recipe: Recipe, state: TrainingState, clock: Cl
         state.keep_as_best()
     if objective.is_hopeless(progress.checks):
         progress.last_step = progress.steps
-    elif has_stalled(progress.checks, recipe.patience):
+    elif objective.has_converged(progress.checks, recipe.patience):
         progress.last_step = min(progress.last_step, recipe.end_of_decay_from(progress.steps))
 
 

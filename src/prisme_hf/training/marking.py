@@ -1,7 +1,8 @@
-"""Stage B's second half: the marks learn to answer with no help from h or from the glance.
+"""The marks learn to answer with no help from h or from the glance.
 
-Beside an easier path they would be starved, since hops are learned late. Each token needs marks of
-its own, so a row lends one answer token to a step: mostly one that is in doubt.
+Beside an easier path they would be starved, since hops are learned late. Marks are computed for
+each target token, so a step samples one target from each example, favouring those that the
+previous token predicts badly.
 """
 
 import math
@@ -15,15 +16,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from ..data.burying import Haystack
 from ..data.rows import TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
+from ..model.marks import MarkMemory
 from ..model.routers import mix_bits
+from ..model.salience import LOOK_AHEAD, salience_logits
 from .editing import GlanceObjective, ShortlistedBatch, dropout
-from .forcing import weighted_loss
+from .forcing import scored_places, weighted_loss
 from .recipe import Recipe
 from .shortlist import answer_tokens, counted
 from .states import StateStore
-from .stream import Stream
+from .stream import MicroBatch, Stream
 from .validation import Check, validation_scores
 
 _RATE_FACTOR = 4
@@ -40,7 +44,15 @@ _OFTEN = 20  # rows whose prompt lacks a token of their answer; with fewer, it i
 _STEPS_OF_GRACE = 200
 _LEAST_DOUBT = 0.05
 _CODE_DROPOUT = 0.1
-_VALIDATION_TOKENS = 2048  # of a batch
+_VALIDATION_TOKENS = 4096  # of a batch
+_LEARNED = 0.02  # a validation loss at which nothing is left to learn
+_NEARLY_ALL = 0.98  # an exact match
+_GAIN_FROM_DEPTH = 0.1  # in exact match
+_HOPELESS_GAP = 1.5  # nats
+_PROSE_TOKENS = 48  # in a buried row
+_PROSE_MARGIN = 4.0
+_PUSH_STEPS = 300
+_FAINTEST_PUSH = 0.05
 
 
 def marks_recipe(recipe: Recipe, rows: int) -> Recipe:
@@ -66,15 +78,23 @@ def marks_recipe(recipe: Recipe, rows: int) -> Recipe:
 
 
 class MarksObjective(GlanceObjective):
+    """The marks read the backbone's states only if `states` has all the rows of the stream.
+
+    With a `haystack`, every second batch is buried in its prose, and is read without states.
+    """
+
     def __init__(
         self,
         model: PrismeForCausalLM,
         stream: Stream,
         states: list[StateStore],
         validation: StateStore | None = None,
+        haystack: Haystack | None = None,
     ) -> None:
+        self.haystack = haystack
         super().__init__(model, stream, states, validation)
-        rows = stream.data.examples
+        self.rows = rows = stream.data.examples
+        self.reads_states = len(states[0].rows) == len(rows)
         size = len(model.backbone.get_output_embeddings().weight)
         known = self.editor.reader.answer_ids.cpu().long()
         known = known[known >= 0]
@@ -87,36 +107,56 @@ class MarksObjective(GlanceObjective):
         self.doubts = doubts_after(rows, size).to(model.device)
         self.digests: dict[StateStore, dict[int, Tensor]] = {}
         write = self.editor.marks.write
-        if not write.weight.any():  # new: the answers start at their shares, far above the rest
+        if write.weight.requires_grad and not write.weight.any():
+            # New marks start with the answers at their shares, far above all other tokens.
             counts = torch.from_numpy(np.bincount(answer_tokens(rows), minlength=size))[known]
             write.bias.data[: len(known)] = ((counts + 1) / counts.sum()).log() + math.log(size) + 2
 
-    def trains(self, part: str) -> bool:
-        return part == "marks"
+    def trains(self, name: str) -> bool:
+        if name.startswith("marks.salience."):
+            return self.haystack is not None
+        return name.startswith("marks.")
 
     def forward(self, part: ShortlistedBatch) -> Tensor:
         (lm,) = self.frozen
         micro = part.micro
-        batch = micro.batch.to(lm.device)
+        batch = micro.batch
+        is_prose = None
+        if self.haystack and part.step % 2 == 0:
+            batch, is_prose = self._buried(micro)
+        batch = batch.to(lm.device)
         seeds = micro.route_seeds.to(lm.device)
-        columns = self._lent(batch, seeds)
-        totals = self._totals(self.states[0], batch, columns, micro.budget, seeds)
-        share = float(micro.weights.any()) / self.stream.recipe.batch_size  # a spare row has none
+        store = self.states[0] if self.reads_states and is_prose is None else None
+        memory = self.memory(store, batch, seeds)
+        columns = self._sampled_targets(batch, seeds)
+        totals = self.totals(memory, columns, micro.budget, seeds)
+        loss = self.answer_loss(batch, columns, totals, part)
+        if is_prose is not None:
+            loss = loss + salience_loss(memory.votes, is_prose.to(lm.device), columns, part.step)
+        return loss * float(micro.weights.any()) / self.stream.recipe.batch_size  # 0 if spare
 
+    def _buried(self, micro: MicroBatch) -> tuple[TokenBatch, Tensor]:
+        """The batch in prose, and which of its tokens are prose."""
+        assert self.haystack
+        rows = self.rows[micro.batch.rows.numpy()]
+        buried, masks = self.haystack.bury(rows, micro.route_seeds.numpy(), _PROSE_TOKENS)
+        is_prose = pad_sequence([torch.from_numpy(mask) for mask in masks], batch_first=True)
+        return buried.batch(np.arange(len(buried))), is_prose
+
+    def answer_loss(
+        self, batch: TokenBatch, columns: Tensor, totals: list[Tensor], part: ShortlistedBatch
+    ) -> Tensor:
+        """Summed over rows. `totals` has sum(Z) after each action, of the tokens at `columns`."""
+        (lm,) = self.frozen
         later = columns[:, None] + torch.arange(1 + _AHEAD, device=lm.device)
         targets, is_scored = (
             F.pad(tensor, (0, _AHEAD)).gather(1, later) for tensor in (batch.targets, batch.scored)
         )
-        weights = torch.full((micro.budget, len(columns)), _EACH_ACTION / micro.budget).to(
-            lm.device
-        )
-        weights[-1] += 1
         answers = self.editor.marked(torch.cat(totals))
-        wanted = targets[:, 0].repeat(micro.budget)
-        loss = weighted_loss(lm, answers, wanted, weights.flatten(), part.shortlist)
+        wanted = targets[:, 0].repeat(len(totals))
+        loss = weighted_loss(lm, answers, wanted, action_weights(totals), part.shortlist)
         is_scored[:, 0] &= self.is_worked_out[targets[:, 0]]
-        wanted = self.places[targets].where(is_scored, -100)
-        return share * (loss + self._naming_loss(totals[-1], wanted))
+        return loss + self._naming_loss(totals[-1], self.places[targets].where(is_scored, -100))
 
     def _naming_loss(self, total: Tensor, wanted: Tensor) -> Tensor:
         """`wanted` is [tokens, 3]: places among the known answers, or -100."""
@@ -127,37 +167,59 @@ class MarksObjective(GlanceObjective):
         return (losses * losses.new_tensor(_NAMING_WEIGHTS)).sum()
 
     def validate(self) -> tuple[float, float]:
-        if (store := self.validation) is None:
+        if self.validation is None:
             return super().validate()
-        budget = max(self.editor.settings.training_budgets)
+        return self.scores(with_states=self.reads_states and not self.haystack)
+
+    def scores(self, with_states: bool, budget: int | None = None) -> tuple[float, float]:
+        """(exact match, loss) of the validation rows; by default at the largest training budget."""
+        assert self.validation is not None
+        store = self.validation if with_states else None
+        actions = budget or max(self.editor.settings.training_budgets)
 
         def marked(batch: TokenBatch) -> Tensor:
             columns = batch.scored.nonzero()[:, 1]
-            return self.editor.marked(self._totals(store, batch, columns, budget)[-1])
+            return self.editor.marked(self.totals(self.memory(store, batch), columns, actions)[-1])
 
-        return self._lent_scores(store, marked)
+        return self._sampled_scores(self.validation.rows, marked)
+
+    def has_converged(self, checks: Sequence[Check], patience: int) -> bool:
+        return checks[-1]["loss"] < _LEARNED or super().has_converged(checks, patience)
 
     def is_hopeless(self, checks: Sequence[Check]) -> bool:
-        """Far behind the glance, as on long answers, whose wording takes the backbone's help."""
         is_due = sum(check["step"] >= _STEPS_OF_GRACE for check in checks) == 1
-        if not (is_due and (store := self.validation)):
-            return False
-        _, glance = self._lent_scores(store, lambda batch: self.edited(batch, store[batch], 0))
-        return checks[-1]["loss"] > 2 * glance + 1
+        return is_due and self.is_far_behind(checks[-1])
 
-    def _lent_scores(
-        self, store: StateStore, states: Callable[[TokenBatch], Tensor]
+    def is_far_behind(self, check: Check) -> bool:
+        """Of the frozen model, as on long answers, whose wording takes the backbone's help."""
+        store = self.validation
+        assert store is not None
+        if check["loss"] < _HOPELESS_GAP:
+            return False
+        _, frozen = self._sampled_scores(
+            store.rows, lambda batch: scored_places(batch, store[batch])[2]
+        )
+        return check["loss"] > frozen + _HOPELESS_GAP
+
+    def needs_no_help(self) -> bool:
+        """Whether it answers nearly every row, or follows chains, which no other part can."""
+        exact_match, _ = self.validate()
+        after_one_action, _ = self.scores(with_states=False, budget=1)
+        return exact_match >= _NEARLY_ALL or exact_match >= after_one_action + _GAIN_FROM_DEPTH
+
+    def _sampled_scores(
+        self, rows: TokenRows, states: Callable[[TokenBatch], Tensor]
     ) -> tuple[float, float]:
         """(exact match, loss) on one token of each row, always the same."""
 
         def narrow(batch: TokenBatch) -> TokenBatch:
-            lent = F.one_hot(self._lent(batch, batch.rows), batch.mask.shape[1])
-            return replace(batch, scored=lent.bool())
+            sampled = F.one_hot(self._sampled_targets(batch, batch.rows), batch.mask.shape[1])
+            return replace(batch, scored=sampled.bool())
 
-        return validation_scores(*self.frozen, store.rows, states, narrow, _VALIDATION_TOKENS)
+        return validation_scores(*self.frozen, rows, states, narrow, _VALIDATION_TOKENS)
 
-    def _lent(self, batch: TokenBatch, seeds: Tensor) -> Tensor:
-        """The column of one answer token of each row."""
+    def _sampled_targets(self, batch: TokenBatch, seeds: Tensor) -> Tensor:
+        """The position of one answer token of each row."""
         reach = (self.doubts[batch.input_ids] * batch.scored).cumsum(1)
         drawn = (mix_bits(mix_bits(seeds + 1)) % 2**20 + 0.5) / 2**20
         return (reach < drawn[:, None] * reach[:, -1:]).sum(1)
@@ -177,28 +239,56 @@ class MarksObjective(GlanceObjective):
                 kept[row] = digest[: store.rows.lengths[row] - 1].clone()
         return digests.float()
 
-    def _totals(
-        self,
-        store: StateStore,
-        batch: TokenBatch,
-        columns: Tensor,
-        budget: int,
-        seeds: Tensor | None = None,
+    def memory(
+        self, store: StateStore | None, batch: TokenBatch, seeds: Tensor | None = None
+    ) -> MarkMemory:
+        """With no `store`, from the tokens alone. `seeds` are those of dropout."""
+        size = self.editor.settings.code_size
+        device = batch.mask.device
+        rates = torch.tensor([_CODE_DROPOUT, self.stream.recipe.feature_dropout], device=device)
+        kept = dropout(seeds, 2 * size, rates.repeat_interleave(size))
+        if store is None:
+            digests = torch.zeros(*batch.mask.shape, size, device=device)
+        else:
+            digests = self._digests(store, batch)
+        return self.read(batch, digests, partial(self.editor.marks.read, kept=kept))
+
+    def totals(
+        self, memory: MarkMemory, columns: Tensor, budget: int, seeds: Tensor | None = None
     ) -> list[Tensor]:
         """sum(Z) after each action."""
-        editor = self.editor
-        size = editor.settings.code_size
-        rates = torch.tensor([_CODE_DROPOUT, self.stream.recipe.feature_dropout]).to(columns.device)
-        kept = dropout(seeds, 2 * size, rates.repeat_interleave(size))
-        memory = self.read(
-            batch, self._digests(store, batch), partial(editor.marks.read, kept=kept)
-        )
         rows = torch.arange(len(columns), device=columns.device)
         no_states = memory.terms.new_zeros(len(rows), 0)  # the marks never read h
-        start = editor.empty_workspace(memory, rows, columns, no_states)
-        results = editor.actions(memory, start, self.router(seeds), budget)
+        start = self.editor.empty_workspace(memory, rows, columns, no_states)
+        results = self.editor.actions(memory, start, self.router(seeds), budget)
         with self.precision():
             return [result.workspace.total for result in results]
+
+
+def action_weights(totals: list[Tensor]) -> Tensor:
+    """Of the loss after each action, for `torch.cat(totals)`."""
+    weights = totals[0].new_full((len(totals), len(totals[0])), _EACH_ACTION / len(totals))
+    weights[-1] += 1
+    return weights.flatten().float()
+
+
+def salience_loss(votes: Tensor, is_prose: Tensor, columns: Tensor, step: int) -> Tensor:
+    """Pushes prose well below the least salience, and the rows' own tokens up; summed over rows.
+
+    The push upwards soon becomes faint, so that prose which the rows have of their own is dropped
+    too, unless the answers need it.
+    """
+    logits = salience_logits(votes)[:, : is_prose.shape[1]]
+    positions = torch.arange(is_prose.shape[1], device=votes.device)
+    is_settled = positions <= columns[:, None] - LOOK_AHEAD
+
+    def row_means(losses: Tensor, wanted: Tensor) -> Tensor:
+        wanted = wanted & is_settled
+        return (losses * wanted).sum(1) / wanted.sum(1).clamp(min=1)
+
+    upwards = max(_FAINTEST_PUSH, 1 - step / _PUSH_STEPS)
+    prose = row_means(F.softplus(logits + _PROSE_MARGIN), is_prose)
+    return (prose + upwards * row_means(F.softplus(-logits), ~is_prose)).sum()
 
 
 def worked_out(rows: TokenRows, vocabulary: int) -> Tensor:

@@ -1,24 +1,55 @@
 """Stage B in order: each part of the editor learns alone, and then they are weighed."""
 
-from collections.abc import Mapping
-from typing import Any
+import copy
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
+import numpy as np
+
+from ..data.burying import Haystack
+from ..data.rows import TokenRows
 from ..model import PrismeForCausalLM
-from ..ranks import on_first_rank
+from ..ranks import in_lockstep, on_first_rank
 from .clock import Clock
+from .drilling import CHECKED_DRILLS, DRILL_BUDGETS, DrillObjective, drill_recipe
 from .editing import EditorObjective, GlanceObjective
 from .gating import fit_gate
 from .loop import TrainingJob, train
 from .marking import MarksObjective, marks_recipe
 from .probe import teach_labels
-from .states import StateStore
-from .stream import Stream
+from .stores import Stores
+from .stream import Stream, TrainingRows
 from .weighing import weigh
+
+Records: TypeAlias = dict[str, dict[str, Any]]
+
+# Beyond so many tokens of stories, the marks learn from the tokens alone, and states are computed
+# for a sample until it is known whether the other parts need more.
+_MANY_TOKENS = 2**18
+_SAMPLE_TOKENS = 2**16
+_STEPS_ON_A_SAMPLE = 150  # of the glance
+_TRIAL_STEPS = 100  # after which the marks are compared with and without drills
+_CLEARLY_LEARNING = 0.9  # an exact match at which there is no need to compare
+_CLEAR_GAIN = 0.95  # the ratio of two validation losses that decides for the lower
+
+
+@dataclass(frozen=True)
+class Practice:
+    """What the marks get beside a task's stories. It needs no pass of the backbone."""
+
+    haystack: Haystack | None = None
+    drills: TokenRows | None = None
+
+    def needing_states(self, rows: TokenRows) -> TokenRows:
+        """Of the training rows, those whose states are wanted before the marks learn."""
+        if not self.haystack or in_lockstep() or rows.lengths.sum() <= _MANY_TOKENS:
+            return rows
+        return rows[: 1 + int(np.searchsorted(rows.lengths.cumsum(), _SAMPLE_TOKENS))]
 
 
 def train_editor(
-    model: PrismeForCausalLM, stream: Stream, stores: Mapping[str, StateStore], job: TrainingJob
-) -> dict[str, dict[str, Any]]:
+    model: PrismeForCausalLM, stream: Stream, stores: Stores, job: TrainingJob, practice: Practice
+) -> Records:
     """Returns each part's record.
 
     `stores` has `examples`, and `validation` or `controller` rows that are not among them. The gate
@@ -26,24 +57,79 @@ def train_editor(
     """
     editor = model.editor
     has_parts = editor.learns_in_parts
-    sources = [stores[name] for name in ("examples", "text") if name in stores]
-
-    def learn(name: str, kind: type[EditorObjective], own: Stream) -> dict[str, Any]:
-        objective = kind(model, own, sources, stores.get("validation"))
-        return train(objective, own.recipe, job.part(name))
-
-    records = {"B": learn("B", GlanceObjective if has_parts else EditorObjective, stream)}
+    records: Records = {}
     if has_parts:
-        recipe = marks_recipe(stream.recipe, len(stream.data.examples))
-        own = Stream(stream.data, recipe, editor.settings.training_budgets, stream.seed)
-        records["marks"] = learn("marks", MarksObjective, own)
+        marks, records = _train_marks(model, stream, stores, job, practice)
+        if len(stores["examples"].rows) < len(stream.data.examples):
+            if marks.needs_no_help():
+                stream = _on_sample(stream, stores["examples"].rows)
+            else:
+                stores.add({"examples": stream.data.examples})
+    kind = GlanceObjective if has_parts else EditorObjective
+    objective = kind(model, stream, stores.among("examples", "text"), stores.get("validation"))
+    records = {"B": train(objective, stream.recipe, job.part("B"))} | records
 
     clock = Clock(job.part("settling").folder)
     unseen = stores.get("validation") or stores["controller"]
     if has_parts and editor.probe:
         teach_labels(editor, stores["examples"], unseen)
     trust = {"trust": weigh(model, unseen)} if has_parts else {}
-    if others := [stores[name] for name in ("text", "ordinary", "requests") if name in stores]:
-        fit_gate(model, stores["examples"], unseen, others, stores.get("reworded"))
+    if others := stores.among("text", "ordinary", "requests"):
+        fit_gate(model, stores["examples"], unseen, others, stores.among("reworded", "buried"))
     on_first_rank(clock.save)
     return records | {"settling": clock.read() | {"complete": True} | trust}
+
+
+def _train_marks(
+    model: PrismeForCausalLM, glance: Stream, stores: Stores, job: TrainingJob, practice: Practice
+) -> tuple[MarksObjective, Records]:
+    marks = model.editor.marks
+    recipe = marks_recipe(glance.recipe, len(glance.data.examples))
+    stream = Stream(glance.data, recipe, model.editor.settings.training_budgets, glance.seed)
+    states = [stores["examples"]]
+
+    def learn(name: str, pause_at: int | None = None) -> tuple[MarksObjective, dict[str, Any]]:
+        """From the checkpoint of this name, if there is one, and else from the present weights."""
+        own = MarksObjective(model, stream, states, stores.get("validation"), practice.haystack)
+        return own, train(own, recipe, job.part(name), pause_at)
+
+    records: Records = {}
+    chosen = "marks"
+    if practice.drills:
+        marks.ignore_states()  # which drills lack, and which would later come as noise
+        undrilled = copy.deepcopy(marks.state_dict())
+        rows = TrainingRows(practice.drills[CHECKED_DRILLS:])
+        drills = Stream(rows, drill_recipe(recipe), DRILL_BUDGETS, glance.seed)
+        drilling = DrillObjective(model, drills, states, practice.drills[:CHECKED_DRILLS])
+        records["drills"] = train(drilling, drills.recipe, job.part("drills"))
+
+        objective, drilled = learn("marks", _TRIAL_STEPS)
+        exact_match, loss = objective.validate()
+        if drilled["steps"] <= _TRIAL_STEPS and exact_match < _CLEARLY_LEARNING:
+            marks.load_state_dict(undrilled)
+            objective, plain = learn("undrilled-marks", _TRIAL_STEPS)
+            is_better = (
+                plain["steps"] > _TRIAL_STEPS or objective.validate()[1] < _CLEAR_GAIN * loss
+            )
+            chosen = "undrilled-marks" if is_better else chosen
+            records["discarded-marks"] = (drilled if is_better else plain) | {"complete": True}
+        records["drills"]["kept"] = chosen == "marks"
+
+    objective, records["marks"] = learn(chosen)
+    if marks.salience and "best" in records["marks"]:
+        if objective.is_far_behind(records["marks"]["best"]):
+            marks.salience.ignore_text()  # so that marks of no use cost little in a long text
+        elif practice.haystack and not (
+            objective.reads_states
+            and objective.scores(with_states=True)[1] < _CLEAR_GAIN * objective.validate()[1]
+        ):
+            marks.ignore_states()  # those of a long text are unlike those of training
+    return objective, records
+
+
+def _on_sample(stream: Stream, sample: TokenRows) -> Stream:
+    steps = min(stream.recipe.steps, _STEPS_ON_A_SAMPLE)
+    changes = {"steps": steps, "check_every": max(1, steps // 2), "average_steps": steps // 4}
+    recipe = stream.recipe.model_copy(update=changes)
+    data = TrainingRows(sample, None, stream.data.text)
+    return Stream(data, recipe, stream.budgets.tolist(), stream.seed)

@@ -1,0 +1,113 @@
+"""Burying a prompt's sentences in ordinary prose, so that short rows prepare for long documents.
+
+The prose, in `prose.txt`, is model-written.
+"""
+
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+from statistics import median
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from .examples import Example
+from .rows import Indices, TokenRows
+from .written import packaged_lines
+
+_SENTENCE_BREAK = re.compile(r"(?<=[.!?;])\s+|\s*\n\s*|(?<=[。！？；])")  # noqa: RUF001
+_ENDS_SENTENCE = re.compile(r"[.!?;。！？；][\"')]*$|\n")  # noqa: RUF001
+_SAMPLED_ROWS = 2000
+# A few pages of prose would be learned by heart. So these shares of its tokens are replaced: by any
+# token of the vocabulary, and by one of the task's own, which must not be taken for a fact.
+_FROM_THE_VOCABULARY = 0.25
+_FROM_THE_TASK = 0.05
+_FEWEST_SENTENCES = 4  # two facts, a question and a cue
+_LONGEST_ANSWER = 48  # characters
+_SAMPLE_SIZE = 64
+_PROSE_IN_THE_SAMPLE = 192  # tokens in a row
+
+
+def are_stories(examples: Sequence[Example]) -> bool:
+    """Whether a typical row has several sentences and a short answer, and so may hold a chain."""
+    sample = examples[:: 1 + len(examples) // _SAMPLED_ROWS]
+    texts = [example.turns()[-1]["content"] if example.prompt else "" for example in sample]
+    sentences = median(len(_SENTENCE_BREAK.split(text.strip())) for text in texts)
+    answer_length = median(len(example.answer) for example in sample)
+    return sentences >= _FEWEST_SENTENCES and answer_length <= _LONGEST_ANSWER
+
+
+class Haystack:
+    """Prose to bury the rows of one task in."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, rows: TokenRows) -> None:
+        lines = packaged_lines("prose.txt")
+        sentences = [" " + text for line in lines for text in _SENTENCE_BREAK.split(line)]
+        encoded = tokenizer(sentences, add_special_tokens=False)["input_ids"]
+        self.sentences = [np.array(ids) for ids in encoded]
+        self.vocabulary = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
+
+        self.rows = rows
+        prompts = rows[:: 1 + len(rows) // _SAMPLED_ROWS].prompts()
+        self.own_tokens = np.concatenate(prompts)
+        # What all prompts start and end with, such as a template and a cue, stays in one piece.
+        self.opening = _shared_length(prompts)
+        self.ending = _shared_length([prompt[::-1] for prompt in prompts])
+        distinct = np.unique(self.own_tokens)
+        texts = tokenizer.batch_decode(distinct[:, None].tolist())
+        self.ends_sentence = np.zeros(len(tokenizer), bool)
+        self.ends_sentence[distinct] = [bool(_ENDS_SENTENCE.search(text)) for text in texts]
+
+    def bury(
+        self, rows: TokenRows, seeds: Indices, tokens: int, is_varied: bool = True
+    ) -> tuple[TokenRows, list[NDArray[np.bool_]]]:
+        """Each row with about `tokens` of prose among its sentences; and which tokens are prose.
+
+        A row's last sentence, which is taken to be its question, stays last.
+        """
+        pairs = []
+        masks = []
+        for row, seed in enumerate(seeds.tolist()):
+            rng = np.random.default_rng(seed)
+            prompt, answer = rows.pair(row)
+            prose = self._prose(tokens, rng)
+            gaps = np.sort(rng.choice(self._gaps(prompt), len(prose)))
+            before = np.repeat(gaps, [len(sentence) for sentence in prose])
+            ids = np.concatenate(prose)
+            ids = self._varied(ids, rng) if is_varied else ids
+            pairs.append((np.insert(prompt, before, ids).tolist(), answer))
+            masks.append(np.insert(np.zeros(len(prompt), bool), before, True))
+        return TokenRows.from_pairs(pairs), masks
+
+    def sample(self, context: int | None) -> TokenRows | None:
+        """Some of the task's rows in plain prose, for the backbone to read: those that it can."""
+        rows = self.rows[:_SAMPLE_SIZE]
+        buried, _ = self.bury(rows, np.arange(len(rows)), _PROSE_IN_THE_SAMPLE, is_varied=False)
+        return buried[np.flatnonzero(buried.lengths <= (context or np.inf))] or None
+
+    def _gaps(self, prompt: list[int]) -> Indices:
+        """The positions at which a sentence starts."""
+        is_end = self.ends_sentence[prompt]
+        starts = 1 + np.flatnonzero(is_end & ~np.append(False, is_end[:-1]))
+        is_inside = (starts > self.opening) & (starts < len(prompt) - self.ending)
+        return np.append(min(self.opening, len(prompt) - 1), starts[is_inside])
+
+    def _prose(self, tokens: int, rng: np.random.Generator) -> list[Indices]:
+        sentences: list[Indices] = []
+        while tokens > 0:
+            sentences.append(self.sentences[rng.integers(len(self.sentences))])
+            tokens -= len(sentences[-1])
+        return sentences
+
+    def _varied(self, ids: Indices, rng: np.random.Generator) -> Indices:
+        # Tokenizers number common tokens first, so a low rank is drawn more often.
+        ranks = (len(self.vocabulary) * rng.random(len(ids)) ** 3).astype(int)
+        draws = rng.random(len(ids))
+        ids = np.where(draws < _FROM_THE_VOCABULARY, self.vocabulary[ranks], ids)
+        return np.where(draws > 1 - _FROM_THE_TASK, rng.choice(self.own_tokens, len(ids)), ids)
+
+
+def _shared_length(prompts: list[list[int]]) -> int:
+    """Of their common prefix."""
+    return len(list(takewhile(lambda ids: len(set(ids)) == 1, zip(*prompts, strict=False))))

@@ -1,0 +1,103 @@
+"""Drills: short chains of statements in nonsense, on which the marks first learn to hop.
+
+Where no row of a task is shallow, nothing else gets hops started. A drill is made of the task's own
+words: the commonest join the others into statements. It knows nothing else of the task.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from random import Random
+from string import ascii_uppercase
+from typing import NamedTuple
+
+from transformers import PreTrainedTokenizerBase
+
+from .examples import Example
+from .rows import TokenRows
+
+MOST_DRILLS = 16_000
+_COUNTED_ROWS = 2000
+_MOST_WORDS = 2000
+_JOINING_SHARE = 0.1  # of the words
+_HOPS = (1, 1, 2, 2, 3)
+_NAMES_IN_A_DRILL = 16  # at most
+
+
+class Drill(NamedTuple):
+    statements: list[tuple[str, ...]]  # in each, the last name follows from all the others
+    start: str
+    options: list[str]  # none, if the question is where the chain ends
+    answer: str
+
+
+def chain_end(names: list[str], hops: int, rng: Random) -> Drill:
+    """Where does the chain from this name end?"""
+    chains = [_take(names, hops + 1) for _ in range(rng.randint(2, 3))]
+    statements: list[tuple[str, ...]] = [link for chain in chains for link in pairwise(chain)]
+    return Drill(statements, chains[0][0], [], chains[0][-1])
+
+
+def reached(names: list[str], hops: int, rng: Random) -> Drill:
+    """Which of two names does it reach, among branches that lead nowhere?"""
+    chains = [_take(names, hops + 1) for _ in range(rng.randint(2, 3))]
+    statements: list[tuple[str, ...]] = [link for chain in chains for link in pairwise(chain)]
+    statements += [(rng.choice(statements)[0], name) for name in _take(names, rng.randint(0, 3))]
+    right, wrong = chains[0][-1], chains[1][-1]
+    return Drill(statements, chains[0][0], [right, wrong], right)
+
+
+def both_conditions(names: list[str], hops: int, rng: Random) -> Drill:
+    """Which of two names does it reach, if each needs two others?"""
+    start, other, met, also_met, unmet, right, wrong = _take(names, 7)
+    statements: list[tuple[str, ...]] = [(start, also_met), (other, unmet)]
+    statements += pairwise([start, *_take(names, max(0, hops - 2)), met])
+    statements.append((*rng.sample([met, also_met], 2), right))
+    statements.append((*rng.sample([rng.choice([met, also_met]), unmet], 2), wrong))
+    return Drill(statements, start, [right, wrong], right)
+
+
+KINDS: list[Callable[[list[str], int, Random], Drill]] = [chain_end, reached, both_conditions]
+
+
+def write_drills(
+    examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, count: int, seed: int
+) -> TokenRows:
+    prompts = (turn["content"] for example in examples[:_COUNTED_ROWS] for turn in example.turns())
+    counts = Counter(word for prompt in prompts for word in re.findall(r"\w+", prompt))
+    words = [word for word, _ in counts.most_common(_MOST_WORDS)] or ["is"]
+    joining = words[: max(1, int(_JOINING_SHARE * len(words)))]
+    names = words[len(joining) :]
+    if len(names) < _NAMES_IN_A_DRILL:
+        names += [letter for letter in ascii_uppercase if letter not in words]
+    rng = Random(seed)
+    drills = [
+        rng.choice(KINDS)(rng.sample(names, _NAMES_IN_A_DRILL), rng.choice(_HOPS), rng)
+        for _ in range(count)
+    ]
+    texts = [_worded(drill, joining, rng) for drill in drills]
+    answers = [" " + drill.answer for drill in drills]
+    encoded = (tokenizer(part, add_special_tokens=False)["input_ids"] for part in (texts, answers))
+    return TokenRows.from_pairs(list(zip(*encoded, strict=True)))
+
+
+def _take(names: list[str], count: int) -> list[str]:
+    return [names.pop() for _ in range(count)]
+
+
+def _worded(drill: Drill, joining: list[str], rng: Random) -> str:
+    def some(fewest: int, most: int) -> list[str]:
+        return rng.choices(joining, k=rng.randint(fewest, most))
+
+    follows = some(1, 2)
+    sentences = [
+        " ".join([*some(0, 1), ", ".join(conditions), *follows, conclusion]) + "."
+        for *conditions, conclusion in drill.statements
+    ]
+    rng.shuffle(sentences)
+    question = [*some(1, 1), drill.start]
+    for option in rng.sample(drill.options, len(drill.options)):
+        question += [*some(1, 1), option]
+    question += [] if drill.options else some(0, 3)
+    return " ".join(sentences + question) + "?\nAnswer:"

@@ -1,0 +1,130 @@
+"""The glance: one attention layer over the whole text, which a token takes before any action."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .attention import AttentionInputs, Notes
+from .layers import FeedForward, norm
+from .memory import window
+from .reader import NEIGHBOURS, NewTokens, Reader, TextMemory
+from .settings import EditorSettings
+
+DISTANCES = 128  # with a bias of their own; all longer ones share the last
+RECENT = 4  # words of the thinking token, whose other mentions a glance can find
+OFFSETS = 4  # and how far after such a mention
+FEATURE_WEIGHT = 0.5  # beside the token's own vector
+# A parameter that is multiplied by a gain learns that much faster.
+QUERY_GAIN = 2
+MATCH_GAIN = 4
+DISTANCE_GAIN = 8
+WRITE_GAIN = 0.1
+COPY_GAIN = 4
+
+
+@dataclass(frozen=True)
+class GlanceMemory(Notes, TextMemory):
+    glance_inputs: Tensor
+    contexts: Tensor  # c: [..., w]
+
+
+class Glance(nn.Module):
+    """One wide look at the text, before any action, which copies, labels and words things.
+
+    It is paid for once a token, so most of the weights are here.
+    """
+
+    def __init__(self, settings: EditorSettings, hidden_size: int, answers: int) -> None:
+        super().__init__()
+        self.heads = heads = settings.heads
+        w = settings.width
+        inner = heads * settings.head_size
+        self.read_token = nn.Linear(hidden_size, w, bias=False)  # T
+        self.read_features = nn.Linear(settings.taps * hidden_size, w, bias=False)  # P
+        self.neighbours = nn.Linear(NEIGHBOURS * w, w, bias=False)  # N
+        self.before_look = FeedForward(w, 2 * w)
+        self.key_and_value = nn.Linear(w, 2 * inner, bias=False)
+        self.query = nn.Linear(w, inner, bias=False)  # Q
+        self.match = nn.Linear(w, heads * RECENT * OFFSETS)  # M
+        self.distance_bias = nn.Parameter(torch.zeros(DISTANCES, heads))
+        self.mix = nn.Linear(inner, w, bias=False)  # O
+        self.after_look = FeedForward(w, 2 * w)
+        self.take = nn.Linear(w, 2 * heads)  # of each head's two codes
+        self.write = nn.Linear(w, hidden_size + answers, bias=False)  # U
+
+    @torch.no_grad()
+    def start(self) -> None:
+        """Initialise every second head as an induction head, and all heads to copy a little.
+
+        From few rows, an editor that does not start by copying learns their answers by heart.
+        """
+        for layer in (
+            self.neighbours,
+            self.before_look.contract,
+            self.mix,
+            self.after_look.contract,
+        ):
+            layer.weight.mul_(0.3)
+        for weight in (*self.match.parameters(), *self.take.parameters(), self.write.weight):
+            weight.zero_()
+        self.match.bias.view(self.heads, RECENT, OFFSETS)[::2, 0, OFFSETS - 2] = 0.5
+        self.take.bias.fill_(0.8 / self.heads)
+
+    def read(
+        self, new: NewTokens, features: Tensor, tail: GlanceMemory | None = None
+    ) -> GlanceMemory:
+        """`features` are standardised."""
+        inputs = self.read_token(new.vectors).add(
+            self.read_features(features), alpha=FEATURE_WEIGHT
+        )
+        inputs = new.real(inputs)
+        state = inputs + self.neighbours(
+            new.neighbourhoods(tail.glance_inputs if tail else None, inputs)
+        )
+        contexts = state + self.before_look(state)
+        keys, values = self.key_and_value(norm(contexts)).chunk(2, -1)
+        keys = norm(torch.unflatten(keys, -1, (self.heads, -1))).flatten(2)
+        return GlanceMemory(
+            **vars(new.memory), keys=keys, notes=values, glance_inputs=inputs, contexts=contexts
+        )
+
+    def forward(
+        self,
+        reader: Reader,
+        memory: GlanceMemory,
+        text: AttentionInputs,
+        rows: Tensor,
+        columns: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """The state u of each token at (`rows`, `columns`), and its change to h."""
+        heads = self.heads
+        length = text.keys.shape[1]
+        u = memory.contexts[rows, columns]
+        normed = norm(u)
+
+        # Where else does the text mention each recent word? It is never compared with itself.
+        words = memory.words[..., None]
+        recent = window(words, rows, columns, memory.positions[rows, columns], RECENT)
+        back = torch.arange(RECENT, device=u.device)[:, None]
+        same = (recent == memory.words[rows, None, :length]) & (text.distance[:, None] > back)
+        same = F.pad(text.masked(same.to(u.dtype)), (OFFSETS - 1, 0))
+        likeness = same.unfold(-1, OFFSETS, 1).mT.flatten(1, 2)  # [tokens, 16, columns]
+
+        bias = F.embedding(text.distance.clamp(0, DISTANCES - 1), self.distance_bias).mT
+        query = norm(self.query(normed).view(len(u), heads, -1))
+        scores = text.dot_keys(query * (QUERY_GAIN / query.shape[-1] ** 0.5))
+        match = self.match(normed).view(len(u), heads, -1)
+        scores = torch.baddbmm(
+            scores.add(bias, alpha=DISTANCE_GAIN), match, likeness, alpha=MATCH_GAIN
+        )
+        p = text.masked(scores, -torch.inf).softmax(-1)  # [tokens, heads, columns]
+
+        u = u + self.mix(text.fetch(p, text.notes))
+        u = norm(u + self.after_look(u))
+        pointers = torch.bmm(self.take(u).view(len(u), 2, heads), p)
+        codes = text.times(pointers, text.rows_of(memory.codes)).view(len(u), 2, 2, -1)
+        free, logits = self.write(u).split([reader.dual.shape[1], len(reader.dual)], -1)
+        copied = COPY_GAIN * (codes[:, 0, 0] + codes[:, 1, 1])
+        return u, reader.written(logits, copied) + free * (WRITE_GAIN * reader.head_scale)

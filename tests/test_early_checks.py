@@ -36,3 +36,8 @@ def test_the_command_line_knows_the_librarys_names():
     assert set(checks.SYSTEMS) == built_in
     with pytest.raises(ValueError, match=f"choose from: {', '.join(checks.ROUTERS)}"):
         router_class("")
+
+
+def test_results_never_replace_a_file_of_the_users(prisme, tmp_path):
+    (data := tmp_path / "rows.json").write_text('[{"prompt": "a", "answer": "b"}]')
+    prisme("eval", "a/b", "--eval-data", data, "--json", data, refused="holds something else")

@@ -1,6 +1,7 @@
 """A source is read for a purpose: test rows never train, and training rows are not scored."""
 
 import json
+import sys
 
 import datasets
 import pytest
@@ -8,7 +9,9 @@ from support import write_jsonl
 
 from prisme_hf import PrismeError
 from prisme_hf.data.columns import Columns
+from prisme_hf.data.documents import DocumentSource
 from prisme_hf.data.splits import split_of
+from prisme_hf.tasks.metrics import Scorer
 from prisme_hf.tasks.sources import read_examples
 
 
@@ -80,3 +83,19 @@ def test_a_test_split_whose_labels_are_hidden_is_predicted_but_not_scored():
     )
     assert read_both(splits) == [["a"], ["b"]]
     assert read_examples(splits, Columns(has_answers=False), "evaluation")[0].prompt == "c"
+
+
+def test_a_corpus_leaves_out_the_test_files_beside_its_training_files(tmp_path):
+    for name in ("wiki.train", "wiki.test"):
+        (tmp_path / f"{name}.txt").write_text(name)
+    assert list(DocumentSource(str(tmp_path)).documents("")) == ["wiki.train"]
+
+
+@pytest.mark.parametrize(
+    ("package", "extra"), [("python_calamine", "workbooks"), ("evaluate", "metrics")]
+)
+def test_a_missing_extra_is_named(package, extra, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, package, None)
+    (tmp_path / "a.xlsx").touch()
+    with pytest.raises(PrismeError, match=rf"prisme-hf\[{extra}\]"):
+        Scorer(["bleu"]) if extra == "metrics" else read_examples(tmp_path / "a.xlsx")

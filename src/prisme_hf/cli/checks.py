@@ -62,3 +62,15 @@ def require_examples(name: str, options: dict[str, Any]) -> None:
     if path.is_file() and path.stat().st_size <= _MOST_BYTES:
         with silenced():
             read_examples(path, columns)
+
+
+def spare_other_files(path: Path | None) -> Path | None:
+    """Results may replace earlier results, and no other file, such as the data."""
+    from ..storage import read_json
+
+    if path and path.is_file() and path.stat().st_size:
+        try:
+            read_json(path)
+        except PrismeError:
+            raise PrismeError(f"{path} holds something else; choose another name") from None
+    return path

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from .checks import spare_other_files
+
 Config = Annotated[str, Argument(metavar="CONFIG", help="A preset, a YAML file or a run folder.")]
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings to override.")
@@ -13,7 +15,9 @@ Overrides = Annotated[
 ProtocolFolder = Annotated[
     Path | None, Option("--protocol", help="The protocol's folder; by default ./protocol.")
 ]
-JsonFile = Annotated[Path | None, Option("--json", help="Write the results here too.")]
+JsonFile = Annotated[
+    Path | None, Option("--json", help="Write the results here too.", callback=spare_other_files)
+]
 Plugins = Annotated[
     list[Path] | None, Option("--plugin", help="A Python file that registers systems or routers.")
 ]

@@ -18,6 +18,7 @@ from ..errors import PrismeError, unknown
 from ..storage import sha256_json
 from .files import MAX_FILE_BYTES
 from .records import column_key
+from .splits import split_of
 from .text import read_text, stream_lines
 
 SUFFIXES = (".parquet", ".jsonl", ".txt")
@@ -72,7 +73,7 @@ class DocumentSource:
         listed = DatasetCard.load(card).data.get("configs") if card.is_file() else None
         if not (self.subset and listed):
             is_a_folder = self.subset and (folder / self.subset).is_dir()
-            return (folder / str(self.subset) if is_a_folder else folder).rglob("*")
+            return _without_other_splits(folder / str(self.subset) if is_a_folder else folder)
         configs = {config["config_name"]: config for config in listed}
         if self.subset not in configs:
             raise unknown(f"subset of {folder}:", self.subset, configs)
@@ -130,6 +131,13 @@ class DocumentSource:
             if not isinstance(value, str | None):
                 raise PrismeError(f"{where}: {self.column!r} holds {value!r:.40}, not text")
             yield value or ""
+
+
+def _without_other_splits(folder: Path) -> list[Path]:
+    """A corpus may have any word in its files' names, so they count only beside a `train`."""
+    splits = {path: split_of(path.relative_to(folder).as_posix()) for path in folder.rglob("*")}
+    is_divided = "train" in splits.values()
+    return [path for path, split in splits.items() if split in (None, "train") or not is_divided]
 
 
 def _sotu_paragraphs() -> Iterator[str]:

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from python_calamine import CalamineError, CalamineWorkbook
-
 from ..errors import PrismeError
+from ..extras import import_extra
 from ..terminal import say
 from .records import HeaderTest, Record, column_key
 from .splits import Purpose, names_for
@@ -29,10 +28,11 @@ def read_workbook(
     path: Path, raw: bytes, is_header: HeaderTest, purpose: Purpose
 ) -> Iterator[Record]:
     """Every sheet that has the header, unless their names say that they are splits."""
+    calamine = import_extra("python_calamine", "workbooks", f"reading {path}")
     try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(raw))
+        book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(raw))
         sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in book.sheet_names}
-    except CalamineError as error:
+    except calamine.CalamineError as error:
         raise PrismeError(f"{path} is not a readable workbook: {error}") from None
     is_xlsx = ".xlsx" in path.name.lower() and zipfile.is_zipfile(io.BytesIO(raw))
     padded = _padded_cells(raw) if is_xlsx else {}

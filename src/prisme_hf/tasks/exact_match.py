@@ -2,12 +2,17 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import datasets
-import evaluate
 
+from ..extras import import_extra
 from .metrics import is_match
+
+if TYPE_CHECKING:
+    import evaluate
+else:
+    evaluate = import_extra("evaluate", "metrics", "ExactMatch")
 
 
 class ExactMatch(evaluate.Metric):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ..data.examples import UNSPACED, canonical
 from ..errors import PrismeError
+from ..extras import import_extra
 
 # A function of (prediction, reference); an `evaluate` metric; its name; or FILE.py:FUNCTION.
 Metric = Callable[[str, str], float] | str | Any
@@ -101,8 +102,7 @@ def _load(metric: Metric) -> Any:
         if not Path(file).is_file() or function not in (names := runpy.run_path(file)):
             raise PrismeError(f"found no function {function!r} in {file}")
         return names[function]
-    import evaluate  # here, since it takes seconds
-
+    evaluate = import_extra("evaluate", "metrics", f"the metric {metric!r}")
     try:
         return evaluate.load(metric)
     except (OSError, ImportError) as error:

@@ -48,7 +48,7 @@ def source_name(source: Source) -> str:
 def is_local(name: str) -> bool:
     """Whether it names plain files, and not the suite or what `datasets` loads."""
     path = Path(name).expanduser()
-    repo = name.partition(":")[0]
+    repo, _ = _split_at_colon(name)
     if path.is_file():
         return True
     if repo == "suite":
@@ -70,13 +70,20 @@ def _records_of(source: Source, columns: Columns, purpose: Purpose) -> list[Reco
 
     from .suite.builder import load_suite
 
-    repo, _, rest = name.partition(":")
+    repo, rest = _split_at_colon(name)
     config, _, split = rest.partition(":")
     if repo == "suite":
         rows = load_suite(rest or ("train" if purpose == "training" else "dev_iid"))
     else:
         rows = datasets.load_dataset(repo, config or None, split=split or None)
     return _in_memory(name, rows, columns, purpose)
+
+
+def _split_at_colon(name: str) -> tuple[str, str]:
+    """At the first one that is not a Windows drive's."""
+    drive, rest = os.path.splitdrive(name)
+    repo, _, rest = rest.partition(":")
+    return drive + repo, rest
 
 
 def _is_dataset_repository(folder: Path) -> bool:

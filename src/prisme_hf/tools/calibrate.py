@@ -102,7 +102,8 @@ def _train(system: System, parts: Sequence[list[Example]], recipe: Recipe) -> di
         lengths = system.prompting.encode(system.tokenizer, part).lengths
         require_within_context(part, lengths.tolist(), context)
     model = system.model
-    with tempfile.TemporaryDirectory() as name:
+    # Windows deletes no file that is still mapped.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         scratch = Path(name)
         written = scratch / "written.safetensors"
         write_ordinary_text(written, model.backbone, system.tokenizer, system.prompting)

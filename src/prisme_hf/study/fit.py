@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -221,8 +220,7 @@ def _configured(
     task = UserTask(out / "data" / "task", config.task, config.data, scorer, sources)
     training = task.examples["training"]
     steps = recipe.get("steps") or steps_for(len(training), batch_size)
-    answer_length = fmean(len(example.answer) for example in training)
-    defaults = default_sections(steps, batch_size, is_gated, answer_length)
+    defaults = default_sections(steps, batch_size, is_gated, training)
     config = validated(StudyConfig, filled(chosen, defaults))
     task.use = config.data
     return config, task

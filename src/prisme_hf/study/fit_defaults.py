@@ -1,11 +1,17 @@
 """How a fit trains, in all that its caller does not choose. docs/method.md gives the reasons."""
 
 import math
+from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from ..config.study import CONTROLLER_RECIPE
+from ..data.burying import are_stories
+from ..data.examples import Example
+from ..tasks.task import VALIDATION_ITEMS
 
 TRAINING_BUDGETS = [3, 4, 5, 6]  # every action on the way has a loss too
+STORY_BUDGETS = [3, 4, 6, 8]  # a chain of five statements takes about eight actions
 FEWEST_STEPS = 600
 _MOST_PASSES = 50  # over very few rows, but for `_STEPS_FOR_ANY`
 _STEPS_FOR_ANY = 150
@@ -16,6 +22,7 @@ _PATIENCE = 4  # a third of the run, since several hops are learned late and sud
 _FEWEST_FOR_A_PART = 200
 # Of answers, in all. A rollout scores the whole vocabulary after every action of every token.
 _MOST_CHARACTERS = {"controller_items": 48_000, "calibration_items": 16_000}
+_MOST_PROMPT_CHARACTERS = 300_000  # in each of those parts, all of which the backbone reads
 _FEWEST_LONG_ANSWERS = 8
 
 
@@ -27,17 +34,23 @@ def steps_for(rows: int, batch_size: int) -> int:
 
 
 def default_sections(
-    steps: int, batch_size: int, has_gate: bool, answer_length: float = 1
+    steps: int, batch_size: int, has_gate: bool, training: Sequence[Example] = ()
 ) -> dict[str, Any]:
-    """Of a study's config. `answer_length` is the mean, in characters."""
+    """Of a study's config, to suit the `training` examples."""
     draws = max(1, min(steps * batch_size, 10**9))
-    wanted = max(_FEWEST_FOR_A_PART, draws // 4)
+    answer_length = fmean([len(example.answer) for example in training] or [1])
+    prompt_length = fmean([len(str(example.prompt)) for example in training] or [1])
+    wanted = min(
+        max(_FEWEST_FOR_A_PART, draws // 4),
+        max(VALIDATION_ITEMS, int(_MOST_PROMPT_CHARACTERS / max(1, prompt_length))),
+    )
     rolled_out = {
         part: min(wanted, max(_FEWEST_LONG_ANSWERS, int(most / max(1, answer_length))))
         for part, most in _MOST_CHARACTERS.items()
     }
+    has_chains = bool(training) and are_stories(training)
     return {
-        "editor": {"training_budgets": TRAINING_BUDGETS},
+        "editor": {"training_budgets": STORY_BUDGETS if has_chains else TRAINING_BUDGETS},
         "evaluation": {"schedules": ["uniform"], "adaptive": ["value"]},
         # The states of rows that training never draws would be wasted.
         "data": {
@@ -55,8 +68,8 @@ def default_sections(
             "average_steps": steps // 4,
             "feature_dropout": 0.3,
             "sampled_tokens": 1536,
-            "drill_steps": 2 * min(steps, FEWEST_STEPS),  # they end once they are learned
-            "buries": True,
+            "drill_steps": 2 * min(steps, FEWEST_STEPS) * has_chains,  # at most
+            "buries": has_chains,
         },
         "controller_training": {"steps": min(steps, CONTROLLER_RECIPE.steps)},
     }

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ..config.study import StudyConfig
-from ..data.burying import Haystack, are_stories
+from ..data.burying import Haystack
 from ..data.drills import MOST_DRILLS, write_drills
 from ..data.written import cost_of_writing
 from ..migrate import STORED_ADAPTER, require_makeable, stored_thresholds
@@ -157,12 +157,12 @@ class Prisme(SystemSpec):
         return clock.read() | {"complete": True, "chosen": chosen}
 
     def _practice(self, model: PrismeForCausalLM, setup: Setup) -> Practice:
-        """Only stories are buried, and only new marks are drilled."""
+        """It is judged on validation rows, and only new marks are drilled."""
         inputs = setup.inputs
         recipe = setup.config.adapter_training
         examples = inputs.examples["training"]
         has_salience = isinstance(model.editor, MarksEditor) and model.editor.marks.salience
-        if not (has_salience and recipe.check_every and are_stories(examples)):
+        if not (has_salience and recipe.check_every):
             return Practice()
         haystack = Haystack(inputs.tokenizer, inputs.rows("training")) if recipe.buries else None
         if not recipe.drill_steps or (setup.config.init_from and self.kind is None):

@@ -32,7 +32,7 @@ class Recipe(Section):
     # the vocabulary that a step does not hold, if not 0.
     feature_dropout: float = Field(0, ge=0, lt=1)
     sampled_tokens: int = Field(0, ge=0)
-    # For the marks alone, where rows are stories: at most so many steps of drills come first; and
+    # For the marks alone, given checks: at most so many steps of drills come first; and
     # whether every second batch is buried in prose.
     drill_steps: int = Field(0, ge=0, le=10_000_000)
     buries: bool = False

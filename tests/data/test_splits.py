@@ -2,6 +2,7 @@
 
 import json
 import sys
+import zipfile
 
 import datasets
 import pytest
@@ -99,3 +100,20 @@ def test_a_missing_extra_is_named(package, extra, monkeypatch, tmp_path):
     (tmp_path / "a.xlsx").touch()
     with pytest.raises(PrismeError, match=rf"prisme-hf\[{extra}\]"):
         Scorer(["bleu"]) if extra == "metrics" else read_examples(tmp_path / "a.xlsx")
+
+
+def test_a_workbooks_sheets_may_be_its_splits(tmp_path):
+    cell = (
+        '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'.format
+    )
+    row = "<table:table-row>{}{}</table:table-row>".format
+    header = row(cell("prompt"), cell("answer"))
+    sheets = (
+        f'<table:table table:name="{name}">{header}{row(cell(name), cell("a"))}</table:table>'
+        for name in ("Sheet1", "Test set")
+    )
+    with zipfile.ZipFile(tmp_path / "a.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", "".join(sheets))
+    assert read_both(tmp_path / "a.ods") == [["Sheet1"], ["Test set"]]

@@ -4,6 +4,7 @@ import csv
 import json
 import random
 import re
+import shutil
 
 import pytest
 from support import EDITOR, read_jsonl, write_jsonl
@@ -85,3 +86,42 @@ def test_the_report_shows_abstention_and_learning_curves(fitted, prisme, with_fi
     page = (fitted.folder / "report.html").read_text()
     assert 'alt="Accuracy against the share answered"' in page and 'alt="Learning curves"' in page
     assert "least probability" in page
+
+
+def test_the_summary_names_the_best_budget_and_why_answers_were_wrong(fitted, prisme, tmp_path):
+    split = shutil.copytree(fitted.folder, tmp_path / "out") / "predictions/held_out"
+
+    def rewrite(name, change):
+        write_jsonl(split / name, [line | change(line) for line in read_jsonl(split / name)])
+
+    wrong = {"text": "zz", "prediction": "zz", "correct": False}
+    rewrite("frozen.jsonl", lambda _: wrong | {"cut_short": True})
+    rewrite(
+        "prisme.seed-1.jsonl",
+        lambda n: {"prediction": n["answer"], "correct": True} if n["budget"] == 2 else wrong,
+    )
+    rewrite("items.jsonl", lambda _: {"prompt": "Before. " * 50 + "\nWho ran?\n" + "After. " * 50})
+    said = prisme("report", tmp_path / "out").out
+    assert "The best budget is 2, with 100.0 %" in said
+    assert "100.0 % of the frozen model's answers were cut short" in said
+    assert "<td>Who ran?</td>" in (tmp_path / "out/report.html").read_text()
+
+
+def test_copies_of_a_row_leave_evals_interval_as_it_was(fitted, prisme, tmp_path):
+    def interval(copies):
+        data = write_jsonl(tmp_path / "rows.jsonl", rows_of(4, seed=2) * copies)
+        prisme(
+            "eval",
+            fitted.adapter,
+            "--eval-data",
+            data,
+            "--budget",
+            1,
+            "--json",
+            tmp_path / "e.json",
+        )
+        (row,) = json.loads((tmp_path / "e.json").read_text())["rows"]
+        assert row["items"] == 4 * copies
+        return row["exact_match_low"], row["exact_match_high"]
+
+    assert interval(5) == pytest.approx(interval(1))

@@ -43,10 +43,11 @@ class TrieProbe(nn.Module):
         `recent_ids` is [tokens, positions], newest first, with -1 before the start of a text. No
         more positions than there are edges are read. The second result is a mask, [tokens, edges].
         """
-        recent_ids = recent_ids[:, : len(self.multipliers)]
-        length = recent_ids.shape[1]
-        hashes = F.pad(((recent_ids + 1) * self.multipliers[:length]).cumsum(1), (1, 0))
-        matches = (hashes[:, self.depths.clamp(max=length)] == self.keys) & (self.depths <= length)
+        edges = len(self.multipliers)
+        # Padded to a fixed size, so that one traced graph serves texts of any length.
+        recent_ids = F.pad(recent_ids, (0, edges), value=-1)[:, :edges]
+        hashes = F.pad(((recent_ids + 1) * self.multipliers).cumsum(1), (1, 0))
+        matches = hashes[:, self.depths] == self.keys
         written = (self.depths * matches).amax(1)
         return written, matches & (self.depths == written[:, None])
 

@@ -47,6 +47,7 @@ FORMAT_1_RECIPE = {
     "average_steps": 0,
     "feature_dropout": 0,
     "sampled_tokens": 0,
+    "short_first": 0,
     "drill_steps": 0,
     "buries": False,
 }

@@ -83,6 +83,13 @@ def test_the_curriculum_ties_depth_to_budget_and_then_lets_go():
     assert not any(too_deep[:20]) and any(too_deep[20:])
 
 
+def test_short_rows_come_first_and_then_all():
+    stream = Stream(TrainingRows(ROWS), Recipe(steps=12, batch_size=24, short_first=0.5), [1], 0)
+    longest = [ROWS.lengths[drawn(stream[step])].max() for step in range(12)]
+    assert longest == sorted(longest) and longest[0] <= np.quantile(ROWS.lengths, 0.25)
+    assert sorted(drawn(stream[6])) == list(range(24))
+
+
 @pytest.mark.parametrize("shape", [(8, 32), (32, 8)])
 def test_muon_evens_out_singular_values(shape):
     gradients = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)) * torch.arange(

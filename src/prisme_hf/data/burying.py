@@ -33,7 +33,7 @@ def are_stories(examples: Sequence[Example]) -> bool:
     """Whether a typical row has several sentences and a short answer, and so may hold a chain."""
     sample = examples[:: 1 + len(examples) // _SAMPLED_ROWS]
     texts = [example.turns()[-1]["content"] if example.prompt else "" for example in sample]
-    sentences = median(len(_SENTENCE_BREAK.split(text.strip())) for text in texts)
+    sentences = median(sum(map(bool, _SENTENCE_BREAK.split(text))) for text in texts)
     answer_length = median(len(example.answer) for example in sample)
     return sentences >= _FEWEST_SENTENCES and answer_length <= _LONGEST_ANSWER
 

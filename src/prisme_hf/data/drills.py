@@ -70,7 +70,7 @@ def write_drills(
     joining = words[: max(1, int(_JOINING_SHARE * len(words)))]
     names = words[len(joining) :]
     if len(names) < _NAMES_IN_A_DRILL:
-        names += [letter for letter in ascii_uppercase if letter not in words]
+        names = sorted({*names, *ascii_uppercase} - set(joining))
     rng = Random(seed)
     drills = [
         rng.choice(KINDS)(rng.sample(names, _NAMES_IN_A_DRILL), rng.choice(_HOPS), rng)

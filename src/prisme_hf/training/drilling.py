@@ -19,13 +19,15 @@ from .validation import Check
 DRILL_BUDGETS = (2, 3, 4)
 CHECKED_DRILLS = 200
 _CHECK_EVERY = 50
-_LEARNED = 0.9  # of the checked drills; the decay of the rate then brings the rest
+_LEARNED = 0.97  # the share of the checked drills that ends them
 
 
 def drill_recipe(marks: Recipe) -> Recipe:
     """From the marks' own."""
     changes = {"steps": marks.drill_steps, "check_every": _CHECK_EVERY, "average_steps": 20}
-    return marks.model_copy(update=changes | {"curriculum": 0, "sampled_tokens": 0})
+    return marks.model_copy(
+        update=changes | {"curriculum": 0, "short_first": 0, "sampled_tokens": 0}
+    )
 
 
 class DrillObjective(MarksObjective):
@@ -73,10 +75,10 @@ class DrillObjective(MarksObjective):
 
     def has_converged(self, checks: Sequence[Check], patience: int) -> bool:
         """A plateau never ends the drills, since hops are learned late and suddenly."""
-        return checks[-1]["exact_match"] >= _LEARNED
-
-    def is_hopeless(self, checks: Sequence[Check]) -> bool:
         return False
+
+    def is_finished(self, checks: Sequence[Check]) -> bool:
+        return checks[-1]["exact_match"] >= _LEARNED
 
     def _answer_tokens(self) -> Tensor:
         return torch.zeros(0, dtype=torch.long)

@@ -57,7 +57,7 @@ class Objective(nn.Module):
         """Whether to start the decay of the rate now."""
         return has_stalled(checks, patience)
 
-    def is_hopeless(self, checks: Sequence[Check]) -> bool:
+    def is_finished(self, checks: Sequence[Check]) -> bool:
         """Whether to stop at once, with no decay of the rate."""
         return is_past_its_best(checks)
 
@@ -257,7 +257,7 @@ def _check(objective: Objective, recipe: Recipe, state: TrainingState, clock: Cl
     progress.checks.append(check)
     if objective.best_of(progress.checks) is check:
         state.keep_as_best()
-    if objective.is_hopeless(progress.checks):
+    if objective.is_finished(progress.checks):
         progress.last_step = progress.steps
     elif objective.has_converged(progress.checks, recipe.patience):
         progress.last_step = min(progress.last_step, recipe.end_of_decay_from(progress.steps))

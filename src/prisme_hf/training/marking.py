@@ -34,6 +34,7 @@ _RATE_FACTOR = 4
 _PASSES = 12
 _FEW_ROWS = 3000  # with more, dropout only slows the learning of hops
 _AMPLE_STEPS = 6000
+_SHORT_FIRST = 0.3  # of the steps
 _EACH_ACTION = 0.3  # the weight of the mean loss after every action, beside the last one's
 # Without the pointer, the marks also name the token and foresee the next two, with these weights.
 # Pointing is quicker to learn, and would starve an answer that has to be worked out, such as one
@@ -68,6 +69,8 @@ def marks_recipe(recipe: Recipe, rows: int) -> Recipe:
         "average_steps": min(100, recipe.steps // 4),
         "sampled_tokens": recipe.sampled_tokens // 3,
     }
+    if recipe.buries:  # short stories are mostly shallow, and have the least prose of their own
+        changes["short_first"] = _SHORT_FIRST
     if recipe.check_every:  # validation will end it
         passes = _PASSES * math.ceil(rows / recipe.batch_size)
         steps = max(
@@ -186,7 +189,7 @@ class MarksObjective(GlanceObjective):
     def has_converged(self, checks: Sequence[Check], patience: int) -> bool:
         return checks[-1]["loss"] < _LEARNED or super().has_converged(checks, patience)
 
-    def is_hopeless(self, checks: Sequence[Check]) -> bool:
+    def is_finished(self, checks: Sequence[Check]) -> bool:
         is_due = sum(check["step"] >= _STEPS_OF_GRACE for check in checks) == 1
         return is_due and self.is_far_behind(checks[-1])
 

@@ -18,6 +18,8 @@ class Recipe(Section):
     prompt_weight: float = Field(0, ge=0)  # of the prompts' mean loss, beside the answers'
     # For this share of the steps, a batch at budget k holds no item deeper than k.
     curriculum: float = Field(0, ge=0, le=1)
+    # Or, over this share, batches come from the shortest quarter of the rows, then two, then three.
+    short_first: float = Field(0, ge=0, le=1)
     text_rows: int = Field(0, ge=0, le=1_000_000)  # corpus windows in each batch
     text_length: int = Field(128, ge=2)
     text_weight: float = Field(1, ge=0)

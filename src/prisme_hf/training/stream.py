@@ -82,10 +82,8 @@ class Stream:
         self.recipe = recipe
         self.seed = seed
         self.budgets = np.random.default_rng([seed, 0]).choice(budgets, recipe.steps)
-        depths = np.ones(len(data.examples), int) if data.depths is None else data.depths
-        early = np.arange(recipe.steps) < recipe.curriculum * recipe.steps
         # Each step draws from the pool of examples up to some depth.
-        self.limits = np.where(early, self.budgets, depths.max()).clip(depths.min(), depths.max())
+        depths, self.limits = self._curriculum()
         self.pools = {}
         self.earlier_draws = np.zeros(recipe.steps, int)  # from the same pool as each step's
         for limit in np.unique(self.limits).tolist():
@@ -108,6 +106,19 @@ class Stream:
     def rows_of(self, step: int) -> list[TokenRows]:
         """All ranks' rows, from each source that the step draws on."""
         return [self.data.sources[source][rows] for source, rows in enumerate(self._drawn(step))]
+
+    def _curriculum(self) -> tuple[Indices, Indices]:
+        """Each example's depth, and each step's limit. Length stands in for an unknown depth."""
+        recipe = self.recipe
+        steps = np.arange(recipe.steps)
+        lengths = self.data.examples.lengths
+        if recipe.short_first:
+            depths = np.searchsorted(np.quantile(lengths, [0.25, 0.5, 0.75]), lengths)
+            limits = (3 * steps / (recipe.short_first * recipe.steps)).astype(int)
+        else:
+            depths = np.ones_like(lengths) if self.data.depths is None else self.data.depths
+            limits = np.where(steps < recipe.curriculum * recipe.steps, self.budgets, depths.max())
+        return depths, limits.clip(depths.min(), depths.max())
 
     def _drawn(self, step: int) -> list[Indices]:
         size = self.recipe.text_rows

@@ -16,6 +16,8 @@ _SAMPLED_HEAD_ROWS = 16_384
 # Where a node has too many children for each to get an exact direction, every vote also moves its
 # siblings' logits. There only the likely children vote, and their votes count double.
 _CROWDED_FLOOR = 1e-2
+# Between two logits. A wider one leaves the rows that are less clear-cut to the new labels.
+_IMPLIED_MARGIN = 2
 
 
 @torch.no_grad()
@@ -102,9 +104,10 @@ def _fill_trie(
 
 
 def _implied_means(weight: Tensor, bias: Tensor) -> Tensor:
-    """Where no class means were stored: the least features that make a probe sure of a label."""
-    margins = 8 * (F.one_hot(torch.arange(len(bias))) - 1 / len(bias)) - (bias - bias.mean()).cpu()
-    return margins @ torch.linalg.pinv((weight - weight.mean(0)).float().cpu(), rtol=1e-3).T
+    """Where no class means were stored: the least features at which a probe prefers each label."""
+    gaps = _IMPLIED_MARGIN * torch.eye(len(bias)) - bias.cpu()
+    inverse = torch.linalg.pinv((weight - weight.mean(0)).float().cpu(), rtol=1e-3)
+    return F.linear(gaps - gaps.mean(1, keepdim=True), inverse)
 
 
 def _ridged(matrix: Tensor, share: float) -> Tensor:

@@ -23,7 +23,17 @@ from support import (
 
 from prisme_hf.model.settings import EditorSettings
 
-LAYERS = ["model", "protocol", "data", "tasks", "training", "scoring", "config", "systems"]
+LAYERS = [
+    "model",
+    "runtime",
+    "protocol",
+    "data",
+    "tasks",
+    "training",
+    "scoring",
+    "config",
+    "systems",
+]
 LAYERS += ["report", "study", "hub", "tools", "cli"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

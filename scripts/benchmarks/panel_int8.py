@@ -3,7 +3,7 @@
 python scripts/benchmarks/panel_int8.py runs/panel/*
 
 Each fit's first seed answers its first split at budget 4, on a float32 backbone: as usual, and then
-one prompt at a time on the int8 fast path.
+on the int8 fast path.
 """
 
 import argparse
@@ -12,33 +12,25 @@ from pathlib import Path
 from harness import begin
 from panel_table import digits_as_flags, flags_as_digits, markdown
 
-from prisme_hf.model.compiling import Compiled
 from prisme_hf.scoring.generation import predict
 from prisme_hf.scoring.loading import load_system
 from prisme_hf.scoring.statistics import paired_bootstrap
 from prisme_hf.scoring.system import Dial
 from prisme_hf.storage import read_json, write_json
 from prisme_hf.study.folder import Run
-from prisme_hf.tasks.metrics import is_match
-from prisme_hf.tools.answer import answer
 
 DIAL = Dial("uniform", 4)
 
 
-def measure(fit: Path) -> dict[str, str]:
+def measure(fit: Path, items: int | None) -> dict[str, str]:
     """For each path, a digit for each item."""
     task = Run.open(fit).task
-    examples = task.split(task.split_names()[0])
+    examples = task.split(task.split_names()[0])[:items]
     system = load_system(fit, "float32")
     correct = {"float32": [each.correct for each in predict(system, examples, [DIAL])[DIAL]]}
-    system = system.on_fast_path(int8=True)
-    finals = [system.prompting.final_answer(answer(system, e.prompt, DIAL).text) for e in examples]
-    if Compiled.failure:
-        raise SystemExit(f"the int8 step did not run: {Compiled.failure}")
-    correct["int8 steps"] = [
-        is_match(final, system.prompting.reference(example, final))
-        for example, final in zip(examples, finals, strict=True)
-    ]
+    if (fast := system.on_fast_path(int8=True)) is system:
+        raise SystemExit("there is no fast path to score")
+    correct["int8 steps"] = [each.correct for each in predict(fast, examples, [DIAL])[DIAL]]
     return {path: flags_as_digits(flags) for path, flags in correct.items()}
 
 
@@ -56,11 +48,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fits", type=Path, nargs="*")
     parser.add_argument("--results", type=Path, default=Path("runs/int8.json"))
+    parser.add_argument("--items", type=int, help="score only the first so many")
     options = parser.parse_args()
     begin()
     tasks = read_json(options.results)["tasks"] if options.results.exists() else {}
     for fit in options.fits:
-        tasks[fit.name] = measure(fit)
+        tasks[fit.name] = measure(fit, options.items)
         write_json(options.results, {"tasks": tasks})
     print(table(options.results))
 

@@ -1,7 +1,7 @@
 """Measures every figure in docs/performance.md, and rewrites that page's tables.
 
-    python scripts/benchmarks/performance.py --adapter FOLDER
-    python scripts/benchmarks/performance.py --only decoding first_token
+    python scripts/benchmarks/performance.py
+    python scripts/benchmarks/performance.py --only decoding prompts
 
 All but `soak` and `sharding` need a quiet machine. Each measure is a file in `measures/`.
 """
@@ -25,17 +25,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     here = ON_A_GPU if torch.cuda.is_available() else ON_A_CPU
     parser.add_argument("--only", nargs="+", choices=NAMES, default=here, metavar="NAME")
-    parser.add_argument("--adapter", help="one trained on the suite, for the measure `suite`")
     parser.add_argument("--tiny", action="store_true", help="try the code, and keep no figure")
     given = parser.parse_args()
     if not given.tiny and (others := [name for name in given.only if name not in here]):
         parser.error(f"`{others[0]}` is not for this device, which measures: {', '.join(here)}")
-    if "suite" in given.only and not given.adapter:
-        parser.error("`suite` needs --adapter; or leave it out with --only")
     begin()
     for name in given.only:
         started = time.monotonic()
-        figures = import_module(f"measures.{name}").measure(Options(given.tiny, given.adapter))
+        figures = import_module(f"measures.{name}").measure(Options(given.tiny))
         result = environment() | {"threads": torch.get_num_threads(), "figures": figures}
         print(f"\n{name}, in {time.monotonic() - started:.0f} s\n{table_of(figures)}")
         if not given.tiny:

@@ -83,4 +83,4 @@ def __dir__() -> list[str]:
 
 # The command line loads torch only once a command needs it, so that `--help` is instant.
 if "_prisme_entry" not in sys.modules:
-    import_module(".model", __name__)
+    import_module(".runtime", __name__)

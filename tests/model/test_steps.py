@@ -128,7 +128,7 @@ def test_at_a_fixed_budget_a_generated_token_reads_nothing_back(editor, router):
     cache = model(some_ids(1, 13), use_cache=True)[CACHE]
     *layers, ours = cache.layers
     assert ours.is_one_text()
-    ours.memory = ours.memory.map(lambda part: part.to("meta"))
+    ours._memory = ours.memory.map(lambda part: part.to("meta"))
     for layer in layers:
         layer.keys, layer.values = layer.keys.to("meta"), layer.values.to("meta")
     inputs = model.to("meta").prepare_inputs_for_generation(

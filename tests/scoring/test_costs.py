@@ -89,21 +89,3 @@ def measures(monkeypatch):
 )
 def test_a_target_is_met_only_by_the_whole_interval(measures, figure, verdict):
     assert measures("tables").verdict(figure) == verdict
-
-
-@torch.no_grad()
-def test_the_floor_counts_what_a_budget_uses(measures):
-    lm, ids = tiny_lm(), some_ids(1, 9)
-    model, decoder = PrismeForCausalLM.from_backbone(lm, **EDITOR), measures("turns").Decoder
-
-    def floor(budget):
-        both = decoder(model, router="uniform", budget=budget), decoder(lm)
-        for each in both:
-            each.read(ids)
-        return measures("floor").floor_of(*both, ids[:, :1], seconds=1e9)
-
-    none, one, two, three = map(floor, range(4))
-    assert none == {"weights": 1, "arithmetic": 1, "floor": 1}
-    assert 1 < one["weights"] == three["weights"] == three["floor"]
-    action = two["arithmetic"] - one["arithmetic"]
-    assert 0 < action == pytest.approx(three["arithmetic"] - two["arithmetic"])

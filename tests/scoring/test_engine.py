@@ -6,7 +6,6 @@ import random
 from collections import Counter
 from dataclasses import replace
 from functools import cache
-from unittest.mock import Mock
 
 import pytest
 import support
@@ -20,7 +19,6 @@ from torch.nn import functional as F
 from prisme_hf import PrismeForCausalLM
 from prisme_hf.data.examples import Example
 from prisme_hf.data.prompting import Prompting
-from prisme_hf.model import fast
 from prisme_hf.scoring.decoding import Generation, Sampling, Token
 from prisme_hf.scoring.engine import Batch
 from prisme_hf.scoring.generation import predict
@@ -160,17 +158,6 @@ def test_the_gate_judges_only_what_is_not_known_to_be_the_task(labeller, bias):
     conversing = replace(system, prompting=replace(system.prompting, script=True))
     asked = answer(conversing, example.prompt, dial)
     assert (asked.text in LABELS) == any(asked.actions) == (bias > 0)
-
-
-def test_the_fast_path_takes_the_backbones_steps_and_keeps_the_answer(labeller, monkeypatch):
-    """Compiling is left to the model's own tests."""
-    system = replace(labeller, prompting=Prompting(False, (0,), 4))
-    dial = Dial("uniform", 2)
-    expected = answer(system, "Code: x = 4.", dial)
-    monkeypatch.setattr(fast, "_decoder_step", step := Mock(wraps=fast._decoder_step))
-    monkeypatch.setattr(fast.Compiled, "failure", "not compiled")
-    assert answer(system.on_fast_path(), "Code: x = 4.", dial) == expected
-    assert step.call_count == 3
 
 
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 40}

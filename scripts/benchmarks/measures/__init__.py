@@ -8,8 +8,8 @@ from prisme_hf.scoring.statistics import median_interval, seed_interval
 
 T = TypeVar("T")
 
-ON_A_CPU = ("decoding", "suite", "first_token", "long_forward", "adapters", "restart", "serving")
-ON_A_CPU += ("llama_cpp", "soak", "trainer", "corpus", "sharding")
+ON_A_CPU = ("decoding", "prompts", "adapters", "llama_cpp", "llama_server", "restart", "soak")
+ON_A_CPU += ("trainer", "corpus", "sharding")
 ON_A_GPU = ("gpu_decoding", "gpu_fit", "gpu_compiled", "gpu_training")
 NAMES = ON_A_CPU + ON_A_GPU
 
@@ -19,7 +19,6 @@ Figures = dict[str, dict[str, Any]]
 
 class Options(NamedTuple):
     is_tiny: bool = False
-    adapter: str | None = None
 
     def size(self, full: T, tiny: T) -> T:
         return tiny if self.is_tiny else full

@@ -14,12 +14,12 @@ from peft import (
 from prisme_hf import to_adapter
 from prisme_hf.scoring.system import Dial
 
-from . import Figures, Options, summary
-from .subjects import backbone_for, require_actions, texts, with_editor
+from . import Figures, Options, pretrained, summary
+from .subjects import require_actions
 from .turns import BARE, Decoder, token_by_token
 
 NAMES = ["default", *(f"task-{number}" for number in range(1, 8))]
-DIALS = {f"eight editors, budget {n}": Dial("uniform", n) for n in (1, 2, 4)}
+DIALS = {f"eight editors, budget {n}": Dial("uniform", n) for n in (1, 4)}
 PROMPT = 40
 
 
@@ -32,17 +32,17 @@ def with_seven_more(model: PeftModel) -> PeftModel:
 
 @torch.no_grad()
 def measure(options: Options) -> Figures:
-    continuations, tokens = options.size((5, 16), (1, 3))
-    backbone = backbone_for(options)
-    editors = with_seven_more(to_adapter(with_editor(backbone)))
+    continuations, tokens = options.size((2, 11), (1, 3))
+    backbone = pretrained.backbone(options)
+    editors = with_seven_more(to_adapter(pretrained.system_on(backbone).model))
     lora = LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear")
-    loras = with_seven_more(get_peft_model(backbone_for(options), lora))
+    loras = with_seven_more(get_peft_model(pretrained.backbone(options), lora))
     decoders = {BARE: Decoder(backbone)}
     for name, dial in DIALS.items():
         decoders[name] = Decoder(editors, adapter_names=NAMES, **dial.keywords())
     decoders["eight LoRAs of rank 8"] = Decoder(loras, adapter_names=NAMES)
 
-    text = texts(len(NAMES), PROMPT + continuations * tokens)
+    text = pretrained.prose(len(NAMES), PROMPT + continuations * tokens)
     for decoder in decoders.values():
         decoder.read(text[:, :PROMPT])
     seconds = token_by_token(decoders, torch.stack(text[:, PROMPT:].split(tokens, dim=1)))

@@ -1,76 +1,73 @@
 """What a token costs on the stock path, after texts of several lengths."""
 
-import copy
-from typing import NamedTuple
+from functools import partial
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from prisme_hf.scoring.system import Dial
+from prisme_hf.model.cache import EditorCache, Tokens
+from prisme_hf.model.routers import Router
+from prisme_hf.scoring.system import Dial, System
 
-from . import Figures, Options, summary
-from .floor import floor_of
-from .subjects import BUDGET_4, CONTROLLER, backbone_for, require_actions, texts, with_editor
-from .turns import BARE, Decoder, joined, token_by_token
+from . import Figures, Options, pretrained, summary
+from .subjects import BUDGET_4, CONTROLLER, require_actions
+from .turns import BARE, Decoder, take_turns, token_by_token
 
-
-class Row(NamedTuple):
-    dial: Dial
-    targets: dict[int, float | None]  # by the text's length; it is timed at these alone
-    is_shut: bool = False
-
-
+# By the text's length: a row's label, its dial, whether every token is marked, and its target.
 ROWS = {
-    "budget 0": Row(Dial("uniform", 0), {40: 1.03, 2000: 1.03}),
-    "a shut gate": Row(CONTROLLER, {40: 1.03, 2000: 1.03}, is_shut=True),
-    "the controller at two actions": Row(CONTROLLER, {40: 1.08, 256: None, 2000: None}),
-    "budget 4": Row(BUDGET_4, {40: 1.10, 256: 1.15, 2000: 1.15}),
-    "budget 8": Row(Dial("uniform", 8), {40: None}),
+    40: [
+        ("budget 0", Dial("uniform", 0), True, 1.03),
+        ("the controller at two actions", CONTROLLER, True, None),
+        ("budget 4", BUDGET_4, True, 1.07),
+    ],
+    1000: [
+        ("budget 4 with 32 marks", BUDGET_4, False, 1.10),
+        ("budget 4 with every token marked", BUDGET_4, True, 1.10),
+    ],
 }
-# By length: how many prompts are read, and how many continuations each one gets.
-SAMPLES = {40: (24, 1), 256: (4, 3), 2000: (1, 20)}
 TOKENS = 11  # of a continuation
 
 
 @torch.no_grad()
 def measure(options: Options) -> Figures:
-    backbone = backbone_for(options).requires_grad_(False)
-    models = {is_shut: with_editor(backbone, is_shut) for is_shut in (False, True)}
+    backbone = pretrained.backbone(options)
+    systems = {marks_all: pretrained.system_on(backbone, marks_all) for marks_all in (False, True)}
     figures = {}
-    for length, samples in SAMPLES.items():
-        rows = {name: row for name, row in ROWS.items() if length in row.targets}
-        prompts, continuations = options.size(samples, (1, 1))
-        # The timed tokens lie on both sides of `length`.
-        start = options.size(length, length // 20 + TOKENS) - TOKENS // 2
-        rounds = []
-        for text in texts(prompts, start + continuations * TOKENS):
-            decoders = {BARE: Decoder(backbone)}
-            for name, row in rows.items():
-                decoders[name] = Decoder(models[row.is_shut], **row.dial.keywords())
-            _read_prompt(decoders, text[None, :start])
-            rounds.append(token_by_token(decoders, text[start:].view(-1, 1, TOKENS)))
-            for name, row in rows.items():
-                require_actions(torch.cat(decoders[name].actions), row.dial, row.is_shut)
-        seconds = joined(rounds)
-        token = text[None, start : start + 1]
-        for name, row in rows.items():
-            floor = {}
-            if row.dial.budget and not row.is_shut:  # or the editor has nothing to do
-                floor = floor_of(decoders[name], decoders[BARE], token, np.median(seconds[BARE]))
+    for length, rows in ROWS.items():
+        start = length - TOKENS // 2  # the timed tokens lie on both sides of `length`
+        (text,) = pretrained.prose(1, start + options.size(6, 1) * TOKENS)
+        decoders = {BARE: Decoder(backbone)}
+        for name, dial, marks_all, _ in rows:
+            decoders[name] = Decoder(systems[marks_all].model, **dial.keywords())
+        for decoder in decoders.values():
+            decoder.read(text[None, :start])
+        seconds = token_by_token(decoders, text[start:].view(-1, 1, TOKENS))
+        for name, dial, _, target in rows:
+            require_actions(torch.cat(decoders[name].actions), dial)
             ratios = seconds[name] / seconds[BARE]
-            figures[name, length] = summary(ratios, at_most=row.targets[length], **floor)
-        figures[f"{BARE}'s milliseconds", length] = summary(1000 * seconds[BARE])
-    return {f"{name}, after {length:,}": figure for (name, length), figure in figures.items()}
+            figures[f"{name}, after {length:,}"] = summary(ratios, at_most=target)
+        figures[f"{BARE}'s milliseconds, after {length:,}"] = summary(1000 * seconds[BARE])
+    return figures | _editor_alone(systems[False], options)
 
 
-def _read_prompt(decoders: dict[str, Decoder], ids: Tensor) -> None:
-    """Memory never depends on edits, so one model's cache serves all its budgets above 0."""
-    readers: dict[tuple[object, bool], Decoder] = {}
-    for decoder in decoders.values():
-        first = readers.setdefault((decoder.model, bool(decoder.keywords.get("budget"))), decoder)
-        if first is decoder:
-            decoder.read(ids)
-        else:
-            decoder.cache = copy.deepcopy(first.cache)
-            decoder.length = first.length
+def _editor_alone(system: System, options: Options) -> Figures:
+    """Reading a token and four actions, with random states in place of the backbone's."""
+    editor = system.editor
+    head_rows = system.backbone.get_output_embeddings().weight
+
+    def step(cache: EditorCache, token: Tokens) -> None:
+        cache.step(editor, head_rows, token)
+        cache.think(token.features[:, :, -1], Router(editor, None), 4)
+
+    works = {}
+    for length in (256, 8000):
+        ids = pretrained.prose(1, length)
+        features = torch.randn(1, length, editor.taps, head_rows.shape[1])
+        cache = EditorCache()
+        cache.remember(editor, head_rows, Tokens(ids, features))
+        works[str(length)] = partial(step, cache, Tokens(ids[:, -1:], features[:, -1:]))
+    short, long = take_turns(works, options.size(60, 6)).values()
+    label = "the editor alone with 32 marks"
+    return {
+        f"{label}, after 8,000 over after 256": summary(long / short, at_most=2),
+        f"{label}, milliseconds after 256": summary(1000 * short),
+    }

@@ -1,4 +1,4 @@
-"""The fast path in a second process, which finds on disk the graphs that the first compiled."""
+"""`prisme generate --fast-int8` in a second process, which finds the first one's graphs on disk."""
 
 import subprocess
 import sys
@@ -6,38 +6,25 @@ import tempfile
 import time
 from pathlib import Path
 
-from . import Figures, Options, summary
-from .subjects import backbone_for, texts, with_editor
-
-# The prompt gives one token, so the second is the first that the compiled step decodes.
-PROGRAM = """
-import sys, time, warnings
-import torch
-from prisme_hf import PrismeForCausalLM
-
-warnings.filterwarnings("error", "no fast path")
-model = PrismeForCausalLM.from_pretrained(sys.argv[1])
-print(time.time())
-prompt = torch.tensor([list(map(int, sys.argv[2:]))])
-model.set_fast_path().generate(prompt, min_new_tokens=2, max_new_tokens=2)
-print(time.time())
-"""
+from . import Figures, Options, pretrained, summary
+from .server import save_adapters
 
 
 def measure(options: Options) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
-        with_editor(backbone_for(options)).save_pretrained(folder)
-        _, *later = (_run(Path(folder)) for _ in range(1 + options.size(3, 1)))
-    whole, after_loading = zip(*later, strict=True)
-    return {
-        "seconds from a second process's start to a compiled token": summary(whole, at_most=10),
-        "of those, after the imports and the loading": summary(after_loading),
-    }
+        (adapter,) = save_adapters(pretrained.backbone(options), Path(folder), 1)
+        _, *later = (_seconds(adapter) for _ in range(1 + options.size(3, 2)))
+    return {"seconds from a second process's start to a fast token": summary(later, at_most=8)}
 
 
-def _run(model: Path) -> tuple[float, float]:
-    command = [sys.executable, "-c", PROGRAM, model, *map(str, texts(1, 40)[0].tolist())]
-    started = time.time()
-    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
-    loaded, decoded = map(float, printed.split())
-    return decoded - started, decoded - loaded
+def _seconds(adapter: str) -> float:
+    """The prompt gives one token, so the second is the first to come from the backbone's graph."""
+    command = [sys.executable, "-u", "-m", "prisme_hf", "generate", adapter, "The river turns"]
+    started = time.perf_counter()
+    flags = ["--fast-int8", "--max-new-tokens", "2"]
+    with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        seconds = time.perf_counter() - started
+    if process.returncode:
+        raise SystemExit("the command failed")
+    return seconds

@@ -1,4 +1,4 @@
-"""`prisme serve` in a process of its own, with eight new adapters at the default size.
+"""`prisme serve` in a process of its own, with new adapters at the default size.
 
 Clients use the standard library, since they share the server's cores.
 """
@@ -15,11 +15,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+from transformers import PreTrainedModel
 
-from prisme_hf import PrismeForCausalLM, to_adapter
-from prisme_hf.scoring.loading import load_lm, load_tokenizer
+from prisme_hf import to_adapter
+from prisme_hf.scoring.loading import load_lm
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from . import pretrained
+
 CLIENTS = 8
 
 
@@ -37,30 +39,26 @@ class Server(NamedTuple):
 
 
 @contextmanager
-def started(layers: int | None = None) -> Iterator[Server]:
-    """On the whole backbone, or on only its first `layers`."""
+def started(lm: PreTrainedModel, adapters: int, *flags: str) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as scratch:
-        adapters = _save_adapters(Path(scratch), layers)
-        command = [sys.executable, "-m", "prisme_hf", "serve", *adapters, "--port", "0"]
-        command += ["--router", "uniform"]  # which spends the whole budget on every token
+        names = save_adapters(lm, Path(scratch), adapters)
+        command = [sys.executable, "-m", "prisme_hf", "serve", *names, "--port", "0", *flags]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             try:
                 if not (port := re.search(r"127\.0\.0\.1:(\d+)", process.stdout.readline())):
                     raise SystemExit("the server did not start")
-                yield Server(psutil.Process(process.pid), int(port[1]), adapters)
+                yield Server(psutil.Process(process.pid), int(port[1]), names)
             finally:
                 process.terminate()
 
 
-def _save_adapters(folder: Path, layers: int | None) -> list[str]:
-    lm = load_lm(MODEL)
-    if layers:
-        lm.config.num_hidden_layers = layers
-        del lm.model.layers[layers:]
-        lm.save_pretrained(folder / "backbone")
-        load_tokenizer(MODEL).save_pretrained(folder / "backbone")
-        lm = load_lm(folder / "backbone")
-    names = [str(folder / f"task-{number}") for number in range(CLIENTS)]
+def save_adapters(lm: PreTrainedModel, folder: Path, count: int) -> list[str]:
+    """Copies of one, on a copy of the backbone."""
+    lm.save_pretrained(base := folder / "backbone")
+    pretrained.tokenizer().save_pretrained(base)
+    system = pretrained.system_on(load_lm(base))
+    names = [folder / f"task-{number}" for number in range(count)]
     for name in names:
-        to_adapter(PrismeForCausalLM.from_backbone(lm)).save_pretrained(name)
-    return names
+        to_adapter(system.model).save_pretrained(name)
+        system.prompting.save(name)
+    return list(map(str, names))

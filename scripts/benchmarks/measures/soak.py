@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from . import Figures, Options, summary
+from . import Figures, Options, pretrained, summary
 from .server import CLIENTS, Server, started
 
 LAYERS = 2
@@ -22,7 +22,9 @@ def measure(options: Options) -> Figures:
     count = options.size(5000, 100)
     part = count // PARTS
     megabytes = {}
-    with started(LAYERS) as server, ThreadPoolExecutor(CLIENTS) as pool:
+    lm = pretrained.backbone(options, LAYERS)
+    flags = ["--router", "uniform", "--prefix-cache-mb", "16"]  # a cache that is soon full
+    with started(lm, CLIENTS, *flags) as server, ThreadPoolExecutor(CLIENTS) as pool:
         for end in range(part, count + 1, part):
             list(pool.map(partial(_ask, server), range(end - part, end)))
             megabytes[end] = server.process.memory_info().rss / 1e6

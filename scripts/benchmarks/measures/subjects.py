@@ -27,16 +27,16 @@ def backbone_for(options: Options, **changes: int) -> PreTrainedModel:
     return random_backbone(**options.size({}, _TINY) | changes)
 
 
-def with_editor(backbone: PreTrainedModel, is_shut: bool = False) -> PrismeForCausalLM:
+def with_editor(backbone: PreTrainedModel) -> PrismeForCausalLM:
     model = PrismeForCausalLM.from_backbone(backbone, tokenizer=prose_tokenizer(), **_EDITOR)
     script_controller(model.editor.controller)
-    model.editor.relevance.bias.data.fill_(-1000 if is_shut else 1000)
+    model.editor.relevance.bias.data.fill_(1000)
     return model
 
 
-def require_actions(taken: Tensor, dial: Dial, is_shut: bool = False) -> None:
+def require_actions(taken: Tensor, dial: Dial) -> None:
     """An editor that did less than its row says would look fast."""
-    wanted = 0 if is_shut else SCRIPTED_ACTIONS if dial == CONTROLLER else dial.budget
+    wanted = SCRIPTED_ACTIONS if dial == CONTROLLER else dial.budget
     if (taken != wanted).any():
         raise SystemExit(f"{dial} took {taken.unique().tolist()} actions, and not {wanted}")
 
@@ -47,6 +47,12 @@ def texts(count: int, length: int) -> Tensor:
     return ids[: len(ids) // count * count].view(count, -1)[:, :length].to(world().device)
 
 
+def manual() -> list[str]:
+    """Its paragraphs."""
+    pages = sorted((Path(__file__).parents[3] / "docs").glob("*.md"))
+    return [part for page in pages for part in page.read_text("utf-8").split("\n\n")]
+
+
 def prose_tokenizer() -> PreTrainedTokenizerBase:
     return _prose()[0]
 
@@ -54,7 +60,6 @@ def prose_tokenizer() -> PreTrainedTokenizerBase:
 @cache
 def _prose() -> tuple[PreTrainedTokenizerBase, Tensor]:
     """This manual, which needs no download, and a tokenizer trained on it."""
-    pages = sorted((Path(__file__).parents[3] / "docs").glob("*.md"))
-    paragraphs = [part for page in pages for part in page.read_text("utf-8").split("\n\n")]
+    paragraphs = manual()
     tokenizer = train_tokenizer(paragraphs, SHAPE_103M["vocab_size"])
     return tokenizer, torch.tensor([i for ids in tokenizer(paragraphs).input_ids for i in ids])

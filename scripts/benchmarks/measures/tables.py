@@ -9,8 +9,6 @@ from prisme_hf.storage import read_json
 
 from . import Figures
 
-_FLOOR = {"weights": "weights read", "arithmetic": "arithmetic", "floor": "floor"}
-
 
 def stored_table(path: Path) -> str:
     if not path.exists():
@@ -20,15 +18,12 @@ def stored_table(path: Path) -> str:
 
 def table_of(figures: Figures) -> str:
     columns: dict[str, dict[str, str]] = {"measured": {}, "target": {}, "met": {}}
-    columns |= {title: {} for title in _FLOOR.values()}
     for label, figure in figures.items():
         columns["measured"][label] = _measured(figure)
         for key, sign in (("at_most", "≤"), ("at_least", "≥")):
             if key in figure:
                 columns["target"][label] = f"{sign} {figure[key]:g}"
                 columns["met"][label] = verdict(figure)
-        for key in _FLOOR.keys() & figure.keys():
-            columns[_FLOOR[key]][label] = f"{figure[key]:.3f}"
     return markdown({title: cells for title, cells in columns.items() if cells})
 
 

@@ -23,6 +23,7 @@ for command in (
     scoring.predict,
     models.serve,
     models.trace,
+    models.export,
     study.suite,
     study.corpus,
     scoring.eval,

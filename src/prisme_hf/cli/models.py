@@ -1,15 +1,18 @@
-"""Commands that ask a model: generate, serve and trace."""
+"""Commands that ask a model: generate, serve, trace and export."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from ..errors import PrismeError
+from .checks import require_known, require_model
 from .shared import (
     Dtype,
     MaxNewTokens,
+    OpenAnswers,
     show,
     whole_number,
 )
@@ -20,27 +23,37 @@ Model = Annotated[
 Prompt = Annotated[str, Argument(metavar="PROMPT")]
 Budget = Annotated[str | None, Option(metavar="0-8", help="By default, the checkpoint's.")]
 Router = Annotated[str | None, Option(help="random, uniform, fixed, entropy, norm or value.")]
+Fast = Annotated[bool, Option("--fast", help="Generate through ONNX Runtime, on a CPU.")]
+FastInt8 = Annotated[bool, Option("--fast-int8", help="--fast, on 8-bit weights.")]
+
+
+def fast_path(fast: bool, fast_int8: bool) -> bool | Literal["int8"]:
+    return "int8" if fast_int8 else fast
 
 
 def generate(
+    context: Context,
     model: Model,
     prompt: Prompt,
     budget: Budget = None,
     router: Router = None,
     max_new_tokens: MaxNewTokens = None,
-    fast: Annotated[bool, Option("--fast", help="Compile the decoding step first.")] = False,
     dtype: Dtype = None,
-    fast_int8: Annotated[bool, Option("--fast-int8", help="--fast, on 8-bit weights.")] = False,
+    open_answers: OpenAnswers = None,
+    fast: Fast = False,
+    fast_int8: FastInt8 = False,
 ) -> None:
     """Answer a prompt, greedily."""
+    require_known(context.params)
+    require_model(model)
     from ..scoring.loading import load_system
     from ..terminal import printable_lines, say
     from ..tools.answer import answer
 
-    system = load_system(model, dtype)
+    system = load_system(model, dtype, fast=fast_path(fast, fast_int8))
     dial = system.dial(router, whole_number(budget))
-    if fast or fast_int8:
-        system = system.on_fast_path(fast_int8)
+    if open_answers:
+        system = replace(system, prompting=system.prompting.with_open_answers())
     result = answer(system, prompt, dial, max_new_tokens)
     show(printable_lines(result.text.strip()))
     if system.thinks:
@@ -52,6 +65,7 @@ def generate(
 
 
 def serve(
+    context: Context,
     models: Annotated[
         list[str],
         Argument(metavar="DIR...", help="A model, or any number of adapters of one backbone."),
@@ -65,6 +79,9 @@ def serve(
     budget: Budget = None,
     router: Router = None,
     dtype: Dtype = None,
+    open_answers: OpenAnswers = None,
+    fast: Fast = False,
+    fast_int8: FastInt8 = False,
     max_batch: Annotated[int, Option(min=1, help="Answers that are generated at once.")] = 32,
     max_batch_tokens: Annotated[
         int, Option(min=1, help="No answer starts while the running ones hold so many.")
@@ -78,17 +95,22 @@ def serve(
     ] = 60,
 ) -> None:
     """Serve models through an OpenAI-compatible API."""
+    require_known(context.params)
+    for model in models:
+        require_model(model)
     if not all(map(find_spec, ("fastapi", "openai", "prometheus_client", "uvicorn"))):
         raise PrismeError("serving needs the `serve` extra: pip install 'prisme-hf[serve]'")
     from ..tools.server.app import make_app
     from ..tools.server.listening import listener_on, run, url_of
-    from ..tools.server.models import load_models
+    from ..tools.server.models import load_models, warm_up
     from ..tools.server.scheduler import Capacity
 
     if api_key and no_api_key:
         raise PrismeError("--no-api-key goes with neither --api-key nor PRISME_API_KEY")
     with listener_on(host, port, may_be_public=bool(api_key or no_api_key)) as listener:
-        served = load_models(models, dtype, router, whole_number(budget))
+        path = fast_path(fast, fast_int8)
+        served = load_models(models, dtype, router, whole_number(budget), path, bool(open_answers))
+        warm_up(served)
         capacity = Capacity(max_batch, max_batch_tokens, max_queue, prefix_cache_mb)
         app = make_app(served, capacity, api_key)
         show(f"Serving at {url_of(listener)}: {', '.join(map(repr, served))}. Ctrl+C stops it.")
@@ -96,6 +118,7 @@ def serve(
 
 
 def trace(
+    context: Context,
     model: Model,
     prompt: Prompt,
     budget: Budget = None,
@@ -104,6 +127,8 @@ def trace(
     html: Annotated[Path | None, Option(help="Write a page with a budget slider.")] = None,
 ) -> None:
     """Show each generated token's actions."""
+    require_known(context.params)
+    require_model(model)
     from ..storage import write_text
     from ..tools.trace import trace as follow
 
@@ -118,3 +143,19 @@ def trace(
     if html:
         write_text(html, result.html())
         show(f"The page is {html}")
+
+
+def export(
+    context: Context,
+    model: Model,
+    out: Annotated[Path, Option(help="A new folder.")],
+    router: Router = None,
+    int8: Annotated[bool, Option("--int8", help="Round the backbone to 8 bits.")] = False,
+) -> None:
+    """Write a model as ONNX, to answer with no PyTorch."""
+    require_known(context.params)
+    require_model(model)
+    from ..tools.export import export as write
+
+    write(model, out, router=router, int8=int8)
+    show(f"The graphs are in {out}. examples/answer_from_onnx.py shows how to answer from them.")

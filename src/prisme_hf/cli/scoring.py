@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from .checks import require_known, require_model, require_sources
-from .models import Budget, Model, Router
+from .models import Budget, Fast, FastInt8, Model, Router, fast_path
 from .shared import (
     AnswerPattern,
     Column,
@@ -40,6 +40,8 @@ def predict(
     dtype: Dtype = None,
     encoding: Encoding = None,
     open_answers: OpenAnswers = None,
+    fast: Fast = False,
+    fast_int8: FastInt8 = False,
 ) -> None:
     """Answer a file of prompts, or go on where it stopped."""
     require_known(context.params)
@@ -59,6 +61,7 @@ def predict(
         dtype=dtype,
         encoding=encoding,
         open_answers=bool(open_answers),
+        fast=fast_path(fast, fast_int8),
     )
     show(f"{len(rows):,} rows are in {out}, with their answers in the column `prediction`")
     if cut := sum(row["prediction_cut_short"] for row in rows):
@@ -95,6 +98,8 @@ def eval(
     dtype: Dtype = None,
     encoding: Encoding = None,
     open_answers: OpenAnswers = None,
+    fast: Fast = False,
+    fast_int8: FastInt8 = False,
     group_by: GroupBy = None,
     out: Annotated[
         Path | None, Option(help="A new .jsonl, .csv or .tsv file, for each row and its answer.")
@@ -128,6 +133,7 @@ def eval(
         scorer=Scorer(metric or ()),
         dtype=dtype,
         open_answers=bool(open_answers),
+        fast=fast_path(fast, fast_int8),
         group_by=group_by,
         out=out,
     ).scores()

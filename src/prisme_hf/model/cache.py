@@ -1,7 +1,7 @@
 """The editor's state, as one extra layer of a transformers cache."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,7 +53,10 @@ class EditorCache(DynamicLayer):
     """
 
     is_compileable = True
-    memory: Memory | None
+    graph_memory: ClassVar[Any] = None  # set by `runtime/`, where the package is installed
+    may_trace = True  # whether a graph that is not yet stored is worth making
+    _memory: Memory | None
+    _in_graph: Any  # holds the memory instead, for as long as tokens come one at a time
     _is_one_text: bool | None
 
     def __init__(self, share: Share | None = None, memory: Memory | None = None) -> None:
@@ -76,7 +79,13 @@ class EditorCache(DynamicLayer):
             )
         return layer
 
+    @property
+    def memory(self) -> Memory | None:
+        return self._in_graph.memory() if self._in_graph else self._memory
+
     def postpone(self, tokens: Tokens) -> None:
+        if self._in_graph:
+            self._hold(self.memory, [])
         real = None if tokens.real is None else tokens.real.clone()
         # Copies, since a caller may write its next token into the same tensors.
         self._waiting.append(Tokens(tokens.ids.clone(), tokens.features, real, tokens.starts))
@@ -94,9 +103,20 @@ class EditorCache(DynamicLayer):
 
     def step(self, editor: Editor, head_rows: Tensor, tokens: Tokens) -> None:
         """Add one real token to each text."""
+        if self.use_graph(editor, head_rows):
+            self._in_graph.add(tokens.ids, tokens.features)
+            self._length += 1
+            return
         is_one_text = None if self._waiting else self._is_one_text
         self.remember(editor, head_rows, tokens)
         self._is_one_text = is_one_text
+
+    def use_graph(self, editor: Editor, head_rows: Tensor) -> bool:
+        """Hand the memory to the editor's graphs, if they can serve it here and now."""
+        if self.graph_memory and self._memory and not self._waiting:
+            self._in_graph = self.graph_memory.of(editor, head_rows, self._memory, self.may_trace)
+            self._memory = None if self._in_graph else self._memory
+        return bool(self._in_graph and self._in_graph.serves(editor))
 
     def think(
         self,
@@ -112,6 +132,9 @@ class EditorCache(DynamicLayer):
         rows = range(len(hidden)) if rows is None else rows
         last = self._length - 1
         editor = router.editor
+        is_in_graph = self._in_graph and self._in_graph.serves(editor)
+        if is_in_graph and (done := self._in_graph.think(rows, hidden, router, budget, is_gated)):
+            return done
         memory = self.memory
         assert memory
         columns = torch.full((len(rows),), last, device=hidden.device)
@@ -132,10 +155,10 @@ class EditorCache(DynamicLayer):
         return bool(self._is_one_text)
 
     def _hold(self, memory: Memory | None, waiting: list[Tokens]) -> None:
-        self.memory = memory
+        self._memory = memory
         self._waiting = waiting
         self._length = sum(each.ids.shape[1] for each in waiting) + (memory.length if memory else 0)
-        self._is_one_text = None
+        self._in_graph = self._is_one_text = None
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> None:
         waiting = [Tokens(*map(change, _joined(self._waiting)))] if self._waiting else []
@@ -143,7 +166,8 @@ class EditorCache(DynamicLayer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy goes on by itself."""
-        return vars(self) | {"_waiting": list(self._waiting)}
+        own = {"_memory": self.memory, "_waiting": list(self._waiting), "_in_graph": None}
+        return vars(self) | own
 
     # What transformers asks of every layer.
 

@@ -2,7 +2,8 @@
 
 import copy
 import os
-from typing import Any
+from importlib import import_module
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import (
@@ -15,7 +16,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from .backbone import decoder_of, require_supported, text_config, tokenizer_of
 from .configuration import PrismeConfig
-from .fast import fast_backbone
 from .formats import make_editor
 from .forward import (
     Parts,
@@ -28,6 +28,12 @@ from .private import ModelHooks, keep_picklable
 from .settings import SETTING_NAMES, EditorSettings
 from .thinking import Editor
 from .versions import CACHE
+
+
+class _FastPath(NamedTuple):
+    lm: PreTrainedModel
+    int8: bool
+    modules: list[nn.Module]  # that it stands in for
 
 
 class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
@@ -50,7 +56,7 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         self.backbone = backbone.requires_grad_(False)
         keep_picklable(backbone)
         self.editor: Any = make_editor(config, backbone.get_output_embeddings().weight)
-        self.fast_parts: Parts | None = None
+        self.fast_path: _FastPath | None = None
         self.post_init()
 
     def init_weights(self) -> None:
@@ -115,9 +121,12 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         return (model, report) if wants_report else model
 
     def prisme_parts(self) -> Parts:
-        if self.fast_parts and not self.training:
-            return self.fast_parts
-        return Parts(self.backbone, decoder_of(self.backbone), self.editor)
+        lm = self.backbone
+        if self.fast_path and not self.training and lm.device.type == "cpu":
+            if self.fast_path.modules != [lm, *lm.children()]:  # as after resizing the vocabulary
+                self.set_fast_path(int8=self.fast_path.int8)
+            lm = self.fast_path.lm
+        return Parts(lm, decoder_of(lm), self.editor)
 
     @property
     def base_model(self) -> nn.Module:
@@ -152,18 +161,19 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         return self
 
     def set_fast_path(self, enabled: bool = True, *, int8: bool = False) -> "PrismeForCausalLM":
-        """Decode at batch 1 through a compiled step. The first call compiles it.
+        """Generate through ONNX Runtime on a CPU, and through a compiled step on a GPU.
 
-        With `int8`, that step reads an 8-bit copy of the backbone, which may change some tokens.
+        With `int8`, generated tokens read an 8-bit copy of the backbone, which may change some.
         """
-        self.fast_parts = None
+        self.fast_path = None
         if enabled:
-            lm = fast_backbone(self.backbone, int8)
-            self.fast_parts = Parts(lm, decoder_of(lm), self.editor)
+            # By name, since a checkpoint's own copy of this file has no package around it.
+            lm = import_module("prisme_hf.runtime.backbone").fast_backbone(self.backbone, int8)
+            self.fast_path = _FastPath(lm, int8, [self.backbone, *self.backbone.children()])
         return self
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        if self.fast_parts and self.device.type != "cpu" and kwargs.get(CACHE) is None:
+        if self.fast_path and self.device.type != "cpu" and kwargs.get(CACHE) is None:
             kwargs.setdefault("cache_implementation", "static")
         return super().generate(*args, **kwargs)
 

@@ -7,22 +7,25 @@ from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
-from torch._dynamo import maybe_mark_dynamic
-from torch._dynamo.exc import ShortenTraceback
 from transformers import GenerationMixin, UnbatchedClassifierFreeGuidanceLogitsProcessor
 from transformers.utils import output_capturing
 
 Module = TypeVar("Module", bound=nn.Module)
 
-CompilerError = ShortenTraceback  # what a backend's failures derive from
 EDITORS = "prisme_editors"  # the adapters' ModuleDict
 _DIAL = ("budget", "router")
 
 
-def of_any_length(tensor: Tensor, dimension: int) -> Tensor:
-    """Tell the compiler that this dimension varies, before it bakes a size into its graph."""
-    maybe_mark_dynamic(tensor, dimension)
-    return tensor
+def version_of(tensor: Tensor) -> int:
+    """How often it has been changed in place. Inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_attention(module: nn.Module, name: str) -> None:
+    """Also for a module that is no model of its own, and so lacks the public method."""
+    for part in module.modules():
+        if config := getattr(part, "config", None):
+            config._attn_implementation = name
 
 
 def with_submodule(module: Module, name: str, replacement: Any) -> Module:

@@ -22,6 +22,7 @@ from .prefixes import PrefixCache
 
 Key = TypeVar("Key", bound=Hashable)
 
+_FEW_ANSWERS = 8  # a job of more is bound by the backbone, and would not repay tracing the editor
 _FREE_PADDING = 4096  # tokens; attending to so few costs less than a second pass would
 
 
@@ -74,6 +75,7 @@ def _read(
     passes = prefill(lm, prompts, prefixes)
     groups = _merged([Group(each, [writers[n] for n in each.numbers]) for each in passes])
     for group in groups:
+        group.texts.may_trace = len(generations) <= _FEW_ANSWERS
         group.add_tokens(group.running)
     return groups
 

@@ -33,17 +33,24 @@ from ..storage import read_json, sha256_file, sha256_json
 from .system import System
 
 Dtype = Literal["float32", "bfloat16", "int8", "int4"]
+Fast = bool | Literal["int8"]  # whether to take the fast path, and whether in 8 bits
 DTYPES = get_args(Dtype)
 _CONFIGS = ("config.json", "adapter_config.json")
 
 
 def load_system(
-    name: str | os.PathLike[str], dtype: str | None = None, backbone: PreTrainedModel | None = None
+    name: str | os.PathLike[str],
+    dtype: str | None = None,
+    backbone: PreTrainedModel | None = None,
+    fast: Fast = False,
 ) -> System:
     """A PRISME checkpoint, any causal LM, or any PEFT adapter; by default in its saved dtype."""
+    if fast not in (False, True, "int8"):
+        raise unknown("fast", fast, ("False", "True", "int8"))
     name = resolve_name(name)
     tokenizer, prompting = load_words(name)
-    return System(load_model(name, dtype or prompting.dtype, backbone), tokenizer, prompting)
+    system = System(load_model(name, dtype or prompting.dtype, backbone), tokenizer, prompting)
+    return system.on_fast_path(int8=fast == "int8") if fast else system
 
 
 def load_words(name: str) -> tuple[PreTrainedTokenizerBase, Prompting]:

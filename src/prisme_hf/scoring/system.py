@@ -15,7 +15,6 @@ from ..data.prompting import Prompting, greedy_config
 from ..errors import PrismeError
 from ..model import PrismeForCausalLM
 from ..model.backbone import context_length
-from ..model.fast import fast_backbone
 from ..model.private import with_own_hooks, with_submodule
 from ..model.routers import router_class
 from ..model.settings import STUDY_BUDGETS, check_budget
@@ -58,8 +57,11 @@ class System:
         return self.model.editor if self.thinks else None
 
     def on_fast_path(self, int8: bool = False) -> "System":
-        """With the backbone's step for one token of one text compiled."""
-        fast = fast_backbone(self.backbone, int8)
+        """With the backbone's steps in ONNX Runtime. A backbone that cannot go there says so."""
+        from ..runtime.backbone import fast_backbone, has_graphs
+
+        if not has_graphs(fast := fast_backbone(self.backbone, int8)):
+            return self
         model = with_submodule(self.model, "backbone", fast) if self.thinks else fast
         return replace(self, model=model)
 

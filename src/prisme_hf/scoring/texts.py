@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
+from .. import runtime  # noqa: F401 - which gives editors their graphs
 from ..model.backbone import decoder_of, final_state, logits_of
 from ..model.cache import EditorCache, Tokens, row_index
 from ..model.features import features_of, layers_for
@@ -45,6 +46,7 @@ class Texts:
 
     def __init__(self, lm: PreTrainedModel) -> None:
         self.lm = lm
+        self.may_trace = False  # whether an editor's graph is worth making, if none is stored
         self.cache = padding.whole_cache(lm)
         self.is_in_columns = padding.is_in_columns(self.cache)
         self.mask = torch.ones(1, 0, dtype=torch.bool, device=lm.device)  # false on padding
@@ -129,7 +131,8 @@ class Texts:
             for editor, (rows, _) in self._remembered.items():
                 memory = self._memory(editor).map(partial(in_order, order=order[rows]))
                 self._remembered[editor] = _Remembered(rows, EditorCache(memory=memory))
-        self.cache = padding.with_sliding_layers(self.cache, self.lm)
+        if not getattr(decoder_of(self.lm), "keeps_every_column", False):
+            self.cache = padding.with_sliding_layers(self.cache, self.lm)
 
     def extend(self, ids: Tensor) -> Tensor:
         """Add tokens, [texts, tokens], with -1 for padding. Returns their final states."""
@@ -155,6 +158,7 @@ class Texts:
             own = row_index(rows)
             new = ids[own], features[editor.taps][own]
             if is_step:
+                cache.may_trace = self.may_trace
                 cache.step(editor, head_rows, Tokens(*new))
             else:
                 cache.remember(editor, head_rows, Tokens(*new, real[own]))
@@ -214,6 +218,8 @@ class Texts:
         if thinking.editor is None:
             return hidden, hidden.new_zeros(len(rows), 1, dtype=torch.long)
         own, cache = self._remembered[thinking.editor]
+        cache.may_trace = self.may_trace
+        cache.use_graph(thinking.editor, self.lm.get_output_embeddings().weight)
         places = [bisect_left(own, row) for row in rows]
         return cache.think(
             hidden, self._router(thinking), thinking.budget, places, thinking.is_gated

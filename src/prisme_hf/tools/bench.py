@@ -14,10 +14,9 @@ from ..config.loading import CONFIG, load_config
 from ..config.study import StudyConfig
 from ..errors import PrismeError
 from ..model.backbone import context_length, text_config
-from ..model.compiling import Compiled
-from ..model.fast import fast_backbone
 from ..model.settings import MAX_BUDGET
 from ..ranks import world
+from ..runtime.backbone import fast_backbone, has_graphs
 from ..scoring.latency import Contender, time_bulk, time_decoding
 from ..scoring.loading import holds_weights, load_lm, load_system
 from ..scoring.system import NO_DIAL
@@ -60,8 +59,6 @@ def bench(
         stock, ids, stops = _of_config(load_config(source, overrides), items)
     has_fast_path = fast and world().device.type == "cpu"  # a GPU's is not timed from a warm cache
     rows = time_decoding(stock + (on_fast_path(stock) if has_fast_path else []), ids, tokens, stops)
-    if Compiled.failure:  # those rows were not the fast path after all
-        rows = rows[: len(stock)]
     prefill_tokens = min(prefill_tokens, context_length(stock[0].model) or prefill_tokens)
     ends = [
         n
@@ -109,10 +106,12 @@ def _of_config(config: StudyConfig, items: int) -> _Workload:
 
 
 def on_fast_path(stock: Sequence[Contender]) -> list[Contender]:
-    """The backbone and PRISME alone: each other shape would be compiled anew."""
+    """The backbone and PRISME alone, since each other shape would be traced anew."""
+    if not has_graphs(backbone := fast_backbone(stock[0].model)):
+        return []
     ours = [c for c in stock if c.system == SUBJECT and c.dial.router in ("uniform", "value")]
     models = {model: copy.copy(model).set_fast_path() for model in {c.model for c in ours}}
     return [
-        replace(stock[0], path="fast", model=fast_backbone(stock[0].model)),
+        replace(stock[0], path="fast", model=backbone),
         *(replace(contender, path="fast", model=models[contender.model]) for contender in ours),
     ]

@@ -19,7 +19,7 @@ from ..protocol.seal import Protocol
 from ..ranks import on_first_rank
 from ..report.breakdowns import in_order
 from ..scoring.generation import predict
-from ..scoring.loading import holds_weights, load_system
+from ..scoring.loading import Fast, holds_weights, load_system
 from ..scoring.prediction import Prediction, Predictions, Score, summarise
 from ..scoring.system import LADDER, Dial, System
 from ..storage import read_json_if_any
@@ -57,6 +57,7 @@ class Evaluation:
     scorer: Scorer = field(default_factory=Scorer)
     dtype: str | None = None
     open_answers: bool = False
+    fast: Fast = False
     group_by: str | None = None  # a column, for each of whose values a score has `groups`
     out: Path | None = None  # a new file, for each row with its answer
 
@@ -223,7 +224,7 @@ class Evaluation:
 
     @cached_property
     def _system(self) -> System:
-        system = load_system(self.source, self.dtype)
+        system = load_system(self.source, self.dtype, fast=self.fast)
         chosen: dict[str, Any] = {
             "answer_pattern": self.answer_pattern,
             "max_new_tokens": self.max_new_tokens,

@@ -17,7 +17,7 @@ from ..data.records import Record
 from ..errors import PrismeError, unknown
 from ..scoring.decoding import Generation, Sampling
 from ..scoring.engine import Batch
-from ..scoring.loading import load_system
+from ..scoring.loading import Fast, load_system
 from ..scoring.prefixes import PrefixCache
 from ..scoring.system import System
 from ..tasks.sources import read_records
@@ -29,7 +29,12 @@ Options = dict[str, Any]
 
 
 def pipeline(
-    model: str | os.PathLike[str], *, dtype: str | None = None, **options: Any
+    model: str | os.PathLike[str],
+    *,
+    dtype: str | None = None,
+    fast: Fast = False,
+    open_answers: bool = False,
+    **options: Any,
 ) -> "AnswerPipeline":
     """A text-generation pipeline with the prompting, labels and stop tokens of an adapter.
 
@@ -37,7 +42,10 @@ def pipeline(
     of one kind. `options` are defaults for its calls: `batch_size`, `budget`, `router`,
     `max_new_tokens`, `do_sample`, `temperature`, `top_p` and `return_full_text`.
     """
-    return AnswerPipeline(load_system(model, dtype), **options)
+    system = load_system(model, dtype, fast=fast)
+    if open_answers:
+        system = replace(system, prompting=system.prompting.with_open_answers())
+    return AnswerPipeline(system, **options)
 
 
 class AnswerPipeline(Pipeline):

@@ -16,7 +16,7 @@ from ..ranks import map_shared, on_first_rank, require_world_size
 from ..scoring.decoding import Generation
 from ..scoring.engine import Batch
 from ..scoring.generation import batches_of, prefixes_for
-from ..scoring.loading import load_system
+from ..scoring.loading import Fast, load_system
 from ..scoring.system import Dial, System
 from ..storage import read_json, sha256_json, write_json
 from ..tasks.sources import Source, read_records
@@ -40,6 +40,7 @@ def predict(
     dtype: str | None = None,
     encoding: str | None = None,
     open_answers: bool = False,
+    fast: Fast = False,
 ) -> list[Cells]:
     """The rows of `data` in order, each with its greedy answer and the actions spent on it.
 
@@ -52,7 +53,7 @@ def predict(
         on_first_rank(partial(require_new, path))
     if max_new_tokens is not None and max_new_tokens < 1:
         raise PrismeError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
-    system = load_system(model, dtype)
+    system = load_system(model, dtype, fast=fast)
     dial = system.dial(router, budget)
     if open_answers:
         system = replace(system, prompting=system.prompting.with_open_answers())
@@ -68,7 +69,7 @@ def predict(
         examples, (prompts.prompt_lengths + 1).tolist(), context_length(system.backbone)
     )
 
-    journal = path and _journal_of(path, system, dial, prompts)
+    journal = path and _journal_of(path, system, dial, prompts, fast)
     answers = _answer_all(system, dial, prompts, journal)
     rows = [record.as_written() | cells for record, cells in zip(records, answers, strict=True)]
     if path and journal:
@@ -77,11 +78,12 @@ def predict(
     return rows
 
 
-def _journal_of(out: Path, system: System, dial: Dial, prompts: TokenRows) -> Path:
+def _journal_of(out: Path, system: System, dial: Dial, prompts: TokenRows, fast: Fast) -> Path:
     """A folder, named after all that decides the answers so that no other job can take it up."""
     settings = system.model.config.editor_settings() if system.thinks else None
     weights = weights_digest(system.model)
-    key = sha256_json([weights, settings, asdict(system.prompting), dial, prompts.digest()])
+    decisive = [weights, settings, asdict(system.prompting), dial, prompts.digest()]
+    key = sha256_json([*decisive, fast] if fast else decisive)
     return out.with_name(f"{out.name}.{key[:12]}.unfinished")
 
 

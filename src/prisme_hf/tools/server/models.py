@@ -1,11 +1,15 @@
 """The models that a server offers: each adapter under its own name, and their one backbone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...data.prompting import Prompting
 from ...errors import PrismeError
+from ...scoring.decoding import Generation
+from ...scoring.engine import Batch
 from ...scoring.loading import (
+    Fast,
     base_of,
     is_adapter,
     is_prisme_adapter,
@@ -14,6 +18,7 @@ from ...scoring.loading import (
     resolve_name,
 )
 from ...scoring.system import NO_DIAL, Dial, System
+from ...scoring.texts import Thinking
 
 BACKBONE = "backbone"  # its name, where a whole checkpoint holds it
 
@@ -24,7 +29,12 @@ class Served(NamedTuple):
 
 
 def load_models(
-    names: Sequence[str], dtype: str | None, router: str | None, budget: int | None
+    names: Sequence[str],
+    dtype: str | None,
+    router: str | None,
+    budget: int | None,
+    fast: Fast = False,
+    open_answers: bool = False,
 ) -> dict[str, Served]:
     """In the order given, and then the backbone."""
     sources = {name: resolve_name(name) for name in names}
@@ -38,11 +48,27 @@ def load_models(
             systems[name] = load_system(sources[name], backbone=backbone)
         except ValueError as error:
             raise PrismeError(f"{name} cannot be served beside {first}: {error}") from None
+    if open_answers:
+        systems = {
+            name: replace(system, prompting=system.prompting.with_open_answers())
+            for name, system in systems.items()
+        }
     served = {name: Served(system, system.dial(router, budget)) for name, system in systems.items()}
     if systems[first].thinks:
         name, bare = _backbone_of(sources[first], systems[first])
         served.setdefault(name, Served(bare, NO_DIAL))
+    if fast:  # the first one's backbone answers for all
+        served[first] = served[first]._replace(system=systems[first].on_fast_path(fast == "int8"))
     return served
+
+
+def warm_up(models: Mapping[str, Served]) -> None:
+    """Trace or open the editors' graphs now, so that no client waits for that."""
+    backbone = next(iter(models.values())).system.backbone
+    for system, dial in models.values():
+        if system.thinks:
+            thinking = Thinking(system.editor, dial.router, 1)
+            Batch(backbone, [Generation([0, 0], thinking, 1, ())])
 
 
 def _require_one_backbone(sources: dict[str, str], dtype: str | None) -> None:

@@ -248,8 +248,9 @@ def test_a_format_3_fit_is_taken_up_and_trained_further(format_3, tmp_path):
     rows, further = format_3 / "rows.jsonl", tmp_path / "further"
     prisme_hf.fit(None, rows, further, steps=2, init_from=format_3 / "fit")
     weights = load_file(further / "adapter_model.safetensors")
-    assert weights.keys() == stored.keys()
-    assert any(not torch.equal(new, stored[name]) for name, new in weights.items())
+    kept = {name for name in stored if ".probe." not in name}  # the probe becomes a `TrieProbe`
+    assert kept == {name for name in weights if ".probe." not in name}
+    assert any(not torch.equal(weights[name], stored[name]) for name in kept)
 
 
 def test_a_stopped_format_3_fit_ends_with_the_marks_that_it_would_have_had(format_3):

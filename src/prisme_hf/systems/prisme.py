@@ -1,6 +1,7 @@
 """The systems that have an editor and a controller: stages B to D."""
 
 from dataclasses import asdict
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -26,6 +27,7 @@ from ..training.calibration import calibrate
 from ..training.clock import Clock
 from ..training.control import ControllerObjective
 from ..training.drilling import CHECKED_DRILLS
+from ..training.label_trie import prepare_probe
 from ..training.loop import train
 from ..training.marking import marks_recipe
 from ..training.probe import labels_in
@@ -54,8 +56,14 @@ class Prisme(SystemSpec):
     def build(self, setup: Setup) -> PrismeForCausalLM:
         model = self._starting_model(setup)
         inputs = setup.inputs
-        count = len(labels_in(inputs.rows("training"))) if inputs.prompting.labels else 0
-        model.editor.expect_labels(count)
+        prompting = inputs.prompting
+        task = setup.config.task
+        if prompting.labels and task and task.version > 1 and isinstance(model.editor, MarksEditor):
+            encode = partial(prompting.encode_answers, inputs.tokenizer)
+            prepare_probe(model, encode(prompting.labels), encode(task.earlier_labels))
+        else:  # a stored fit goes on with the kind of probe that it began with
+            count = len(labels_in(inputs.rows("training"))) if prompting.labels else 0
+            model.editor.expect_labels(count)
         return model
 
     def _starting_model(self, setup: Setup) -> PrismeForCausalLM:

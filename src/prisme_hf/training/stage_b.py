@@ -71,9 +71,11 @@ def train_editor(
 
     clock = Clock(job.part("settling").folder)
     unseen = stores.get("validation") or stores["controller"]
-    if has_parts and editor.probe:
-        teach_labels(editor, stores["examples"], unseen)
-    trust = {"trust": weigh(model, unseen)} if has_parts else {}
+    if has_parts and editor.probe and teach_labels(editor, stores["examples"], unseen):
+        editor.trust.data.copy_(editor.trust.new_tensor([0, 0, 0, 1]))  # the probe alone
+    elif has_parts:
+        weigh(model, unseen)
+    trust = {"trust": editor.trust.tolist()} if has_parts else {}
     if others := stores.among("text", "ordinary", "requests"):
         fit_gate(model, stores["examples"], unseen, others, stores.among("reworded", "buried"))
     on_first_rank(clock.save)

@@ -1,0 +1,148 @@
+"""That the marks learn to follow chains, also through prose; and the drills and the haystack."""
+
+import random
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import EDITOR, save_base, small_tokenizer, tiny_lm
+
+import prisme_hf
+from prisme_hf import PrismeForCausalLM
+from prisme_hf.data.burying import Haystack, are_stories
+from prisme_hf.data.drills import KINDS, write_drills
+from prisme_hf.data.rows import TokenRows
+from prisme_hf.data.tokenizer import train_tokenizer
+from prisme_hf.storage import read_json
+from prisme_hf.tasks.sources import read_examples
+from prisme_hf.training import stage_b
+from prisme_hf.training.loop import TrainingJob, train
+from prisme_hf.training.marking import MarksObjective
+from prisme_hf.training.recipe import Recipe
+from prisme_hf.training.states import StateStore
+from prisme_hf.training.stream import Stream, TrainingRows
+
+NAMES = "BCDFGHJKLMNP"
+
+
+def chain_stories(count, seed, links=(2,)):
+    """Two chains of so many links. Without following one, an answer is a guess between two ends."""
+    rng, rows = random.Random(seed), []
+    for _ in range(count):
+        size = 1 + rng.choice(links)
+        names = rng.sample(NAMES, 2 * size)
+        pairs = [*pairwise(names[:size]), *pairwise(names[size:])]
+        facts = "".join(f" {a} {b}." for a, b in rng.sample(pairs, len(pairs)))
+        rows.append({"prompt": f"Facts:{facts} {names[0]}?", "answer": f" {names[size - 1]}"})
+    return rows
+
+
+def encoded(tokenizer, stories):
+    pairs = [(tokenizer.encode(s["prompt"]), tokenizer.encode(s["answer"])) for s in stories]
+    return TokenRows.from_pairs(pairs)
+
+
+def test_trained_marks_follow_a_chain_at_budget_4_and_not_at_budget_1(tmp_path):
+    """Three links are two hops between statements. One action and its read-out cover just one."""
+    stories = chain_stories(200, 0, links=[3]) + chain_stories(4000, 1, links=[1, 2, 3])
+    tokenizer = train_tokenizer([story["prompt"] for story in stories], 280)
+    rows = encoded(tokenizer, stories)
+    lm = tiny_lm(vocab_size=len(tokenizer))
+    model = PrismeForCausalLM.from_backbone(lm, **EDITOR | {"mark_size": 24, "code_size": 32})
+    sample, unseen = (StateStore(lm, part, tmp_path, 0, 4) for part in (rows[:50], rows[:200]))
+    recipe = Recipe(steps=300, batch_size=24, learning_rate=0.01, warmup_steps=20)
+    stream = Stream(TrainingRows(rows[200:]), recipe, [3], seed=1)
+    marks = MarksObjective(model, stream, [sample], unseen)
+    train(marks, recipe, TrainingJob(tmp_path, "marks"))
+    one, four = (marks.scores(with_states=False, budget=budget)[0] for budget in (1, 4))
+    assert one < 0.6 and four > 0.7
+
+
+def test_salience_learns_to_leave_out_prose_and_to_keep_the_facts(tmp_path):
+    tokenizer = small_tokenizer()
+    rows = encoded(tokenizer, chain_stories(400, seed=0))
+    lm = tiny_lm(vocab_size=len(tokenizer))
+    model = PrismeForCausalLM.from_backbone(lm, **EDITOR)
+    recipe = Recipe(steps=100, batch_size=8, learning_rate=0.02, warmup_steps=5)
+    haystack = Haystack(tokenizer, rows)
+    states = [StateStore(lm, rows[:50], tmp_path, 0, 4)]
+    marks = MarksObjective(
+        model, Stream(TrainingRows(rows[1:]), recipe, [1], 1), states, None, haystack
+    )
+    train(marks, recipe, TrainingJob(tmp_path, "marks"))
+
+    long, (is_prose,) = haystack.bury(rows[:1], np.array([0]), 2000, is_varied=False)
+    last = torch.tensor([len(is_prose) - 1])
+    memory = marks.memory(None, long.batch(np.arange(1)))
+    distance, salience = model.editor.marks.select(memory, last * 0, last)
+    marked = set((last - distance[salience > 0]).tolist())
+    assert marked >= set(np.flatnonzero(~is_prose)) and len(marked) < 0.2 * len(is_prose)
+
+
+@given(st.integers(0, 999), st.integers(1, 200))
+def test_burying_keeps_a_rows_tokens_its_opening_and_its_question(seed, tokens):
+    tokenizer = small_tokenizer()
+    rows = encoded(tokenizer, chain_stories(20, seed))
+    buried, masks = Haystack(tokenizer, rows).bury(rows[:3], seed + np.arange(3), tokens)
+    for row, is_prose in enumerate(masks):
+        prompt, answer = buried.pair(row)
+        assert (np.array(prompt)[~is_prose].tolist(), answer) == rows.pair(row)
+        assert is_prose.sum() >= tokens
+        text, plain = tokenizer.decode(prompt), tokenizer.decode(rows.pair(row)[0])
+        assert text.startswith("Facts:") and text.endswith(plain[-3:])
+
+
+@given(st.sampled_from(KINDS), st.integers(1, 3), st.integers(0, 9999))
+def test_a_drills_answer_follows_from_its_statements_and_no_other_does(kind, hops, seed):
+    drill = kind([f"n{n}" for n in range(16)], hops, random.Random(seed))
+    reached = {drill.start}
+    for _ in drill.statements:
+        reached |= {last for *conditions, last in drill.statements if reached >= set(conditions)}
+    ends = reached - {statement[0] for statement in drill.statements}
+    assert (reached & set(drill.options) if drill.options else ends) == {drill.answer}
+
+
+@pytest.mark.parametrize("prompt", ["a. b. c. d?", "? ! . ;", " ".join("ABCDEFGHIJKLMNOPQ")])
+def test_drills_can_be_written_from_very_few_words(prompt):
+    tokenizer = small_tokenizer()
+    drills = write_drills(read_examples([{"prompt": prompt, "answer": "x"}]), tokenizer, 30, 0)
+    for ids, answer in map(drills.pair, range(30)):
+        assert tokenizer.decode(answer).strip() in tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "is_story"),
+    [
+        ("Al is in. Bo is out.\nWho is in?\nAnswer:", "Al", True),
+        ("甲在家。乙不在。丙不在。谁在家\uff1f", "甲", True),
+        ("Message: My card is late.\nIntent:", "delivery", False),
+        ("Al is in. Bo is out.\nWho is in?\nAnswer:", "The first sentence says so. " * 3, False),
+    ],
+)
+def test_which_rows_are_stories(prompt, answer, is_story):
+    assert are_stories(read_examples([{"prompt": prompt, "answer": answer}])) == is_story
+
+
+@pytest.mark.parametrize("needs_no_help", [True, False])
+def test_a_fit_on_many_stories_computes_all_states_only_if_the_marks_need_help(
+    monkeypatch, tmp_path, needs_no_help
+):
+    monkeypatch.setattr(stage_b, "_MANY_TOKENS", 500)
+    monkeypatch.setattr(stage_b, "_SAMPLE_TOKENS", 200)
+    monkeypatch.setattr(stage_b, "_TRIAL_STEPS", 2)
+    monkeypatch.setattr(MarksObjective, "needs_no_help", lambda _: needs_no_help)
+    stored, start = [], StateStore.__init__
+    monkeypatch.setattr(
+        StateStore,
+        "__init__",
+        lambda self, lm, rows, *rest: (stored.append(rows), start(self, lm, rows, *rest))[1],
+    )
+    base, out = save_base(tmp_path / "base"), tmp_path / "fit"
+    prisme_hf.fit(base, chain_stories(60, seed=0), out, steps=2, batch_size=24, **EDITOR)
+    assert any(len(rows) == 48 for rows in stored) != needs_no_help
+    stages = read_json(out / "seed-1/prisme/training.json")["stages"]
+    assert stages["drills"]["steps"] == 4 and stages["discarded-marks"]["steps"] == 2
+    assert stages["marks"]["complete"] and stages["marks"]["steps"] > 2

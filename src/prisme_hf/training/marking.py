@@ -46,7 +46,7 @@ _STEPS_OF_GRACE = 200
 _LEAST_DOUBT = 0.05
 _CODE_DROPOUT = 0.1
 _VALIDATION_TOKENS = 4096  # of a batch
-_LEARNED = 0.02  # a validation loss at which nothing is left to learn
+_LEARNED = 0.02  # a validation loss at which the rate decays; at half of it, training ends
 _NEARLY_ALL = 0.98  # an exact match
 _GAIN_FROM_DEPTH = 0.1  # in exact match
 _HOPELESS_GAP = 1.5  # nats
@@ -190,8 +190,12 @@ class MarksObjective(GlanceObjective):
         return checks[-1]["loss"] < _LEARNED or super().has_converged(checks, patience)
 
     def is_finished(self, checks: Sequence[Check]) -> bool:
+        """With nothing left to learn, salience included, or with no hope of learning."""
+        last = checks[-1]
+        if last["loss"] < _LEARNED / 2:
+            return not self.haystack or last["step"] >= _PUSH_STEPS
         is_due = sum(check["step"] >= _STEPS_OF_GRACE for check in checks) == 1
-        return is_due and self.is_far_behind(checks[-1])
+        return is_due and self.is_far_behind(last)
 
     def is_far_behind(self, check: Check) -> bool:
         """Of the frozen model, as on long answers, whose wording takes the backbone's help."""

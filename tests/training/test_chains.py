@@ -118,6 +118,8 @@ def test_drills_can_be_written_from_very_few_words(prompt):
     [
         ("Al is in. Bo is out.\nWho is in?\nAnswer:", "Al", True),
         ("甲在家。乙不在。丙不在。谁在家\uff1f", "甲", True),
+        ("Al is in. Bo is in. Cy is in.\nWho is?\nAnswer:", "Al, Bo, Cy", True),
+        ("Al has 2. Bo has 3.\nHow many?\nEquation:", "2 + 3", False),
         ("Message: My card is late.\nIntent:", "delivery", False),
         ("Al is in. Bo is out.\nWho is in?\nAnswer:", "The first sentence says so. " * 3, False),
     ],

@@ -6,7 +6,6 @@ The prose, in `prose.txt`, is model-written.
 import re
 from collections.abc import Sequence
 from itertools import takewhile
-from statistics import median
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,12 +29,18 @@ _PROSE_IN_THE_SAMPLE = 192  # tokens in a row
 
 
 def are_stories(examples: Sequence[Example]) -> bool:
-    """Whether a typical row has several sentences and a short answer, and so may hold a chain."""
+    """Whether most rows may hold a chain of facts, and ask only for where it leads."""
     sample = examples[:: 1 + len(examples) // _SAMPLED_ROWS]
-    texts = [example.turns()[-1]["content"] if example.prompt else "" for example in sample]
-    sentences = median(sum(map(bool, _SENTENCE_BREAK.split(text))) for text in texts)
-    answer_length = median(len(example.answer) for example in sample)
-    return sentences >= _FEWEST_SENTENCES and answer_length <= _LONGEST_ANSWER
+    return 2 * sum(map(_is_story, sample)) >= len(sample)
+
+
+def _is_story(example: Example) -> bool:
+    """Several sentences; and an answer of a word or two, or a short one in the prompt's words."""
+    text = example.turns()[-1]["content"] if example.prompt else ""
+    words = example.answer.split()
+    is_copied = all(word.strip(",.") in text for word in words)
+    is_short = len(example.answer) <= _LONGEST_ANSWER and (len(words) <= 2 or is_copied)
+    return is_short and sum(map(bool, _SENTENCE_BREAK.split(text))) >= _FEWEST_SENTENCES
 
 
 class Haystack:

@@ -101,7 +101,7 @@ class MarksObjective(GlanceObjective):
         size = len(model.backbone.get_output_embeddings().weight)
         known = self.editor.reader.answer_ids.cpu().long()
         known = known[known >= 0]
-        self.ahead = nn.Linear(self.editor.marks.reading_size, _AHEAD * len(known))
+        self.ahead = nn.Linear(self.editor.marks.reading_size, _AHEAD * max(1, len(known)))
         for weight in self.ahead.parameters():
             nn.init.zeros_(weight)
         places = torch.full((size,), -100).index_copy(0, known, torch.arange(len(known)))

@@ -3,6 +3,7 @@
 The library checks all of these again, and more. A test holds the names here to its own.
 """
 
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,9 @@ def require_known(options: dict[str, Any]) -> None:
     from ..data.patterns import compile_pattern
 
     known = {"budget": BUDGETS, "dtype": DTYPES}
-    known |= {} if options.get("plugin") else {"router": ROUTERS, "compare": SYSTEMS}
+    # A program that has imported the library before it calls `main` may have registered some too.
+    is_extended = options.get("plugin") or "prisme_hf.model.routers" in sys.modules
+    known |= {} if is_extended else {"router": ROUTERS, "compare": SYSTEMS}
     for option, choices in known.items():
         for value in _each(options.get(option)):
             if value not in choices:

@@ -27,6 +27,7 @@ from support import (
 
 import prisme_hf
 from prisme_hf.data.prompting import Prompting
+from prisme_hf.model.routers import router_class
 from prisme_hf.model.versions import CACHE
 from prisme_hf.runtime import backbone, editor, store
 from prisme_hf.scoring.decoding import Generation
@@ -91,7 +92,7 @@ def assert_steps_match(model, ids, start, **dial):
         assert torch.equal(step.actions_taken[:, 0], expected.actions_taken[:, at])
         assert_close(step.logits[:, 0], expected.logits[:, at])
     ours = cache.layers[-1]
-    assert ours._in_graph and all(ours._in_graph.graphs._runners.values())
+    assert {None, router_class(dial["router"])} <= ours._in_graph.graphs._runners.keys()
     assert torch.equal(ours.memory.words[ids > 0], expected[CACHE].layers[-1].memory.words[ids > 0])
     return expected.actions_taken
 
@@ -107,7 +108,7 @@ def test_the_editors_graphs_think_as_the_equations_do(base, router):
     def check(length, budget):
         ids = torch.cat([some_ids(2, length), words.expand(2, -1)], 1)
         ids[1, : length // 2] = 0
-        with mock.patch.object(editor, "_SPARE_COLUMNS", 3):
+        with mock.patch.object(editor, "_SPARE_COLUMNS", 3), torch.inference_mode():
             taken = assert_steps_match(model, ids, length, router=router, budget=budget)
         counts.update(taken[:, length:].flatten().tolist())
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
@@ -32,43 +33,52 @@ from .sessions import (
 ROUTERS = [routers.Router, routers.FixedRouter, routers.RandomRouter]
 ROUTERS += [routers.ValueRouter, routers.ValueStopRouter]
 LEAST_WIDTH = 256  # a narrower backbone is a toy, on which a graph would never repay its making
-_MOST_TEXTS = 8  # a graph takes one at a time, so PyTorch is quicker on more
+_MOST_TEXTS = 4  # a graph takes one at a time, so PyTorch is quicker on more
 _OTHER_SETTINGS = {"budget", "router", "entropy_threshold", "norm_threshold", "training_budgets"}
+_OTHER_SETTINGS |= DIAL_SETTINGS.keys()
 _SPARE_COLUMNS = 128
 
 _LOG = logging.getLogger(__name__)
 _SESSIONS: dict[Path, Any] = {}  # None for a graph that could not be made
+_KNOWN: "weakref.WeakKeyDictionary[Editor, tuple[Any, EditorGraphs]]" = weakref.WeakKeyDictionary()
 
 
 def is_traceable(editor: Editor, head_rows: Tensor) -> bool:
     """In float32 on a CPU, and with no hook, replaced layer or patched method."""
-    tensors = (head_rows, *editor.parameters())
+    modules = list(editor.modules())
+    members = (vars(owner).values() for owner in (*modules, *set(map(type, modules))))
+    homes = {each.__module__ for each in chain(*members) if type(each) is FunctionType}
+    homes |= {type(module).__module__ for module in modules}
     return (
         editor.settings.prisme_format >= 3
-        and all(type(t) in (Tensor, nn.Parameter) and t.is_cpu for t in tensors)
-        and all(tensor.dtype == torch.float32 for tensor in tensors)
-        and all(map(_is_as_shipped, editor.modules()))
+        and all(home.startswith(("prisme_hf.model.", "torch.nn.")) for home in homes)
+        and not any(map(has_hooks, modules))
+        and all(
+            type(each) in (Tensor, nn.Parameter) and each.is_cpu and each.dtype == torch.float32
+            for each in (head_rows, *editor.parameters())
+        )
     )
-
-
-def _is_as_shipped(module: nn.Module) -> bool:
-    members = chain(vars(module).values(), vars(type(module)).values())
-    homes = {type(module).__module__, *(m.__module__ for m in members if type(m) is FunctionType)}
-    is_ours = all(home.startswith(("prisme_hf.model.", "torch.nn.")) for home in homes)
-    return is_ours and not has_hooks(module)
 
 
 class EditorGraphs:
     """The graphs of editors of one shape, and this editor's weights, which are not copied."""
 
     def __init__(self, editor: Editor, head_rows: Tensor) -> None:
-        self.editor = editor
+        self.editor = weakref.ref(editor)
         self.head_rows = head_rows
         self.weights = arrays_of(editor) | {"head_rows": head_rows.numpy(force=True)}
-        settings = editor.settings.editor_settings()
-        baked = [(n, settings[n]) for n in settings if n not in {*DIAL_SETTINGS, *_OTHER_SETTINGS}]
-        self.path = store.path_of(baked, [(n, w.shape, w.dtype) for n, w in self.weights.items()])
+        shapes = [(name, weight.shape, weight.dtype.char) for name, weight in self.weights.items()]
+        self.path = store.path_of(_traced_settings(editor), shapes)
         self._runners: dict[Any, Any] = {}
+
+    @classmethod
+    def of(cls, editor: Editor, head_rows: Tensor) -> "EditorGraphs":
+        """The same as last time, unless a weight has moved or a setting has changed."""
+        tensors = (head_rows, *editor.parameters(), *editor.buffers())
+        state = _traced_settings(editor), [(each.data_ptr(), each.shape) for each in tensors]
+        if editor not in _KNOWN or _KNOWN[editor][0] != state:
+            _KNOWN[editor] = state, cls(editor, head_rows)
+        return _KNOWN[editor][1]
 
     def graph(self, router: type[routers.Router] | None) -> bytes:
         """The one that thinks with this router, or else the one that reads."""
@@ -76,19 +86,20 @@ class EditorGraphs:
         def make() -> bytes:
             from .editor_graphs import read_graph, think_graph
 
+            editor = self.editor()
+            assert editor
             if router:
-                return think_graph(self.editor, self.head_rows, router, self.path)
+                return think_graph(editor, self.head_rows, router, self.path)
             say("Tracing the editor for ONNX Runtime. It takes about half a minute, once.")
-            return read_graph(self.editor, self.head_rows)
+            return read_graph(editor, self.head_rows)
 
         return store.load_or_make(self._path_of(router), make)
 
     def runner(self, router: type[routers.Router] | None, may_trace: bool) -> Any:
         """A function from inputs to outputs; None if the graph is not at hand."""
-        if router not in self._runners:
-            session = self._session(router, may_trace)
-            self._runners[router] = session and _bound(session, self.weights)
-        return self._runners[router]
+        if router not in self._runners and (session := self._session(router, may_trace)):
+            self._runners[router] = _bound(session, self.weights)
+        return self._runners.get(router)
 
     def _session(self, router: type[routers.Router] | None, may_trace: bool) -> Any:
         path = self._path_of(router)
@@ -102,6 +113,11 @@ class EditorGraphs:
 
     def _path_of(self, router: type[routers.Router] | None) -> Path:
         return self.path.with_suffix(f".{router.__name__ if router else 'read'}")
+
+
+def _traced_settings(editor: Editor) -> dict[str, Any]:
+    settings = editor.settings.editor_settings()
+    return {name: settings[name] for name in settings if name not in _OTHER_SETTINGS}
 
 
 def _bound(session: Any, weights: Arrays) -> Callable[[Arrays], list[NDArray[Any]]]:
@@ -131,13 +147,13 @@ class GraphMemory:
         is_wanted = is_wanted and len(memory.positions) <= _MOST_TEXTS
         if not (is_wanted and is_plain_inference() and is_traceable(editor, head_rows)):
             return None
-        graphs = EditorGraphs(editor, head_rows)
+        graphs = EditorGraphs.of(editor, head_rows)
         if has_gaps(memory.positions) or not graphs.runner(None, may_trace):
             return None
         return cls(graphs, memory, may_trace)
 
     def serves(self, editor: Editor) -> bool:
-        return editor is self.graphs.editor and is_plain_inference()
+        return editor is self.graphs.editor() and is_plain_inference()
 
     def memory(self) -> Memory:
         own = slice(self.begin, self.end)
@@ -151,7 +167,8 @@ class GraphMemory:
         for row, (token, states) in enumerate(
             zip(ids.numpy(), features.numpy(force=True), strict=True)
         ):
-            new = read(self._text(row) | {"ids": token[None], "features": states[None]})
+            tail = self._text(row, self.end)  # reading looks back only a few tokens
+            new = read(tail | {"ids": token[None], "features": states[None]})
             for part, column in zip(self.parts.values(), new, strict=True):
                 part[row, self.end] = column[0, 0]
         self.end += 1
@@ -166,12 +183,13 @@ class GraphMemory:
         dial = {n: np.array(getattr(router.settings, n), kind) for n, kind in DIAL_SETTINGS.items()}
         dial |= {"budget": np.array(budget, np.int64), "is_gated": np.array(is_gated)}
         states = zip(rows, hidden.numpy(force=True), strict=True)
-        thoughts = [think(self._text(row) | dial | {"hidden": state}) for row, state in states]
+        texts = (self._text(row, self.firsts[row]) | {"hidden": state} for row, state in states)
+        thoughts = [think(text | dial) for text in texts]
         edited, actions = (torch.from_numpy(np.stack(each)) for each in zip(*thoughts, strict=True))
         return edited, actions[:, None]
 
-    def _text(self, row: int) -> Arrays:
-        columns = slice(min(self.firsts[row], self.end - LEAST_COLUMNS), self.end)
+    def _text(self, row: int, first: int) -> Arrays:
+        columns = slice(min(first, self.end - LEAST_COLUMNS), self.end)
         return {name: part[row, None, columns] for name, part in self.parts.items()}
 
     def _make_room(self, before: int) -> None:

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import constants
 
 from ..errors import PrismeError
@@ -46,7 +47,8 @@ def load(path: Path) -> bytes | None:
 
 def load_or_make(path: Path, make: Callable[[], bytes]) -> bytes:
     if (graph := load(path)) is None:
-        graph = make()
+        with torch.inference_mode(False), torch.no_grad():  # whatever mode the caller is in
+            graph = make()
         try:
             with replacing(path) as scratch:
                 scratch.write_bytes(hashlib.sha256(graph).digest() + graph)

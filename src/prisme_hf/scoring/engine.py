@@ -22,7 +22,7 @@ from .prefixes import PrefixCache
 
 Key = TypeVar("Key", bound=Hashable)
 
-_FEW_ANSWERS = 8  # a job of more is bound by the backbone, and would not repay tracing the editor
+_FEW_ANSWERS = 4  # a job of more is bound by the backbone, and would not repay tracing the editor
 _FREE_PADDING = 4096  # tokens; attending to so few costs less than a second pass would
 
 

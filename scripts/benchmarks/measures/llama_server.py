@@ -27,7 +27,7 @@ PROMPT_TOKENS = 40
 
 
 def measure(options: Options) -> Figures:
-    tokens, turns = options.size((16, 7), (2, 2))
+    tokens, turns = options.size((16, 6), (2, 2))
     lm = pretrained.backbone(options)
     prompts = iter(pretrained.prose(2 * (1 + CLIENTS) * (1 + turns), PROMPT_TOKENS).tolist())
 

@@ -58,6 +58,6 @@ def _mixed_lengths(options: Options) -> Figures:
 
     apart = [list(group) for _, group in groupby(prompts, len)]
     works = {"mixed": partial(answer, prompts), "apart": partial(answer, *apart)}
-    mixed, grouped = take_turns(works, options.size(7, 2), warm_ups=0).values()
+    mixed, grouped = take_turns(works, options.size(6, 2), warm_ups=0).values()
     label = "rows of 100 to 2,000 tokens mixed, over the same in groups of one length"
     return {label: summary(mixed / grouped, at_most=1.1)}

@@ -61,6 +61,8 @@ class AttentionInputs(NamedTuple):
 
     def rows_of(self, part: Tensor) -> Tensor:
         """Another part of the memory, cut as the keys are."""
+        if self.present is None:  # nothing was cut, and in a graph even a whole slice is a copy
+            return part
         part = part[:, : self.keys.shape[1]]
         return part if len(part) == len(self.keys) else part[self.present]
 

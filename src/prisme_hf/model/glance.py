@@ -110,7 +110,8 @@ class Glance(nn.Module):
         back = torch.arange(RECENT, device=u.device)[:, None]
         same = (recent == memory.words[rows, None, :length]) & (text.distance[:, None] > back)
         same = F.pad(text.masked(same.to(u.dtype)), (OFFSETS - 1, 0))
-        likeness = same.unfold(-1, OFFSETS, 1).mT.flatten(1, 2)  # [tokens, 16, columns]
+        shifted = [same[..., offset : offset + length] for offset in range(OFFSETS)]
+        likeness = torch.stack(shifted, 2).flatten(1, 2)  # [tokens, 16, columns]
 
         bias = F.embedding(text.distance.clamp(0, DISTANCES - 1), self.distance_bias).mT
         query = norm(self.query(normed).view(len(u), heads, -1))

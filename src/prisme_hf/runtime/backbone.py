@@ -108,14 +108,14 @@ class Sessions:
         self.int8 = int8
         self.decoder: Any = None
         self.head: Any = None
-        self._seen: Any = None
+        self.seen: Any = None
 
     @torch.no_grad()
     def refresh(self) -> bool:
         """Follow any change to the weights. Returns whether there are graphs."""
         seen = [_fingerprint(weight) for weight in self.lm.parameters()]
-        if seen != self._seen:
-            self._seen = seen
+        if seen != self.seen:
+            self.seen = seen
             self.decoder = self.head = None
             try:
                 self._open()
@@ -228,11 +228,12 @@ class FastDecoder(_StandIn):
         cache: Any = options.get(CACHE)
         mask = options.get("attention_mask")
         positions = options.get("position_ids")
-        is_begun = type(cache) is DynamicCache and cache.get_seq_length() > 0
-        if not (is_begun and self.sessions.decoder):
+        is_begun = cache is not None and cache.get_seq_length() > 0
+        if not (is_begun and self.sessions.seen):
             self.sessions.refresh()
         if not (
             is_begun
+            and type(cache) is DynamicCache
             and (session := self.sessions.decoder)
             and input_ids is not None
             and input_ids.shape[1] == 1

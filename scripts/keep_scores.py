@@ -20,10 +20,10 @@ import pyarrow.parquet as pq
 
 from prisme_hf.config.loading import CONFIG, load_config
 from prisme_hf.errors import PrismeError
+from prisme_hf.runs.folder import TRAINING, Run
+from prisme_hf.runs.lock import REMEMBERED
+from prisme_hf.runs.predictions import ITEMS
 from prisme_hf.storage import replacing, write_text
-from prisme_hf.study.folder import TRAINING, Run
-from prisme_hf.study.lock import REMEMBERED
-from prisme_hf.study.predictions import ITEMS
 
 ROUNDED = pa.decimal128(9, 4)  # a loss's further digits would be most of the archive
 TABLE = "predictions.parquet"  # in a split's folder

@@ -25,7 +25,7 @@ from support import documents, save_base, write_jsonl  # noqa: E402
 from prisme_hf.cli import main  # noqa: E402
 from prisme_hf.config.loading import load_config  # noqa: E402
 from prisme_hf.report import plots  # noqa: E402
-from prisme_hf.study.run import run_study  # noqa: E402
+from prisme_hf.runs.run import run_study  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

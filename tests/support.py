@@ -17,8 +17,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from prisme_hf import PrismeForCausalLM, to_adapter
 from prisme_hf.cli import app
 from prisme_hf.data.tokenizer import train_tokenizer
-from prisme_hf.tasks.suite.generate import generate_splits
-from prisme_hf.tasks.suite.splits import SuiteSpec
+from prisme_hf.suite.generate import generate_splits
+from prisme_hf.suite.splits import SuiteSpec
 from prisme_hf.training.states import weights_digest
 
 ROOT = Path(__file__).parents[1]

@@ -16,10 +16,10 @@ import prisme_hf
 from prisme_hf.config.loading import load_config
 from prisme_hf.config.study import StudyConfig
 from prisme_hf.data.corpus import open_part
+from prisme_hf.inference.loading import load_system
 from prisme_hf.migrate import migrate
 from prisme_hf.model.versions import CACHE
 from prisme_hf.protocol.seal import Protocol
-from prisme_hf.scoring.loading import load_system
 
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
 FORMAT_2 = ROOT / "tests/fixtures/format-2"

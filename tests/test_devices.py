@@ -11,8 +11,8 @@ from support import EDITOR, ROUTERS, copy_task, randomised, some_ids, tiny_lm
 
 import prisme_hf
 from prisme_hf.config.loading import load_config
-from prisme_hf.scoring.loading import load_system
-from prisme_hf.study.run import run_study
+from prisme_hf.inference.loading import load_system
+from prisme_hf.runs.run import run_study
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -4,10 +4,10 @@ import pytest
 from support import run_program
 
 from prisme_hf.cli import checks
+from prisme_hf.inference.loading import DTYPES
+from prisme_hf.methods.registry import SYSTEMS
 from prisme_hf.model.routers import router_class
 from prisme_hf.model.settings import MAX_BUDGET
-from prisme_hf.scoring.loading import DTYPES
-from prisme_hf.systems.registry import SYSTEMS
 
 
 def test_refusals_load_no_heavy_library(tmp_path):

@@ -23,18 +23,8 @@ from support import (
 
 from prisme_hf.model.settings import EditorSettings
 
-LAYERS = [
-    "model",
-    "runtime",
-    "protocol",
-    "data",
-    "tasks",
-    "training",
-    "scoring",
-    "config",
-    "systems",
-]
-LAYERS += ["report", "study", "hub", "tools", "cli"]
+LAYERS = ["model", "runtime", "protocol", "data", "suite", "tasks", "training", "inference"]
+LAYERS += ["evaluation", "config", "methods", "report", "runs", "hub", "api", "serving", "cli"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -103,8 +93,8 @@ ids, expected = torch.load("expected.pt")
 for router, logits in expected.items():
     torch.testing.assert_close(model(ids, budget=8, router=router).logits, logits)
 
-from prisme_hf.scoring.loading import load_system
-from prisme_hf.tools.answer import answer
+from prisme_hf.inference.loading import load_system
+from prisme_hf.api.generate import answer
 system = load_system("{ROOT}/tests/fixtures/format-1/run/seed-1/prisme")
 answer(system, "Code: x = 4; print x. Answer:", system.dial())
 assert not {{"datasets", "evaluate"}} & set(sys.modules) and "ACCELERATE_USE_CPU" not in os.environ
@@ -119,7 +109,7 @@ print("answered")
 def test_the_python_examples_run(page, study, base, tmp_path, monkeypatch):
     """With a tiny model in place of each real one, and a small suite."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("prisme_hf.tasks.suite.builder.SuiteSpec", type("Small", (), {
+    monkeypatch.setattr("prisme_hf.suite.builder.SuiteSpec", type("Small", (), {
         "model_fields": {}, "__new__": lambda _: SMALL_SUITE,
     }))  # fmt: skip
     write_jsonl(tmp_path / "examples.jsonl", copy_task(20))

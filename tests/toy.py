@@ -15,9 +15,9 @@ from support import EDITOR, copy_task, small_tokenizer, tiny_lm
 
 from prisme_hf import PrismeForCausalLM
 from prisme_hf.data.prompting import Prompting
+from prisme_hf.evaluation.generation import predict
+from prisme_hf.inference.system import Dial, System
 from prisme_hf.ranks import on_first_rank, world
-from prisme_hf.scoring.generation import predict
-from prisme_hf.scoring.system import Dial, System
 from prisme_hf.tasks.sources import read_examples
 from prisme_hf.training import checkpoint
 from prisme_hf.training.loop import TrainingJob, train
@@ -71,7 +71,7 @@ def kill_mid_write():
 
 
 def main(folder):
-    from prisme_hf.scoring import generation
+    from prisme_hf.evaluation import generation
 
     rank, fault = world().process_index, os.environ.get("FAULT")
     toy = Toy(folder)

@@ -21,17 +21,17 @@ from torch import Tensor
 
 from prisme_hf import PrismeForCausalLM, Router
 from prisme_hf.data.rows import TokenBatch
-from prisme_hf.scoring.loading import load_lm
-from prisme_hf.scoring.statistics import crossed_interval
+from prisme_hf.evaluation.statistics import crossed_interval
+from prisme_hf.inference.loading import load_lm
+from prisme_hf.methods.registry import Job
+from prisme_hf.runs.folder import Run
+from prisme_hf.runs.score import open_system
 from prisme_hf.storage import read_json, write_json
-from prisme_hf.study.folder import Run
-from prisme_hf.study.score import open_system
-from prisme_hf.systems.registry import Job
-from prisme_hf.training.forcing import memorise, score_tokens
 from prisme_hf.training.loop import TrainingJob
 from prisme_hf.training.stage_b import train_editor
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Stream
+from prisme_hf.training.teacher_forcing import encode_tokens, score_tokens
 from prisme_hf.training.weighing import weigh
 
 WHOLE = "the whole editor"
@@ -98,7 +98,7 @@ def right_rows(model: PrismeForCausalLM, store: StateStore) -> Tensor:
     for group in store.rows.by_length(1024):
         batch = store.rows.batch(group)
         features = store[batch]
-        memory = memorise(model.backbone, editor, batch, features)
+        memory = encode_tokens(model.backbone, editor, batch, features)
         rows, columns = batch.scored.nonzero().unbind(1)
         hidden = features[rows, columns, -1].float()
         edited, _ = editor.think(memory, rows, columns, hidden, Router(editor, None), 8)

@@ -27,16 +27,16 @@ from harness import begin
 
 from prisme_hf import fit
 from prisme_hf.data.examples import Example, Messages
-from prisme_hf.data.written import packaged_lines
+from prisme_hf.data.generated_negatives import packaged_lines
+from prisme_hf.evaluation.generation import predict_together
+from prisme_hf.evaluation.prediction import Prediction
+from prisme_hf.evaluation.unrelated import answer_prompts, count_unchanged
+from prisme_hf.inference.loading import load_system
+from prisme_hf.inference.system import System
 from prisme_hf.model.private import with_submodule
-from prisme_hf.scoring.generation import predict_together
-from prisme_hf.scoring.loading import load_system
-from prisme_hf.scoring.prediction import Prediction
-from prisme_hf.scoring.system import System
-from prisme_hf.scoring.unrelated import answer_prompts, count_unchanged
+from prisme_hf.runs.environment import hardware
+from prisme_hf.runs.folder import Run
 from prisme_hf.storage import write_json
-from prisme_hf.study.environment import hardware
-from prisme_hf.study.folder import Run
 
 WORDING = "Find the {slot} in this guest's message.\n\n{text}"
 REWORDINGS = (

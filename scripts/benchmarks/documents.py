@@ -25,16 +25,16 @@ from prisme_hf import Router
 from prisme_hf.data.documents import DocumentSource
 from prisme_hf.data.examples import Example
 from prisme_hf.data.rows import TokenRows
+from prisme_hf.evaluation.generation import predict
+from prisme_hf.inference.loading import load_lm
+from prisme_hf.inference.system import System
 from prisme_hf.model.memory import text_positions
 from prisme_hf.model.settings import STUDY_BUDGETS
 from prisme_hf.model.thinking import SHUT_BELOW
-from prisme_hf.scoring.generation import predict
-from prisme_hf.scoring.loading import load_lm
-from prisme_hf.scoring.system import System
+from prisme_hf.runs.folder import Run
+from prisme_hf.runs.score import open_system
 from prisme_hf.storage import write_json
-from prisme_hf.study.folder import Run
-from prisme_hf.study.score import open_system
-from prisme_hf.training.forcing import memorise, read_features, score_tokens
+from prisme_hf.training.teacher_forcing import encode_tokens, read_features, score_tokens
 
 LENGTHS = (0, 1000, 2000, 4000, 8000)  # tokens; 0 leaves the rows as they are
 SENTENCE_END = re.compile(r"(?<=[.?!;]) ")
@@ -96,7 +96,7 @@ def open_gates(system: System, rows: TokenRows) -> float:
     is_open = []
     for group in rows.by_length(1):
         batch = rows.batch(group)
-        memory = memorise(lm, editor, batch, read_features(lm, batch, editor.taps))
+        memory = encode_tokens(lm, editor, batch, read_features(lm, batch, editor.taps))
         is_open.append(editor.relevance_of(memory, *batch.scored.nonzero().unbind(1)) > SHUT_BELOW)
     return float(torch.cat(is_open).float().mean())
 

@@ -25,7 +25,9 @@ def plot(tasks: dict[str, dict[str, Any]]) -> Figure:
         for number, budget in enumerate(STUDY_BUDGETS):
             exact = [percent(scores["marks_alone"][str(budget)]) for scores in lengths]
             label = f"marks alone, {budget} action{'s' * (budget > 1)}"
-            axes.plot(tokens, exact, "o-", color=colormaps["viridis"](number / 4), label=label, ms=3)
+            axes.plot(
+                tokens, exact, "o-", color=colormaps["viridis"](number / 4), label=label, ms=3
+            )
         whole = [(s["tokens"], percent(s["adapter"])) for s in lengths if "adapter" in s]
         axes.plot(*zip(*whole, strict=True), "ko", mfc="none", ms=9, label="adapter, as it answers")
         axes.set(title=name, xscale="log", xlabel="tokens of text", ylim=(0, 105))

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 from prisme_hf.allocator import keep_freed_memory
 from prisme_hf.data.rows import TokenRows
 from prisme_hf.ranks import world
-from prisme_hf.study.environment import hardware
+from prisme_hf.runs.environment import hardware
 
 # That of configs/pilot-103m.yaml, with a longer context.
 SHAPE_103M = {

@@ -7,8 +7,8 @@ import torch
 from harness import begin, random_backbone, random_rows
 
 from prisme_hf import PrismeForCausalLM
-from prisme_hf.scoring.latency import peak_bytes
-from prisme_hf.systems.sizing import count_parameters
+from prisme_hf.evaluation.latency import peak_bytes
+from prisme_hf.methods.sizing import count_parameters
 from prisme_hf.training.editing import GlanceObjective
 from prisme_hf.training.language import LanguageObjective
 from prisme_hf.training.lora import lora_of_size

@@ -14,11 +14,11 @@ from typing import Any
 from harness import begin
 from panel_table import LORA, markdown, read_tasks
 
-from prisme_hf.scoring.loading import load_lm
+from prisme_hf.inference.loading import load_lm
+from prisme_hf.methods.registry import SUBJECT, SYSTEMS, Job
+from prisme_hf.runs.environment import hardware
+from prisme_hf.runs.folder import Run
 from prisme_hf.storage import read_json, write_json
-from prisme_hf.study.environment import hardware
-from prisme_hf.study.folder import Run
-from prisme_hf.systems.registry import SUBJECT, SYSTEMS, Job
 from prisme_hf.training.language import LanguageObjective
 from prisme_hf.training.loop import flushing_denormals, make_optimiser
 from prisme_hf.training.lora import lora_of_rank, without_casts

@@ -6,11 +6,11 @@ from typing import Any
 
 from prisme_hf.data.documents import DocumentSource
 from prisme_hf.data.rows import TokenRows
-from prisme_hf.scoring.generation import cross_entropy
-from prisme_hf.scoring.loading import load_lm
-from prisme_hf.scoring.system import Dial
-from prisme_hf.study.folder import Run
-from prisme_hf.study.score import open_system
+from prisme_hf.evaluation.generation import cross_entropy
+from prisme_hf.inference.loading import load_lm
+from prisme_hf.inference.system import Dial
+from prisme_hf.runs.folder import Run
+from prisme_hf.runs.score import open_system
 from prisme_hf.tasks.sources import read_examples
 
 DIALS = (Dial("uniform", 0), Dial("uniform", 8), Dial("value", 8))

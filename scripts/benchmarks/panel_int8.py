@@ -12,12 +12,12 @@ from pathlib import Path
 from harness import begin
 from panel_table import digits_as_flags, flags_as_digits, markdown
 
-from prisme_hf.scoring.generation import predict
-from prisme_hf.scoring.loading import load_system
-from prisme_hf.scoring.statistics import paired_bootstrap
-from prisme_hf.scoring.system import Dial
+from prisme_hf.evaluation.generation import predict
+from prisme_hf.evaluation.statistics import paired_bootstrap
+from prisme_hf.inference.loading import load_system
+from prisme_hf.inference.system import Dial
+from prisme_hf.runs.folder import Run
 from prisme_hf.storage import read_json, write_json
-from prisme_hf.study.folder import Run
 
 DIAL = Dial("uniform", 4)
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tabulate import tabulate
 
-from prisme_hf.scoring.statistics import crossed_interval
+from prisme_hf.evaluation.statistics import crossed_interval
 from prisme_hf.storage import read_json
 
 LORA = ("lora-tuned", "none", 0)

@@ -17,8 +17,8 @@ from harness import begin
 from measures import NAMES, ON_A_CPU, ON_A_GPU, Options
 from measures.tables import table_of
 
+from prisme_hf.runs.environment import environment
 from prisme_hf.storage import write_json, write_text
-from prisme_hf.study.environment import environment
 
 
 def main() -> None:

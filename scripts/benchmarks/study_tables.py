@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 from panel_table import markdown
 
+from prisme_hf.evaluation.statistics import Interval
 from prisme_hf.report.scores import Condition
-from prisme_hf.scoring.statistics import Interval
 from prisme_hf.storage import read_json
-from prisme_hf.tasks.suite.splits import REGIMES
+from prisme_hf.suite.splits import REGIMES
 
 CONDITION = list(Condition._fields)
 POOLED = [regime for regime in REGIMES if regime != "compose"]

@@ -20,12 +20,12 @@ from panel_table import flags_as_digits, panel_tables
 
 from prisme_hf import fit
 from prisme_hf.config.study import StudyConfig
+from prisme_hf.methods.registry import BACKBONE, SUBJECT, Job
+from prisme_hf.runs.folder import Run
+from prisme_hf.runs.predictions import read_predictions
+from prisme_hf.runs.run import run_stages, start_run
 from prisme_hf.schema import validated
 from prisme_hf.storage import read_json_if_any, write_json
-from prisme_hf.study.folder import Run
-from prisme_hf.study.predictions import read_predictions
-from prisme_hf.study.run import run_stages, start_run
-from prisme_hf.systems.registry import BACKBONE, SUBJECT, Job
 
 LORA = "lora-tuned"
 RIVALS = ("five-shot", LORA)

@@ -6,8 +6,8 @@ python scripts/benchmarks/unrelated_requests.py my-adapter my-adapter/lora
 import argparse
 from dataclasses import replace
 
-from prisme_hf.scoring.loading import base_of, is_adapter, load_lm, load_system, resolve_name
-from prisme_hf.scoring.unrelated import REQUESTS, answer_unrelated, count_unchanged
+from prisme_hf.evaluation.unrelated import REQUESTS, answer_unrelated, count_unchanged
+from prisme_hf.inference.loading import base_of, is_adapter, load_lm, load_system, resolve_name
 
 
 def unchanged_by(adapter: str) -> int:

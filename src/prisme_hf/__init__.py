@@ -11,26 +11,26 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "ExactMatch": "tasks.exact_match",
+    "ExactMatch": "evaluation.exact_match",
     "PrismeAdapterConfig": "model",
     "PrismeConfig": "model",
     "PrismeError": "errors",
     "PrismeForCausalLM": "model",
     "Router": "model.routers",
-    "SuiteBuilder": "tasks.suite.builder",
-    "SystemSpec": "systems",
-    "fit": "study.fit",
+    "SuiteBuilder": "suite.builder",
+    "SystemSpec": "methods",
+    "fit": "api.fit",
     "from_adapter": "model.conversion",
-    "load_suite": "tasks.suite.builder",
-    "paired_bootstrap": "scoring.statistics",
-    "pipeline": "tools.pipeline",
-    "predict": "tools.predict",
+    "load_suite": "suite.builder",
+    "paired_bootstrap": "evaluation.statistics",
+    "pipeline": "api.pipeline",
+    "predict": "api.predict",
     "push_to_hub": "hub.publish",
     "register_router": "model.routers",
-    "register_system": "systems",
-    "seed_interval": "scoring.statistics",
+    "register_system": "methods",
+    "seed_interval": "evaluation.statistics",
     "to_adapter": "model.conversion",
-    "trace": "tools.trace",
+    "trace": "api.trace",
 }
 __all__ = [
     "ExactMatch",
@@ -56,19 +56,19 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from .api.fit import fit
+    from .api.pipeline import pipeline
+    from .api.predict import predict
+    from .api.trace import trace
     from .errors import PrismeError
+    from .evaluation.exact_match import ExactMatch
+    from .evaluation.statistics import paired_bootstrap, seed_interval
     from .hub.publish import push_to_hub
+    from .methods import SystemSpec, register_system
     from .model import PrismeAdapterConfig, PrismeConfig, PrismeForCausalLM
     from .model.conversion import from_adapter, to_adapter
     from .model.routers import Router, register_router
-    from .scoring.statistics import paired_bootstrap, seed_interval
-    from .study.fit import fit
-    from .systems import SystemSpec, register_system
-    from .tasks.exact_match import ExactMatch
-    from .tasks.suite.builder import SuiteBuilder, load_suite
-    from .tools.pipeline import pipeline
-    from .tools.predict import predict
-    from .tools.trace import trace
+    from .suite.builder import SuiteBuilder, load_suite
 
 
 def __getattr__(name: str) -> Any:

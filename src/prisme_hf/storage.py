@@ -19,6 +19,7 @@ from .errors import PrismeError
 
 # The version of every stored format outside model/. Raising it needs a migration.
 FORMAT = 1
+MANIFEST = "manifest.json"  # written last of what a run keeps of its task
 _SWITCH = ".switch"  # in a folder whose files are being replaced together
 
 

@@ -6,9 +6,9 @@ from pydantic import BaseModel
 
 from prisme_hf import PrismeError
 from prisme_hf.config.loading import load_config, presets
+from prisme_hf.methods.registry import SYSTEMS
+from prisme_hf.methods.sizing import decoder_parameters, editor_parameters
 from prisme_hf.model.settings import EDITOR_KINDS, EditorSettings
-from prisme_hf.systems.registry import SYSTEMS
-from prisme_hf.systems.sizing import decoder_parameters, editor_parameters
 
 
 def test_the_pilot_has_the_protocols_parameter_counts():

@@ -4,9 +4,9 @@ import pytest
 from support import small_tokenizer
 
 from prisme_hf.data.examples import Example
+from prisme_hf.data.generated_negatives import REQUESTS, packaged_lines
 from prisme_hf.data.prompting import Prompting
 from prisme_hf.data.variants import Variants
-from prisme_hf.data.written import REQUESTS, packaged_lines
 
 TURNS = "{% for m in messages %}{{ m.role }}:{{ m.content }}<end>{% endfor %}"
 TEMPLATE = TURNS + "{% if add_generation_prompt %}assistant:{% endif %}"

@@ -31,7 +31,7 @@ def model():
 
 def memory_of(model, ids):
     features = torch.randn(*ids.shape, 4, 32, generator=torch.Generator().manual_seed(0))
-    return model.editor.memorise(model.backbone.lm_head.weight, ids, features, ids >= 0)
+    return model.editor.encode_tokens(model.backbone.lm_head.weight, ids, features, ids >= 0)
 
 
 def marked_text(model, memory):

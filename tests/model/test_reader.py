@@ -40,16 +40,16 @@ def test_memory_depends_on_neither_chunks_nor_padding(pieces, padding, seed):
     tokenizer = small_tokenizer()
     lm = tiny_lm(seed=seed, vocab_size=len(tokenizer))
     editor = PrismeForCausalLM.from_backbone(lm, tokenizer=tokenizer, **EDITOR).editor
-    memorise = partial(editor.memorise, lm.lm_head.weight)
+    encode_tokens = partial(editor.encode_tokens, lm.lm_head.weight)
     ids = torch.randint(len(tokenizer), (2, sum(pieces)))
     features = torch.randn(2, sum(pieces), editor.taps, 32)
     real = torch.rand(2, sum(pieces)) >= padding
     features[~real] = torch.nan
     memory = None
     for piece in zip(*(part.split(pieces, 1) for part in (ids, features, real)), strict=True):
-        memory = memorise(*piece, earlier=memory)
+        memory = encode_tokens(*piece, earlier=memory)
     for row in filter(lambda row: real[row].any(), range(2)):
-        alone = memorise(*(part[row, real[row]][None] for part in (ids, features, real)))
+        alone = encode_tokens(*(part[row, real[row]][None] for part in (ids, features, real)))
         for name, part in vars(memory).items():
             assert_close(part[row, real[row]], getattr(alone, name)[0])
 
@@ -71,7 +71,7 @@ def test_the_gate_is_a_linear_layer_of_its_inputs():
     model, ids = randomised(tiny_lm()), some_ids(1, GATE_WINDOW + 9)
     editor = model.editor
     text = (model.backbone.lm_head.weight, ids, torch.randn(*ids.shape, 4, 32), ids > 0)
-    relevance = editor.relevance_of(editor.memorise(*text), *ids.nonzero().unbind(1))
+    relevance = editor.relevance_of(editor.encode_tokens(*text), *ids.nonzero().unbind(1))
     assert_close(relevance, editor.relevance(editor.gate_inputs(*text)).flatten())
 
 

@@ -8,11 +8,11 @@ from support import ROOT, SMALL_SUITE, read_jsonl
 
 from prisme_hf import SuiteBuilder, load_suite
 from prisme_hf.data.corpus import open_part
+from prisme_hf.inference.loading import load_system
 from prisme_hf.protocol.seal import Protocol, SealedError
-from prisme_hf.scoring.loading import load_system
+from prisme_hf.suite.folder import read_split
+from prisme_hf.suite.splits import SPLIT_NAMES, is_test
 from prisme_hf.tasks.sources import read_examples
-from prisme_hf.tasks.suite.folder import read_split
-from prisme_hf.tasks.suite.splits import SPLIT_NAMES, is_test
 from prisme_hf.training.states import weights_digest
 
 
@@ -145,7 +145,7 @@ def test_a_system_that_the_unsealing_missed_is_fixed_by_its_first_read(prisme, s
 
 def test_a_changed_rule_for_comparators_is_a_change(prisme, opened, monkeypatch):
     run, here = opened
-    monkeypatch.setattr("prisme_hf.study.lock.COMPARATOR_RULE", "The weakest setting counts.")
+    monkeypatch.setattr("prisme_hf.runs.lock.COMPARATOR_RULE", "The weakest setting counts.")
     prisme("run", run, "--test", *here, refused="not as frozen: comparator rule")
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from prisme_hf import seed_interval
+from prisme_hf.evaluation.statistics import Interval
 from prisme_hf.report import decisions
 from prisme_hf.report.plots import frontier
-from prisme_hf.scoring.statistics import Interval
 
 
 def between(low, high):

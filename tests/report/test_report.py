@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 from support import read_jsonl, results, write_jsonl
 
+from prisme_hf.evaluation.operations import Operations
 from prisme_hf.report.rendering import Table
 from prisme_hf.report.suite import exact_match
-from prisme_hf.scoring.operations import Operations
 from prisme_hf.storage import read_json
 
 

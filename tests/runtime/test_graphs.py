@@ -27,14 +27,14 @@ from support import (
 
 import prisme_hf
 from prisme_hf.data.prompting import Prompting
+from prisme_hf.inference.decoding import Generation
+from prisme_hf.inference.engine import Batch
+from prisme_hf.inference.loading import load_system, read_lm
+from prisme_hf.inference.texts import Thinking
 from prisme_hf.model.routers import router_class
 from prisme_hf.model.versions import CACHE
 from prisme_hf.runtime import backbone, editor, store
-from prisme_hf.scoring.decoding import Generation
-from prisme_hf.scoring.engine import Batch
-from prisme_hf.scoring.loading import load_system, read_lm
-from prisme_hf.scoring.texts import Thinking
-from prisme_hf.tools.server.models import load_models, warm_up
+from prisme_hf.serving.models import load_models, warm_up
 
 ROUTERS = ("uniform", "value", "random")
 PROMPT = "The Marie MARIE marie, Walterhugo x = 4; print x of Walterhugo."

@@ -14,10 +14,11 @@ from support import assert_close, tiny_lm
 from toy import Toy
 
 from prisme_hf.data.rows import TokenRows
-from prisme_hf.scoring.generation import predict
-from prisme_hf.scoring.prediction import summarise
-from prisme_hf.scoring.system import Dial
-from prisme_hf.training import forcing, states
+from prisme_hf.evaluation.generation import predict
+from prisme_hf.evaluation.prediction import summarise
+from prisme_hf.inference.system import Dial
+from prisme_hf.training import states
+from prisme_hf.training import teacher_forcing as forcing
 from prisme_hf.training.calibration import Outcome, calibrate, choose
 from prisme_hf.training.control import ControllerObjective
 from prisme_hf.training.language import LanguageObjective
@@ -25,7 +26,7 @@ from prisme_hf.training.loop import TrainingJob, make_optimiser, train
 from prisme_hf.training.lora import lora_of_size
 from prisme_hf.training.optimiser import orthogonalise
 from prisme_hf.training.recipe import Recipe
-from prisme_hf.training.shortlist import Shortlister
+from prisme_hf.training.sampled_softmax import Shortlister
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Stream, TrainingRows
 from prisme_hf.training.weighing import weigh

@@ -11,8 +11,7 @@ from support import EDITOR, tiny_lm
 from prisme_hf import PrismeForCausalLM, Router
 from prisme_hf.data.rows import TokenRows
 from prisme_hf.model.thinking import OPEN_ABOVE, SHUT_BELOW
-from prisme_hf.training import shortlist
-from prisme_hf.training.forcing import memorise
+from prisme_hf.training import sampled_softmax as shortlist
 from prisme_hf.training.gating import fit_gate
 from prisme_hf.training.loop import TrainingJob, train
 from prisme_hf.training.marking import MarksObjective, doubts_after, marks_recipe, worked_out
@@ -20,6 +19,7 @@ from prisme_hf.training.probe import labels_in, teach_labels
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Stream, TrainingRows
+from prisme_hf.training.teacher_forcing import encode_tokens
 from prisme_hf.training.validation import Check, latest_good_check, validation_scores
 from prisme_hf.training.weighing import weigh
 
@@ -48,7 +48,7 @@ def topics(count, seed):
 def exact_match(model, store, budget=1):
     def edited(batch):
         features = store[batch]
-        memory = memorise(model.backbone, model.editor, batch, features)
+        memory = encode_tokens(model.backbone, model.editor, batch, features)
         hidden = features[batch.scored][:, -1].float()
         place = batch.scored.nonzero().unbind(1)
         return model.editor.think(memory, *place, hidden, Router(model.editor, None), budget)[0]
@@ -131,7 +131,7 @@ def test_the_gate_shuts_on_other_text_unless_that_would_shut_out_the_task(
 
     def relevance(store):
         batch = store.rows.batch(np.arange(len(store.rows)))
-        memory = memorise(model.backbone, model.editor, batch, store[batch])
+        memory = encode_tokens(model.backbone, model.editor, batch, store[batch])
         return model.editor.relevance_of(memory, *batch.scored.nonzero().unbind(1))
 
     unseen = store_of(topics(60, 1))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import ArrayLike
 
-from prisme_hf.scoring.statistics import median_interval, seed_interval
+from prisme_hf.evaluation.statistics import median_interval, seed_interval
 
 T = TypeVar("T")
 

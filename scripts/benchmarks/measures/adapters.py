@@ -12,7 +12,7 @@ from peft import (
 )
 
 from prisme_hf import to_adapter
-from prisme_hf.scoring.system import Dial
+from prisme_hf.inference.system import Dial
 
 from . import Figures, Options, pretrained, summary
 from .subjects import require_actions

@@ -4,9 +4,9 @@ from functools import partial
 
 import torch
 
+from prisme_hf.inference.system import Dial, System
 from prisme_hf.model.cache import EditorCache, Tokens
 from prisme_hf.model.routers import Router
-from prisme_hf.scoring.system import Dial, System
 
 from . import Figures, Options, pretrained, summary
 from .subjects import BUDGET_4, CONTROLLER, require_actions

@@ -2,7 +2,7 @@
 
 import torch
 
-from prisme_hf.scoring.system import Dial
+from prisme_hf.inference.system import Dial
 
 from . import Figures, Options, summary
 from .subjects import BUDGET_4, CONTROLLER, backbone_for, require_actions, texts, with_editor

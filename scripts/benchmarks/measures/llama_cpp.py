@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from prisme_hf.scoring.engine import Batch
-from prisme_hf.scoring.system import Dial, System
+from prisme_hf.inference.engine import Batch
+from prisme_hf.inference.system import Dial, System
 
 from . import Figures, Options, pretrained, summary
 from .subjects import BUDGET_4, CONTROLLER, require_actions

@@ -8,10 +8,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from prisme_hf import PrismeForCausalLM
 from prisme_hf.data.prompting import Prompting
-from prisme_hf.scoring.decoding import Generation
-from prisme_hf.scoring.latency import script_controller
-from prisme_hf.scoring.loading import load_lm, load_tokenizer
-from prisme_hf.scoring.system import System
+from prisme_hf.evaluation.latency import script_controller
+from prisme_hf.inference.decoding import Generation
+from prisme_hf.inference.loading import load_lm, load_tokenizer
+from prisme_hf.inference.system import System
 
 from . import Options
 from .subjects import manual

@@ -5,10 +5,10 @@ from functools import partial
 from itertools import groupby
 
 from prisme_hf.data.rows import TokenRows
-from prisme_hf.scoring.engine import Batch
-from prisme_hf.scoring.generation import batches_of
-from prisme_hf.scoring.latency import synchronised_time
-from prisme_hf.scoring.prefixes import PrefixCache
+from prisme_hf.evaluation.generation import batches_of
+from prisme_hf.evaluation.latency import synchronised_time
+from prisme_hf.inference.engine import Batch
+from prisme_hf.inference.prefixes import PrefixCache
 
 from . import Figures, Options, pretrained, summary
 from .subjects import BUDGET_4

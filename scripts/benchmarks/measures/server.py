@@ -18,7 +18,7 @@ import psutil
 from transformers import PreTrainedModel
 
 from prisme_hf import to_adapter
-from prisme_hf.scoring.loading import load_lm
+from prisme_hf.inference.loading import load_lm
 
 from . import pretrained
 

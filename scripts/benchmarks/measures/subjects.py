@@ -10,9 +10,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from prisme_hf import PrismeForCausalLM
 from prisme_hf.data.tokenizer import train_tokenizer
+from prisme_hf.evaluation.latency import SCRIPTED_ACTIONS, script_controller
+from prisme_hf.inference.system import Dial
 from prisme_hf.ranks import world
-from prisme_hf.scoring.latency import SCRIPTED_ACTIONS, script_controller
-from prisme_hf.scoring.system import Dial
 
 from . import Options
 

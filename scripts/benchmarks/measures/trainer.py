@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainingArguments
 
 from prisme_hf.data.rows import TokenRows
-from prisme_hf.scoring.latency import synchronised_time
+from prisme_hf.evaluation.latency import synchronised_time
 from prisme_hf.training.language import LanguageObjective
 from prisme_hf.training.loop import TrainingJob, make_optimiser, train
 from prisme_hf.training.recipe import Recipe

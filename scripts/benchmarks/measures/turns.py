@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from prisme_hf.evaluation.latency import synchronised_time
 from prisme_hf.model.versions import CACHE
-from prisme_hf.scoring.latency import synchronised_time
 
 BARE = "the backbone"  # the name of the work to which ratios refer
 

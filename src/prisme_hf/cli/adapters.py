@@ -96,8 +96,8 @@ def fit(
     require_sources(data, *splits.values())
     if not (init_from or out.exists()):  # which would bring columns of their own
         require_examples(data, context.params)
-    from ..study.fit import fit as train
-    from ..systems.registry import load_plugins
+    from ..api.fit import fit as train
+    from ..methods.registry import load_plugins
 
     load_plugins(plugin or ())
     # Each flag is the keyword of `prisme_hf.fit` that has its name.
@@ -135,8 +135,8 @@ def calibrate(
     """Give an editor from another trainer its controller and thresholds."""
     require_model(str(folder))
     require_sources(data)
+    from ..api.calibrate import calibrate as run_stages
     from ..data.columns import Columns
-    from ..tools.calibrate import calibrate as run_stages
 
     columns = Columns(prompt_column, answer_column, prompt_template, encoding=encoding)
     chosen, earlier = run_stages(folder, data, columns, steps)

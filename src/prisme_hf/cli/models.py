@@ -9,13 +9,7 @@ from typer import Argument, Context, Option
 
 from ..errors import PrismeError
 from .checks import require_known, require_model
-from .shared import (
-    Dtype,
-    MaxNewTokens,
-    OpenAnswers,
-    show,
-    whole_number,
-)
+from .shared import Dtype, MaxNewTokens, OpenAnswers, show, whole_number
 
 Model = Annotated[
     str, Argument(metavar="DIR", help="A model or an adapter: a folder or a Hub name.")
@@ -46,9 +40,9 @@ def generate(
     """Answer a prompt, greedily."""
     require_known(context.params)
     require_model(model)
-    from ..scoring.loading import load_system
+    from ..api.generate import answer
+    from ..inference.loading import load_system
     from ..terminal import printable_lines, say
-    from ..tools.answer import answer
 
     system = load_system(model, dtype, fast=fast_path(fast, fast_int8))
     dial = system.dial(router, whole_number(budget))
@@ -100,10 +94,10 @@ def serve(
         require_model(model)
     if not all(map(find_spec, ("fastapi", "openai", "prometheus_client", "uvicorn"))):
         raise PrismeError("serving needs the `serve` extra: pip install 'prisme-hf[serve]'")
-    from ..tools.server.app import make_app
-    from ..tools.server.listening import listener_on, run, url_of
-    from ..tools.server.models import load_models, warm_up
-    from ..tools.server.scheduler import Capacity
+    from ..serving.app import make_app
+    from ..serving.listening import listener_on, run, url_of
+    from ..serving.models import load_models, warm_up
+    from ..serving.scheduler import Capacity
 
     if api_key and no_api_key:
         raise PrismeError("--no-api-key goes with neither --api-key nor PRISME_API_KEY")
@@ -129,8 +123,8 @@ def trace(
     """Show each generated token's actions."""
     require_known(context.params)
     require_model(model)
+    from ..api.trace import trace as follow
     from ..storage import write_text
-    from ..tools.trace import trace as follow
 
     result = follow(
         model,
@@ -155,7 +149,7 @@ def export(
     """Write a model as ONNX, to answer with no PyTorch."""
     require_known(context.params)
     require_model(model)
-    from ..tools.export import export as write
+    from ..api.export import export as write
 
     write(model, out, router=router, int8=int8)
     show(f"The graphs are in {out}. examples/answer_from_onnx.py shows how to answer from them.")

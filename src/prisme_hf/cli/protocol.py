@@ -33,7 +33,7 @@ def freeze(
 ) -> None:
     """Hash the pre-registration, the config, the rule for comparators and the test data."""
     from ..protocol.seal import Protocol
-    from ..study.lock import run_folder, study_hashes
+    from ..runs.lock import run_folder, study_hashes
 
     seal = Protocol(protocol)
     seal.freeze(study_hashes(seal, config, overrides or ()), run_folder(config))
@@ -49,8 +49,8 @@ def unseal(
 ) -> None:
     """Hash the run's trained systems, and open the test data. This cannot be undone."""
     from ..protocol.seal import Protocol
-    from ..study.folder import Run
-    from ..study.lock import system_hashes
+    from ..runs.folder import Run
+    from ..runs.lock import system_hashes
 
     seal = Protocol(protocol)
     folder = run or seal.run
@@ -69,7 +69,7 @@ def deviate(
 ) -> None:
     """Record a change made after freezing, and accept the hashes of CONFIG as they now are."""
     from ..protocol.seal import Protocol
-    from ..study.lock import study_hashes
+    from ..runs.lock import study_hashes
 
     seal = Protocol(protocol)
     changed = seal.deviate(reason, study_hashes(seal, config, overrides or ()) if config else {})

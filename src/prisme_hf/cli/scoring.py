@@ -47,7 +47,7 @@ def predict(
     require_known(context.params)
     require_model(model)
     require_sources(data)
-    from ..tools.predict import predict as answer_all
+    from ..api.predict import predict as answer_all
 
     rows = answer_all(
         model,
@@ -109,11 +109,11 @@ def eval(
     require_known(context.params)
     require_model(source)
     require_sources(eval_data)
+    from ..api.evaluate import Evaluation
     from ..data.columns import Columns
+    from ..methods.registry import load_plugins
     from ..report.tables import groups_table, scores_table
-    from ..systems.registry import load_plugins
     from ..tasks.metrics import Scorer
-    from ..tools.evaluate import Evaluation
 
     load_plugins(plugin or ())
     rows = Evaluation(

@@ -40,11 +40,11 @@ def run(
 ) -> None:
     """Run a whole study, or go on where it stopped."""
     from ..config.loading import load_config
+    from ..methods.registry import SUBJECT, Job, load_plugins
     from ..protocol.seal import Protocol
-    from ..study.folder import Run, is_run
-    from ..study.plan import plan
-    from ..study.run import run_study
-    from ..systems.registry import SUBJECT, Job, load_plugins
+    from ..runs.folder import Run, is_run
+    from ..runs.plan import plan
+    from ..runs.run import run_study
     from ..tasks.metrics import Scorer
 
     load_plugins(plugin or ())
@@ -88,7 +88,7 @@ def suite(
     from ..config.loading import load_suite_spec
     from ..protocol.seal import Protocol
     from ..report.rendering import Table
-    from ..tasks.suite.folder import write_suite
+    from ..suite.folder import write_suite
 
     manifest = write_suite(out, load_suite_spec(overrides or ()), Protocol(protocol))
     rows = [
@@ -117,8 +117,8 @@ def corpus(
     """Build a study's corpus and tokenizer into OUT/data/corpus, or go on where it stopped."""
     from ..config.loading import load_config
     from ..data.corpus import MANIFEST
+    from ..runs.run import build_data, start_run
     from ..storage import read_json
-    from ..study.run import build_data, start_run
 
     settings = load_config(config, overrides or ())
     if settings.corpus is None:
@@ -139,10 +139,10 @@ def report(
     group_by: GroupBy = None,
 ) -> None:
     """Rebuild a run's results, verdicts and report from its stored predictions."""
+    from ..methods.registry import load_plugins
     from ..protocol.seal import Protocol
-    from ..study.folder import Run
-    from ..study.report import write_report
-    from ..systems.registry import load_plugins
+    from ..runs.folder import Run
+    from ..runs.report import write_report
 
     load_plugins(plugin or ())
     result = write_report(Run.open(run), Protocol(protocol), group_by)
@@ -161,8 +161,8 @@ def bench(
     json: JsonFile = None,
 ) -> None:
     """Time decoding for each system, router and budget, against the backbone."""
+    from ..api.bench import bench as measure
     from ..report.tables import bench_table
-    from ..tools.bench import bench as measure
 
     sizes = {"items": items, "tokens": tokens, "prefill_tokens": prefill_tokens, "repeats": repeats}
     measured = measure(source, overrides or (), fast=fast, prompts=prompt or (), **sizes)

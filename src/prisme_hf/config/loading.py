@@ -14,7 +14,7 @@ from ..errors import PrismeError, unknown
 from ..migrate import migrate
 from ..resources import bundled
 from ..schema import validated
-from ..tasks.suite.splits import SuiteSpec
+from ..suite.splits import SuiteSpec
 from .study import StudyConfig
 
 CONFIG = "config.yaml"  # in a run folder

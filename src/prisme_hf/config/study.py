@@ -9,13 +9,13 @@ from pydantic import Field, field_validator, model_validator
 
 from ..data.corpus import CorpusSpec
 from ..data.tokenizer import SMALLEST_VOCABULARY
+from ..inference.loading import Dtype
 from ..migrate import hashed_configs
 from ..model.routers import router_class
 from ..model.settings import SETTING_NAMES, STUDY_BUDGETS, EditorSettings, check_budget
 from ..schema import Amount, Count, Section, require_choices
-from ..scoring.loading import Dtype
 from ..storage import FORMAT, sha256_json
-from ..tasks.suite.splits import REGIMES, SuiteSpec
+from ..suite.splits import REGIMES, SuiteSpec
 from ..tasks.task import DataUse
 from ..tasks.user import TaskSpec
 from ..training.recipe import Recipe

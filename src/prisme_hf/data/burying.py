@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from .examples import Example
+from .generated_negatives import packaged_lines
 from .rows import Indices, TokenRows
-from .written import packaged_lines
 
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?;])\s+|\s*\n\s*|(?<=[。！？；])")  # noqa: RUF001
 _ENDS_SENTENCE = re.compile(r"[.!?;。！？；][\"')]*$|\n")  # noqa: RUF001

@@ -16,9 +16,9 @@ from transformers import PreTrainedTokenizerBase
 
 from ..errors import PrismeError
 from .examples import Example, Messages
+from .generated_negatives import REQUESTS, packaged_lines
 from .prompting import Prompting
 from .rows import TokenRows
-from .written import REQUESTS, packaged_lines
 
 _WITH_SYSTEM_PROMPT = 0.3  # of the conversations that have none of their own
 _WITH_EARLIER_TURN = 0.4

@@ -9,8 +9,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 
 from ..data.prompting import Prompting
 from ..resources import bundled
-from ..study.card import example_prompt
-from ..tasks.suite.builder import dataset_split
+from ..runs.card import example_prompt
+from ..suite.builder import dataset_split
 from ..terminal import printable
 
 

@@ -18,12 +18,12 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from ..data import prompting
 from ..errors import PrismeError
 from ..protocol.seal import Protocol
+from ..runs.folder import SCORES, TRAINING
 from ..storage import read_json, read_json_if_any
-from ..study.folder import SCORES, TRAINING
-from ..tasks.suite.builder import FEATURES
-from ..tasks.suite.folder import MANIFEST, read_split
-from ..tasks.suite.generate import hash_items
-from ..tasks.suite.splits import is_test
+from ..suite.builder import FEATURES
+from ..suite.folder import MANIFEST, read_split
+from ..suite.generate import hash_items
+from ..suite.splits import is_test
 from .cards import model_card, suite_card
 from .upload import Files, require_token, upload, with_listing, write_files
 

@@ -96,7 +96,7 @@ class EditorCache(DynamicLayer):
         memory = self.memory
         if new := [*self._waiting, *tokens]:
             ids, features, real, starts = _joined(new)
-            memory = editor.memorise(head_rows, ids, features, real, starts, memory)
+            memory = editor.encode_tokens(head_rows, ids, features, real, starts, memory)
             self._hold(memory, [])
         assert memory
         return memory

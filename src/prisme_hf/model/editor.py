@@ -76,12 +76,12 @@ class MarksEditor(Editor):
             else:
                 self.probe = LabelProbe(taps * d, count) if count else None
 
-    def centre(
+    def fit_normalisation(
         self, head_rows: Tensor, ids: Tensor, features: Features, answers: Tensor | None = None
     ) -> None:
         with torch.autocast(features.device.type, enabled=False):
             if not self.is_centred:
-                self.reader.centre(head_rows, ids, features)
+                self.reader.fit_normalisation(head_rows, ids, features)
             self.reader.add_answers(head_rows, ids if answers is None else answers)
         self.is_centred.fill_(1)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -89,7 +89,7 @@ class MarksEditor(Editor):
             for tensor in self.reader.buffers():
                 torch.distributed.broadcast(tensor, 0)
 
-    def memorise(
+    def encode_tokens(
         self,
         head_rows: Tensor,
         ids: Tensor,

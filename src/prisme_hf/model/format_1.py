@@ -117,7 +117,7 @@ class Format1Editor(Editor):
         keys = self.key(notes.flatten(1).to(self.hidden_mean.dtype))
         return rms(keys.view(-1, self.settings.heads, self.settings.head_size)).flatten(1)
 
-    def memorise(
+    def encode_tokens(
         self,
         head_rows: Tensor,
         ids: Tensor,

@@ -314,7 +314,7 @@ class Format2Editor(Editor):
             self.controller = CountingController(w, settings.controller_size)
         self.float()
 
-    def memorise(
+    def encode_tokens(
         self,
         head_rows: Tensor,
         ids: Tensor,
@@ -358,7 +358,7 @@ class Format2Editor(Editor):
     def gate_inputs(
         self, head_rows: Tensor, ids: Tensor, features: Features, real: Tensor
     ) -> Tensor:
-        return norm(self.memorise(head_rows, ids, features, real).contexts)
+        return norm(self.encode_tokens(head_rows, ids, features, real).contexts)
 
     def fixed_terms(self, memory: Notes, workspace: Workspace) -> FixedTerms:
         text = AttentionInputs.of(memory, workspace.row, workspace.column)

@@ -245,7 +245,7 @@ def _edit(
     ids, features, real, starts = tokens.in_full()
     wanted = wanted_positions(hidden, call.logits_to_keep)
     if is_learning and not editor.is_centred:  # in someone else's training loop
-        editor.centre(head_rows, ids[real], features[real])
+        editor.fit_normalisation(head_rows, ids[real], features[real])
     if budget == 0:
         actions = torch.zeros_like(wanted)
         if layer:
@@ -254,7 +254,7 @@ def _edit(
         memory = (
             layer.remember(editor, head_rows, tokens)
             if layer
-            else editor.memorise(head_rows, ids, features, real, starts)
+            else editor.encode_tokens(head_rows, ids, features, real, starts)
         )
         if is_learning and call.has_loss is not None and call.has_loss.shape == real.shape:
             real = real & call.has_loss.to(real.device)

@@ -152,7 +152,7 @@ class Reader(nn.Module):
 
     @torch.no_grad()
     def start(self, head_weight: Tensor) -> None:
-        """Until `centre` has seen data, the whole vocabulary stands in for it."""
+        """Until `fit_normalisation` has seen data, the whole vocabulary stands in for it."""
         rows = _sample(head_weight)
         self.token_mean.copy_(rows.mean(0))
         self.head_scale.copy_((rows - rows.mean(0)).square().mean().clamp(min=1e-12).rsqrt())
@@ -160,7 +160,7 @@ class Reader(nn.Module):
             nn.init.orthogonal_(matrix, gain=max(1, len(matrix) / matrix.shape[1]) ** 0.5)
 
     @torch.no_grad()
-    def centre(self, head_rows: Tensor, ids: Tensor, features: Features) -> None:
+    def fit_normalisation(self, head_rows: Tensor, ids: Tensor, features: Features) -> None:
         variance, mean = torch.var_mean(norm(features.float()), 0, correction=0)
         floor = 0.01 * variance.mean(-1, keepdim=True) + 1e-4
         self.feature_mean.copy_(mean)

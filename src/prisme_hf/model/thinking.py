@@ -53,7 +53,7 @@ class Editor(nn.Module):
         super().__init__()
         self.settings = settings
 
-    def centre(
+    def fit_normalisation(
         self, head_rows: Tensor, ids: Tensor, features: Features, answers: Tensor | None = None
     ) -> None:
         """Fix the inputs' statistics, once, from a sample of training tokens and their features.
@@ -64,7 +64,7 @@ class Editor(nn.Module):
     def expect_labels(self, count: int) -> None:
         """Start a probe for so many labels, if it can have one."""
 
-    def memorise(
+    def encode_tokens(
         self,
         head_rows: Tensor,
         ids: Tensor,

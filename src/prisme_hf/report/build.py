@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from ..errors import PrismeError
+from ..evaluation.prediction import is_oracle
+from ..methods.registry import BACKBONE, SUBJECT
 from ..protocol.seal import Protocol
-from ..scoring.prediction import is_oracle
-from ..systems.registry import BACKBONE, SUBJECT
 from ..terminal import printable
 from . import abstention, breakdowns, comparisons, plots, suite, verdicts
 from .rendering import Table, render

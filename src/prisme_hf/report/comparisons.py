@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..scoring.prediction import SPAN_SCORES
-from ..scoring.statistics import Interval
-from ..systems.registry import SUBJECT
+from ..evaluation.prediction import SPAN_SCORES
+from ..evaluation.statistics import Interval
+from ..methods.registry import SUBJECT
 from ..tasks.metrics import span_scores, token_f1
 from .rendering import Table
 from .scores import BY_ITEM, Condition, Scores

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from ..scoring.statistics import Interval
+from ..evaluation.statistics import Interval
 
 MEANINGFUL_GAIN = 0.03
 MAX_LATENCY_RATIO = 1.10

@@ -11,7 +11,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..scoring.prediction import is_oracle
+from ..evaluation.prediction import is_oracle
 from .abstention import ranked_answers, running_accuracy
 from .scores import Condition, Scores, mean_actions
 

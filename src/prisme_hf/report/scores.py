@@ -11,16 +11,16 @@ import numpy as np
 import pandas as pd
 
 from ..config.study import StudyConfig
-from ..scoring.prediction import Prediction, Score, is_oracle, summarise
-from ..scoring.statistics import (
+from ..evaluation.prediction import Prediction, Score, is_oracle, summarise
+from ..evaluation.statistics import (
     Interval,
     crossed_interval,
     median_interval,
     paired_bootstrap,
     seed_interval,
 )
-from ..scoring.system import NO_DIAL
-from ..systems.registry import BACKBONE, SUBJECT, Job, jobs_of, spec_of
+from ..inference.system import NO_DIAL
+from ..methods.registry import BACKBONE, SUBJECT, Job, jobs_of, spec_of
 from ..training.probe import PROBE
 
 # Columns of the user's own metrics start with these: a whole split's value, and an item's.

@@ -4,9 +4,9 @@ from statistics import fmean
 
 import pandas as pd
 
-from ..scoring.prediction import is_oracle
-from ..scoring.statistics import seed_interval, share_interval
-from ..systems.registry import SUBJECT
+from ..evaluation.prediction import is_oracle
+from ..evaluation.statistics import seed_interval, share_interval
+from ..methods.registry import SUBJECT
 from .decisions import COMPARATOR_RULE
 from .rendering import NOTHING, Table, number, percent
 from .scores import Condition, Scores, mean_actions

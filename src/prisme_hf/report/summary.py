@@ -3,9 +3,9 @@
 from statistics import fmean
 from typing import Any
 
-from ..scoring.confidence import calibration_error
-from ..scoring.prediction import Score
-from ..systems.registry import BACKBONE, SUBJECT, spec_of
+from ..evaluation.prediction import Score
+from ..inference.confidence import calibration_error
+from ..methods.registry import BACKBONE, SUBJECT, spec_of
 from .abstention import ranked_answers, running_accuracy
 from .breakdowns import confusions
 from .comparisons import interval_of, leading

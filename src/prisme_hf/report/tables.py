@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from ..scoring.prediction import Score
-from ..systems.registry import spec_of
+from ..evaluation.prediction import Score
+from ..methods.registry import spec_of
 from .rendering import NOTHING, Table, number, percent
 from .scores import Condition, Scores, seconds_of
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..scoring.operations import Operations
-from ..scoring.prediction import is_oracle
-from ..scoring.statistics import Interval, seed_interval
-from ..systems.registry import BACKBONE, SUBJECT, spec_of
+from ..evaluation.operations import Operations
+from ..evaluation.prediction import is_oracle
+from ..evaluation.statistics import Interval, seed_interval
+from ..methods.registry import BACKBONE, SUBJECT, spec_of
 from . import decisions
 from .decisions import Status
 from .scores import Condition, Scores

@@ -64,7 +64,7 @@ class _Steps:
 
         earlier = WithoutEarlier(**_under("memory", given))
         token = given["ids"], given["features"], torch.ones(1, 1, dtype=torch.bool)
-        new = self.editor.memorise(given["head_rows"], *token, None, earlier)
+        new = self.editor.encode_tokens(given["head_rows"], *token, None, earlier)
         return _named("memory", vars(new))
 
     def start(self, given: Tensors) -> Tensors:
@@ -121,7 +121,7 @@ class _Steps:
     def _sample(self, length: int) -> Tensors:
         ids = torch.arange(length)[None] % len(self.head_rows)
         features = self.head_rows[ids][:, :, None].repeat(1, 1, self.editor.taps, 1)
-        memory = self.editor.memorise(self.head_rows, ids, features, ids >= 0)
+        memory = self.editor.encode_tokens(self.head_rows, ids, features, ids >= 0)
         memory = memory.map(torch.abs)  # so that every token is salient
         self.memory_type = type(memory)
         given = _named("memory", vars(memory)) | {"head_rows": self.head_rows}

@@ -68,7 +68,7 @@ def _records_of(source: Source, columns: Columns, purpose: Purpose) -> list[Reco
         return read_path(Path(name).expanduser(), columns.is_header, columns.encoding, purpose)
     import datasets
 
-    from .suite.builder import load_suite
+    from ..suite.builder import load_suite
 
     repo, rest = _split_at_colon(name)
     config, _, split = rest.partition(":")

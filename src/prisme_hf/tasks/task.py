@@ -12,10 +12,10 @@ from ..data.examples import Example
 from ..data.prompting import Prompting
 from ..protocol.seal import Protocol
 from ..schema import Amount, Count, Section, require_choices
+from ..storage import MANIFEST
+from ..suite.splits import TRAINED_FAMILIES
 from .metrics import Scorer
-from .suite.splits import TRAINED_FAMILIES
 
-MANIFEST = "manifest.json"  # written last of what a run keeps of its task
 VALIDATION_ITEMS = 500  # at most
 
 Part = Literal[

@@ -16,13 +16,13 @@ from ..data.prompting import ONE_LINE, Prompting, separator_for
 from ..errors import PrismeError, unknown
 from ..protocol.seal import Protocol
 from ..schema import Count, Section
-from ..storage import read_json, sha256_json, write_json
+from ..storage import MANIFEST, read_json, sha256_json, write_json
 from .labels import extended
 from .metrics import Scorer
 from .partition import HELD_OUT, partition
 from .sources import Source, read_examples, read_records
 from .spans import answers_beside_spans
-from .task import MANIFEST, VALIDATION_ITEMS, DataUse, Part, Task
+from .task import VALIDATION_ITEMS, DataUse, Part, Task
 
 LATEST_VERSION = 2
 # Some chat templates print the date. With today's, a run's tokens would change overnight.

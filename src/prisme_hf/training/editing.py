@@ -18,11 +18,11 @@ from ..model.features import Features
 from ..model.memory import Memory, round_length, text_positions
 from ..model.reader import NewTokens
 from ..model.routers import RandomRouter, Router, mix_bits
-from .forcing import memorise, scored_places, weighted_loss
 from .loop import Objective
-from .shortlist import Shortlist, Shortlister, answer_tokens
+from .sampled_softmax import Shortlist, Shortlister, answer_tokens
 from .states import StateStore
 from .stream import MicroBatch, Step, Stream
+from .teacher_forcing import encode_tokens, scored_places, weighted_loss
 from .validation import Check, latest_good_check, validation_scores
 
 _CENTRING_TOKENS = 32_768
@@ -74,7 +74,7 @@ class EditorObjective(Objective):
         self.shortlister = Shortlister(model.backbone, stream.data.examples, others)
         for name, weight in self.editor.named_parameters():
             weight.requires_grad_(self.trains(name))
-        self._centre(states[0])
+        self._fit_normalisation(states[0])
 
     def trains(self, name: str) -> bool:
         """Whether it trains the editor's parameter of this name."""
@@ -115,7 +115,7 @@ class EditorObjective(Objective):
         (lm,) = self.frozen
         kept = dropout(seeds, features[0, 0].numel(), self.stream.recipe.feature_dropout)
         kept = None if kept is None else kept.view(len(kept), 1, *features.shape[2:])
-        memory = memorise(lm, self.editor, batch, features, kept)
+        memory = encode_tokens(lm, self.editor, batch, features, kept)
         rows, columns, hidden = scored_places(batch, features)
         router = self.router(None if seeds is None else seeds[rows])
         return self.editor.think(memory, rows, columns, hidden, router, budget)[0]
@@ -141,7 +141,7 @@ class EditorObjective(Objective):
         return torch.autocast(device, torch.bfloat16, is_mixed)
 
     @torch.no_grad()
-    def _centre(self, store: StateStore) -> None:
+    def _fit_normalisation(self, store: StateStore) -> None:
         (lm,) = self.frozen
         size = _CENTRING_TOKENS // self.editor.taps
         ids = []
@@ -151,7 +151,9 @@ class EditorObjective(Objective):
             ids.append(batch.input_ids[batch.mask])
             features.append(store[batch][batch.mask])
         head_rows = lm.get_output_embeddings().weight
-        self.editor.centre(head_rows, torch.cat(ids), torch.cat(features), self._answer_tokens())
+        self.editor.fit_normalisation(
+            head_rows, torch.cat(ids), torch.cat(features), self._answer_tokens()
+        )
 
     def _answer_tokens(self) -> Tensor:
         return torch.from_numpy(answer_tokens(self.stream.data.examples))

@@ -8,9 +8,9 @@ from torch.nn import functional as F
 
 from ..model import PrismeForCausalLM
 from ..model.thinking import OPEN_ABOVE, SHUT_BELOW
-from .forcing import batch_tokens
 from .optimiser import minimise
 from .states import StateStore
+from .teacher_forcing import batch_tokens
 
 _SAMPLE_TOKENS = 2048  # of each kind of text
 _READ_TOKENS = 16_384  # at most, to find them

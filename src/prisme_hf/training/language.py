@@ -5,9 +5,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..data.rows import TokenBatch, TokenRows
-from .forcing import final_states, weighted_loss
 from .loop import Objective
 from .stream import MicroBatch, Step, Stream
+from .teacher_forcing import final_states, weighted_loss
 from .validation import validation_scores
 
 # On a CPU in bfloat16, plain attention trains a quarter faster than the fused kernel. Its memory

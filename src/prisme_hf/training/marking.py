@@ -23,11 +23,11 @@ from ..model.marks import MarkMemory
 from ..model.routers import mix_bits
 from ..model.salience import LOOK_AHEAD, salience_logits
 from .editing import GlanceObjective, ShortlistedBatch, dropout
-from .forcing import scored_places, weighted_loss
 from .recipe import Recipe
-from .shortlist import answer_tokens, counted
+from .sampled_softmax import answer_tokens, counted
 from .states import StateStore
 from .stream import MicroBatch, Stream
+from .teacher_forcing import scored_places, weighted_loss
 from .validation import Check, validation_scores
 
 _RATE_FACTOR = 4

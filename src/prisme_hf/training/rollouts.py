@@ -16,8 +16,8 @@ from ..model.settings import MAX_BUDGET
 from ..model.thinking import SHUT_BELOW, ActionResult, Route
 from ..model.workspace import Workspace
 from ..ranks import map_shared
-from .forcing import batch_tokens, read_features, score_tokens, scored_workspaces
 from .states import StateStore
+from .teacher_forcing import batch_tokens, read_features, score_tokens, scored_workspaces
 
 # Each tensor is [tokens, ...], or [tokens, steps, ...] where it was taken at every step.
 Rollout = dict[str, Tensor]

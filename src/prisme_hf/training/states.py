@@ -21,7 +21,7 @@ from ..model.placement import weights_of
 from ..ranks import WAIT_SECONDS, in_lockstep, map_shared, world
 from ..storage import FORMAT, replacing, sha256_json
 from ..terminal import say
-from .forcing import batch_tokens, read_features
+from .teacher_forcing import batch_tokens, read_features
 
 DEFAULT_CAP_GB = 20.0
 SHARD_TOKENS = 2**15

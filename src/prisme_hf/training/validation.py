@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ..data.rows import Indices, TokenBatch, TokenRows
 from ..ranks import map_shared
-from .forcing import score_tokens
+from .teacher_forcing import score_tokens
 
 # Below this, as with long answers, exact match moves mostly by chance, and the loss decides.
 _TELLING_EXACT_MATCH = 0.05

@@ -15,9 +15,9 @@ from ..model import PrismeForCausalLM
 from ..model.backbone import logits_of
 from ..model.routers import Router
 from ..ranks import map_shared
-from .forcing import batch_tokens, scored_workspaces, tokens_at_once
 from .optimiser import minimise
 from .states import StateStore
+from .teacher_forcing import batch_tokens, scored_workspaces, tokens_at_once
 
 _MOST_TOKENS = 1500
 _RIVALS = 16  # each part's likeliest tokens; a sample stands in for the rest

@@ -1,0 +1,1 @@
+"""Measuring a system: its answers and losses, oracles, intervals, operations and latency."""

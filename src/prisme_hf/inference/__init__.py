@@ -1,0 +1,1 @@
+"""Loading a model, and the one engine that generates from it."""

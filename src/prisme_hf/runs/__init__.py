@@ -1,0 +1,1 @@
+"""A run from start to end: its folder, its stages in order, resuming, and its scores."""

@@ -1,1 +1,0 @@
-"""Measuring a system: generation, cross-entropy, oracles, latency and operation counts."""

@@ -1,1 +1,0 @@
-"""What is done with a finished model: answer, evaluate, trace and time it."""

@@ -1,0 +1,34 @@
+"""The panel's benchmark, on a tiny model."""
+
+from functools import partial
+from importlib import import_module
+
+from support import EDITOR, ROOT, copy_task, write_jsonl
+
+from prisme_hf import fit
+from prisme_hf.runs.folder import Run
+from prisme_hf.storage import read_json
+
+
+def test_a_rival_trains_apart_on_the_fits_rows_and_is_kept(base, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
+    panel = import_module("task_panel")
+    monkeypatch.setattr(panel, "fit", partial(fit, steps=2, batch_size=4, **EDITOR))
+    monkeypatch.setattr(panel, "harms", lambda *_: {})
+    (tmp_path / "tasks/copy").mkdir(parents=True)
+    write_jsonl(tmp_path / "tasks/copy/train.jsonl", copy_task(30))
+    write_jsonl(tmp_path / "tasks/copy/dev.jsonl", copy_task(5, seed=1))
+
+    def systems(options):
+        folders = f"{tmp_path / 'tasks'} --out {tmp_path} --results {tmp_path} --model {base}"
+        monkeypatch.setattr("sys.argv", f"panel {folders} --rivals lora-tuned {options}".split())
+        panel.main()
+        return read_json(tmp_path / "copy.json")["systems"]
+
+    alone = systems("--seeds 0 --lora-core-hours 1e-9")
+    both = systems("--seeds 2")
+    assert list(alone) == ["lora-tuned"] and both["lora-tuned"] == alone["lora-tuned"]
+    assert alone["lora-tuned"][0]["stages"]["B"]["still_improving"]
+    assert [record["seed"] for record in both["prisme"]] == [1, 2]
+    ours, theirs = (Run.open(tmp_path / name).inputs.examples for name in ("copy", "rivals/copy"))
+    assert all(ours[part] == theirs[part] for part in ("all-training", "validation"))

@@ -1,4 +1,4 @@
-# The replication's suite and backbone, with today's editor and the recipe that `fit` would choose.
+# The replication's suite and backbone, with the present editor and the replication's recipe.
 # It scores development splits only.
 name: development
 seeds: [1, 2, 3]

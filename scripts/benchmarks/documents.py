@@ -132,16 +132,14 @@ def table(results: Path) -> str:
     columns: dict[str, dict[str, str]] = {}
     for name, task in read_tasks(results).items():
         for length, scores in task["lengths"].items():
-            size = f"{int(length):,}" if int(length) else "as it is"
-            cells = {f"marks alone, {size}": f"{percent(scores['marks_alone']['8']):.0f}"}
+            cells = {"the marks alone": f"{percent(scores['marks_alone']['8']):.0f}"}
+            cells["tokens with marks"] = str(scores["marked_tokens"])
             if "adapter" in scores:
-                cells[f"adapter, {size}"] = f"{percent(scores['adapter']):.0f}"
-            for column, cell in cells.items():
-                columns.setdefault(column, {})[f"`{name}`"] = cell
-        for column, length in (("tokens", "0"), ("marks at 8,000", "8000")):
-            key = "tokens" if length == "0" else "marked_tokens"
-            columns.setdefault(column, {})[f"`{name}`"] = str(task["lengths"][length][key])
-    return markdown(dict(sorted(columns.items(), key=lambda column: column[0].split(",")[0])))
+                cells["the adapter"] = f"{percent(scores['adapter']):.0f}"
+                cells["open gates (%)"] = f"{100 * scores['open_gates']:.0f}"
+            column = columns.setdefault(f"{int(length):,}" if int(length) else "as it is", {})
+            column |= {f"`{name}`, {row}": cell for row, cell in cells.items()}
+    return markdown(columns)
 
 
 def main() -> None:

@@ -13,6 +13,8 @@ from statistics import fmean
 from typing import Any
 
 import ablations
+import documents
+import length_costs
 import numpy as np
 import panel_cost
 import study_tables
@@ -52,6 +54,7 @@ STUDIES = {
     ],
 }
 DIALS = {"PRISME, budget 1": "1 action", "PRISME, controller": "controller"}
+BUDGETS = {f"PRISME, budget {n}": f"{n} action{'s' * (n > 1)}" for n in (1, 2, 4, 8)}
 MARKED = re.compile(r"<!-- table: (.+) -->\n(?:\|.*\n)*")
 
 
@@ -79,10 +82,10 @@ def headline(folder: str, names: dict[str, str]) -> str:
     return markdown(columns)
 
 
-def by_hops() -> str:
+def by_hops(folder: str) -> str:
     """The controller's exact match, and its actions for a token."""
     columns: dict[str, dict[str, str]] = {}
-    for name, task in read_tasks(RESULTS / "panel").items():
+    for name, task in read_tasks(RESULTS / folder).items():
         for split, digits in task["hops"].items():
             hops, seeds = np.array(list(digits)), by_seed(task, split, DEFAULT)
             right, actions = (
@@ -93,6 +96,20 @@ def by_hops() -> str:
                 cell = f"{100 * right[:, items].mean():.0f} ({actions[:, items].mean():.1f})"
                 columns.setdefault(str(count), {})[f"`{name}`"] = cell
     return markdown(dict(sorted(columns.items())))
+
+
+def chains_cost() -> str:
+    """Core-seconds of each stage."""
+    rows = {"the backbone's states": ["states"], "drills": ["drills", "discarded-marks"]}
+    rows |= {"the marks": ["marks"], "all else": ["B", "settling", "C", "D"]}
+    columns = {}
+    for name, task in read_tasks(RESULTS / "chains").items():
+        stages = task["systems"]["prisme"][0]["stages"]
+        columns[f"`{name}`"] = {
+            row: f"{sum(stages[key]['core_seconds'] for key in keys if key in stages):,.0f}"
+            for row, keys in rows.items()
+        } | {"drills kept": "yes" if stages["drills"]["kept"] else "no"}
+    return markdown(columns)
 
 
 def long_answers() -> str:
@@ -155,8 +172,14 @@ TABLES: dict[str, Callable[[], str]] = {
         for study, tables in STUDIES.items()
         for table in tables
     },
+    "chains": partial(headline, "chains", {"frozen": "frozen"} | BUDGETS | DIALS),
+    "chains headline": partial(headline, "chains", {"frozen": "frozen"} | DIALS),
+    "chains by hops": partial(by_hops, "chains"),
+    "chains cost": chains_cost,
+    "documents": partial(documents.table, RESULTS / "documents"),
+    "length costs": partial(length_costs.table, RESULTS / "length-costs.json"),
     "panel scores": lambda: panel("panel")[0],
-    "by hops": by_hops,
+    "by hops": partial(by_hops, "panel"),
     "panel harm": lambda: panel("panel")[1],
     "panel cost": lambda: panel_cost.table(RESULTS / "panel"),
     "few rows": lambda: panel("few-rows")[0],

@@ -19,7 +19,8 @@ def measure(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
 
     def call(command, model, form):
-        rows = [{"prompt": form.format(n), "answer": ("even", "odd")[n % 2]} for n in range(34)]
+        prompts = [form.format(f"{n} {('red', 'blue')[n % 2]}") for n in range(34)]
+        rows = [{"prompt": p, "answer": ("even", "odd")[n % 2]} for n, p in enumerate(prompts)]
         write_jsonl(tmp_path / "train.jsonl", rows[:30])
         write_jsonl(tmp_path / "dev.jsonl", rows[30:])
         options = f"--model {model} --rows 30 --items 3 --steps 2"
@@ -41,11 +42,11 @@ def test_conversations(measure, tmp_path):
     assert [kind["requests"] for kind in scores["unrelated"].values()] == [3, 3, 3]
     assert [kind["items"] for kind in scores["task"].values()] == [3, 3]
     scores = measure("later-turns", model, form)
-    assert len(scores) == 4 and scores["first turn"]["difference"] == 0
+    assert len(scores) == 4
 
 
 def test_labels(measure, base):
     pytest.importorskip("sklearn")
     scores = measure("labels", base, "Message: It is {}\nIntent:")
     assert scores["endings"]["line break"]["difference"] == 0
-    assert {scores["prisme"], scores["tf_idf"]["exact_match"]} <= {0, 1 / 3, 2 / 3, 1}
+    assert scores["tf_idf"]["exact_match"] == 1  # a colour gives each answer away

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from ..data.burying import Haystack
 from ..data.rows import TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
 from ..model.marks import MarkMemory
+from ..model.memory import text_positions
 from ..model.routers import mix_bits
 from ..model.salience import LOOK_AHEAD, salience_logits
 from .editing import GlanceObjective, ShortlistedBatch, dropout
@@ -52,6 +54,7 @@ _GAIN_FROM_DEPTH = 0.1  # in exact match
 _HOPELESS_GAP = 1.5  # nats
 _PROSE_TOKENS = 48  # in a buried row
 _PROSE_MARGIN = 4.0
+_SALIENCE_WARM_UP = 100  # steps
 _PUSH_STEPS = 300
 _FAINTEST_PUSH = 0.05
 
@@ -78,6 +81,11 @@ def marks_recipe(recipe: Recipe, rows: int) -> Recipe:
         )
         changes |= {"steps": steps, "check_every": recipe.check_every * steps // recipe.steps}
     return recipe.model_copy(update=changes)
+
+
+class BuriedBatch(NamedTuple):
+    batch: TokenBatch
+    is_prose: Tensor  # [batch, positions of the longest prompt]
 
 
 class MarksObjective(GlanceObjective):
@@ -123,28 +131,36 @@ class MarksObjective(GlanceObjective):
     def forward(self, part: ShortlistedBatch) -> Tensor:
         (lm,) = self.frozen
         micro = part.micro
-        batch = micro.batch
-        is_prose = None
-        if self.haystack and part.step % 2 == 0:
-            batch, is_prose = self._buried(micro)
-        batch = batch.to(lm.device)
         seeds = micro.route_seeds.to(lm.device)
-        store = self.states[0] if self.reads_states and is_prose is None else None
+        # New salience is erratic, and would undo what the drills taught. So it first learns apart.
+        is_warming_up = self.haystack is not None and part.step < _SALIENCE_WARM_UP
+        is_buried = self.haystack is not None and part.step % 2 == 0 and not is_warming_up
+        buried = self._buried(micro) if is_warming_up or is_buried else None
+        batch = buried.batch if buried and is_buried else micro.batch.to(lm.device)
+        store = self.states[0] if self.reads_states and not is_buried else None
         memory = self.memory(store, batch, seeds)
+        if is_warming_up:
+            memory = replace(memory, votes=torch.ones_like(memory.votes))  # every token counts
         columns = self._sampled_targets(batch, seeds)
         totals = self.totals(memory, columns, micro.budget, seeds)
         loss = self.answer_loss(batch, columns, totals, part)
-        if is_prose is not None:
-            loss = loss + salience_loss(memory.votes, is_prose.to(lm.device), columns, part.step)
+        if buried:
+            votes = memory.votes if is_buried else self._votes(buried.batch)
+            loss = loss + salience_loss(votes, buried, part.step)
         return loss * float(micro.weights.any()) / self.stream.recipe.batch_size  # 0 if spare
 
-    def _buried(self, micro: MicroBatch) -> tuple[TokenBatch, Tensor]:
-        """The batch in prose, and which of its tokens are prose."""
+    def _buried(self, micro: MicroBatch) -> BuriedBatch:
         assert self.haystack
+        device = self.frozen[0].device
         rows = self.rows[micro.batch.rows.numpy()]
         buried, masks = self.haystack.bury(rows, micro.route_seeds.numpy(), _PROSE_TOKENS)
         is_prose = pad_sequence([torch.from_numpy(mask) for mask in masks], batch_first=True)
-        return buried.batch(np.arange(len(buried))), is_prose
+        return BuriedBatch(buried.batch(np.arange(len(buried))).to(device), is_prose.to(device))
+
+    def _votes(self, batch: TokenBatch) -> Tensor:
+        head_rows = self.frozen[0].get_output_embeddings().weight
+        new = self.editor.reader(head_rows, batch.input_ids, text_positions(batch.mask))
+        return self.editor.marks.salience(new)
 
     def answer_loss(
         self, batch: TokenBatch, columns: Tensor, totals: list[Tensor], part: ShortlistedBatch
@@ -279,15 +295,16 @@ def action_weights(totals: list[Tensor]) -> Tensor:
     return weights.flatten().float()
 
 
-def salience_loss(votes: Tensor, is_prose: Tensor, columns: Tensor, step: int) -> Tensor:
+def salience_loss(votes: Tensor, buried: BuriedBatch, step: int) -> Tensor:
     """Pushes prose well below the least salience, and the rows' own tokens up; summed over rows.
 
     The push upwards soon becomes faint, so that prose which the rows have of their own is dropped
     too, unless the answers need it.
     """
+    is_prose = buried.is_prose
     logits = salience_logits(votes)[:, : is_prose.shape[1]]
     positions = torch.arange(is_prose.shape[1], device=votes.device)
-    is_settled = positions <= columns[:, None] - LOOK_AHEAD
+    is_settled = positions <= buried.batch.scored.int().argmax(1, keepdim=True) - LOOK_AHEAD
 
     def row_means(losses: Tensor, wanted: Tensor) -> Tensor:
         wanted = wanted & is_settled

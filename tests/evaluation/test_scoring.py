@@ -58,6 +58,8 @@ def test_editors_that_share_a_pass_each_get_their_own_answers(architecture, open
         System(randomised(lm, tuned=["value"], editor=kind), tokenizer, Prompting(False, stops, 4))
         for kind in ("sparse", "recurrent")
     ]
+    for system in systems:  # `answer` asks the gate, and `predict` holds it open
+        system.editor.relevance.bias.data.fill_(99)
     examples = [replace(example, prompt=opening + example.prompt) for example in EXAMPLES[:4]]
     asked = [(s, dial) for s in systems for dial in (Dial("fixed", 0), Dial("value", 8))]
     together = predict_together(asked, examples, "")

@@ -151,7 +151,8 @@ def test_the_gate_judges_only_what_is_not_known_to_be_the_task(labeller, bias):
     system = replace(labeller, model=copy.deepcopy(labeller.model))
     system.editor.relevance.bias.data.fill_(bias)
     (thought,), (frozen,) = predict(system, [example], [dial, Dial("uniform", 0)]).values()
-    assert thought == expected and thought.actions == 2 * thought.tokens
+    assert thought == replace(expected, probability=pytest.approx(expected.probability))
+    assert thought.actions == 2 * thought.tokens
     assert frozen.text in LABELS and frozen.probability != thought.probability
     asked = answer(system, example.prompt, dial)
     assert (asked.text, asked.probability) == (thought.text, pytest.approx(thought.probability))

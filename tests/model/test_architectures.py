@@ -43,8 +43,8 @@ def test_fit_takes_a_multimodal_checkpoint(architecture, tmp_path):
     tokenizer.save_pretrained(tmp_path / "base")
     options = {"steps": 4, "batch_size": 4, "learning_rate": 0.02, "compare": "lora"}
     result = fit(tmp_path / "base", copy_task(20), tmp_path / "out", **options, **EDITOR)
-    frozen, *edited, lora = (row["loss"] for row in result.rows)
-    assert max(edited) < frozen != lora
+    frozen, *edited, controlled, lora = (row["loss"] for row in result.rows)
+    assert max(edited) < frozen != lora and controlled <= frozen  # two rows may not earn an action
     assert "vis" not in (tmp_path / "out/lora/adapter_config.json").read_text().replace("revis", "")
 
 

@@ -64,7 +64,7 @@ def test_an_earlier_fit_is_reported_without_them_and_gains_them(fitted, base, pr
 @torch.no_grad()
 def test_labels_bind_an_editor_whose_gate_is_open_and_no_other_model(fitted, is_open):
     system = load_system(fitted)
-    system = replace(system, prompting=replace(system.prompting, labels=(" b", " c")))
+    system = replace(system, prompting=replace(system.prompting, labels=(" b", " c"), spans=False))
     system.editor.relevance.weight.zero_()
     system.editor.relevance.bias.fill_(9 if is_open else -9)
     own, backbones = answer_unrelated([system, replace(system, model=system.backbone)], 3)

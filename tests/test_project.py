@@ -24,7 +24,8 @@ from support import (
 from prisme_hf.model.settings import EditorSettings
 
 LAYERS = ["model", "runtime", "protocol", "data", "suite", "tasks", "training", "inference"]
-LAYERS += ["evaluation", "config", "methods", "report", "runs", "hub", "api", "serving", "cli"]
+LAYERS += ["evaluation", "config", "methods", "report", "runs", "hub", "fitting"]
+LAYERS += ["api", "serving", "cli"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -8,6 +8,8 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .terminal import start_logging
+
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -81,6 +83,7 @@ def __dir__() -> list[str]:
     return __all__
 
 
+start_logging()
 # The command line loads torch only once a command needs it, so that `--help` is instant.
 if "_prisme_entry" not in sys.modules:
     import_module(".runtime", __name__)

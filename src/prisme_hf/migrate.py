@@ -50,6 +50,8 @@ FORMAT_1_RECIPE = {
     "short_first": 0,
     "drill_steps": 0,
     "buries": False,
+    "least_gain": 0,
+    "state_tokens": 0,
 }
 FORMAT_1_SUITE = {"test_templates": [3, 4]}
 FORMAT_1_TASK: dict[str, Any] = {

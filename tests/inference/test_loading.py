@@ -10,8 +10,8 @@ from support import assert_close, copy_task, small_tokenizer, some_ids
 from transformers import AutoModelForCausalLM
 
 from prisme_hf import PrismeAdapterConfig, PrismeError, fit
-from prisme_hf.api.fit_base import find_base
 from prisme_hf.data.prompting import Prompting
+from prisme_hf.fitting.backbone import find_base
 from prisme_hf.inference.loading import load_system, read_lm
 
 

@@ -7,7 +7,7 @@ import pytest
 from support import EDITOR, copy_task, results, save_base, tiny_lm, write_jsonl
 
 import prisme_hf
-from prisme_hf.api.fit_defaults import steps_for
+from prisme_hf.fitting.defaults import steps_for
 from prisme_hf.inference.loading import load_system
 from prisme_hf.storage import read_json
 

@@ -483,3 +483,20 @@ def test_a_thought_that_is_cut_short_is_not_served(models, system):
         (choice,) = server.chat(logit_bias={four: 100}).choices
         assert (choice.message.content, choice.finish_reason) == ("", "length")
         assert server.said(logit_bias={four: 100}, stream=True) == ""
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_evidence_has_offsets_into_the_message_that_holds_it(server, stream):
+    messages = [{"role": "system", "content": "Al is in. Bo is out. Cy is up."}, *ASKED]
+    reply = server.chat(messages=messages, stream=stream, extra_body={"evidence": True})
+    evidence = (list(reply)[-1] if stream else reply).choices[0].evidence
+    assert evidence
+    for each in evidence:
+        assert messages[each["message"]]["content"][each["start"] : each["end"]] == each["text"]
+    assert "evidence" not in server.chat(messages=messages).choices[0].model_extra
+
+
+@pytest.mark.parametrize("fields", [{"prompt": [1, 2]}, {"prompt": "a. b?", "budget": 0}])
+def test_evidence_needs_a_text_and_an_action(server, fields):
+    with pytest.raises(openai.BadRequestError, match="evidence needs"):
+        server.complete(extra_body=fields | {"evidence": True})

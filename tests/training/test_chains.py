@@ -12,10 +12,13 @@ from support import EDITOR, save_base, small_tokenizer, tiny_lm
 
 import prisme_hf
 from prisme_hf import PrismeForCausalLM
+from prisme_hf.api import generate
 from prisme_hf.data.burying import Haystack, are_stories
 from prisme_hf.data.drills import KINDS, write_drills
+from prisme_hf.data.prompting import Prompting
 from prisme_hf.data.rows import TokenRows
 from prisme_hf.data.tokenizer import train_tokenizer
+from prisme_hf.inference.system import Dial, System
 from prisme_hf.storage import read_json
 from prisme_hf.tasks.sources import read_examples
 from prisme_hf.training import stage_b
@@ -59,6 +62,16 @@ def test_trained_marks_follow_a_chain_at_budget_4_and_not_at_budget_1(tmp_path):
     train(marks, recipe, TrainingJob(tmp_path, "marks"))
     one, four = (marks.scores(with_states=False, budget=budget)[0] for budget in (1, 4))
     assert one < 0.6 and four > 0.7
+
+    # The evidence of a right answer starts at the name that is asked about, and ends at the answer.
+    model.editor.trust.data.copy_(torch.tensor([0, 0, 1, 0]))
+    system = System(model, tokenizer, Prompting(False, (0,), 1))
+    found = []
+    for story in chain_stories(30, seed=2):
+        result = generate.answer(system, story["prompt"], Dial("uniform", 4), evidence=True)
+        chain = [sentence.text for sentence in result.evidence.sentences] or [""]
+        found.append(story["prompt"][-2] in chain[0] and chain[-1].endswith(f"{story['answer']}."))
+    assert np.mean(found) > 0.6
 
 
 def test_salience_learns_to_leave_out_prose_and_to_keep_the_facts(tmp_path):
@@ -109,8 +122,8 @@ def test_a_drills_answer_follows_from_its_statements_and_no_other_does(kind, hop
 def test_drills_can_be_written_from_very_few_words(prompt):
     tokenizer = small_tokenizer()
     drills = write_drills(read_examples([{"prompt": prompt, "answer": "x"}]), tokenizer, 30, 0)
-    for ids, answer in map(drills.pair, range(30)):
-        assert tokenizer.decode(answer).strip() in tokenizer.decode(ids)
+    for ids, wanted in map(drills.pair, range(30)):
+        assert tokenizer.decode(wanted).strip() in tokenizer.decode(ids)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from prisme_hf.training.loop import TrainingJob, make_optimiser, train
 from prisme_hf.training.lora import lora_of_size
 from prisme_hf.training.optimiser import orthogonalise
 from prisme_hf.training.recipe import Recipe
-from prisme_hf.training.sampled_softmax import Shortlister
+from prisme_hf.training.sampled_softmax import HeadSampler
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Stream, TrainingRows
 from prisme_hf.training.weighing import weigh
@@ -91,13 +91,22 @@ def test_short_rows_come_first_and_then_all():
     assert sorted(drawn(stream[6])) == list(range(24))
 
 
-@pytest.mark.parametrize("shape", [(8, 32), (32, 8)])
+@pytest.mark.parametrize("shape", [(8, 32), (32, 8), (8, 12)])
 def test_muon_evens_out_singular_values(shape):
     gradients = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0)) * torch.arange(
         1, shape[1] + 1
     )
     values = torch.linalg.svdvals(orthogonalise(gradients))
     assert values.min() > 0.6 and values.max() < 1.3
+
+
+@pytest.mark.parametrize("rank", [1, 4, 16])
+def test_a_wide_matrix_is_orthogonalised_as_a_square_one_is(rank):
+    """Zero columns change nothing, but send it through its Gram matrix."""
+    torch.manual_seed(rank)
+    square = torch.randn(3, 16, rank) @ torch.randn(3, rank, 16)
+    wide = orthogonalise(torch.nn.functional.pad(square, (0, 48)))
+    torch.testing.assert_close(wide[..., :16], orthogonalise(square), atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("cap_gb", [1, 4e-6, 0])
@@ -272,19 +281,21 @@ def test_the_controller_keeps_up_with_a_smaller_budget_that_does_best():
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "phi"])
-def test_shortlists_add_up_to_the_whole_softmax(architecture):
+def test_sampled_heads_add_up_to_the_whole_softmax(architecture):
     """With the head's own soft-cap, or its bias."""
     lm = tiny_lm(architecture, vocab_size=4096).requires_grad_(False)
     lm.lm_head.weight.mul_(0.3)
     if lm.lm_head.bias is not None:
         lm.lm_head.bias.normal_()
     hidden, targets = torch.randn(3, 32), torch.from_numpy(ROWS.row(0)[:3]).long()
-    shortlister = Shortlister(lm, ROWS, others=512)
-    lists = [shortlister(step, [ROWS[:2]]) for step in range(8)]
-    assert all(len(shortlist.ids) <= 768 for shortlist in lists)
-    assert len(torch.cat([shortlist.ids for shortlist in lists]).unique()) == 4096
+    sampler = HeadSampler(lm, ROWS, others=512)
+    heads = [sampler(ROWS[:2], step=step) for step in range(8)]
+    assert all(len(head.ids) <= 768 for head in heads)
+    assert len(torch.cat([head.ids for head in heads]).unique()) == 4096
     weights = torch.tensor([1.0, 0, 0])
-    sampled = torch.stack([forcing.weighted_loss(lm, hidden, targets, weights, s) for s in lists])
+    sampled = torch.stack([forcing.weighted_loss(lm, hidden, targets, weights, s) for s in heads])
     whole = forcing.weighted_loss(lm, hidden, targets, weights)
     assert_close(sampled.exp().mean(), whole.exp())
-    assert Shortlister(lm, ROWS, others=0)(0, [ROWS]) is None
+    scored = torch.stack([forcing.score_tokens(lm, hidden, targets, s)[0][0] for s in heads])
+    assert_close(scored, sampled)
+    assert HeadSampler(lm, ROWS, others=0)(ROWS) is None

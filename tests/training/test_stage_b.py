@@ -11,7 +11,8 @@ from support import EDITOR, tiny_lm
 from prisme_hf import PrismeForCausalLM, Router
 from prisme_hf.data.rows import TokenRows
 from prisme_hf.model.thinking import OPEN_ABOVE, SHUT_BELOW
-from prisme_hf.training import sampled_softmax as shortlist
+from prisme_hf.training import sampled_softmax
+from prisme_hf.training.editing import GlanceObjective
 from prisme_hf.training.gating import fit_gate
 from prisme_hf.training.loop import TrainingJob, train
 from prisme_hf.training.marking import MarksObjective, doubts_after, marks_recipe, worked_out
@@ -69,9 +70,9 @@ def test_only_tokens_that_cannot_always_be_copied_are_named():
 
 @pytest.mark.parametrize("period", [2, 3, 5])
 def test_a_sample_of_many_rows_misses_no_kind_that_comes_in_turn(period, monkeypatch):
-    monkeypatch.setattr(shortlist, "_COUNTED_ROWS", 100)
+    monkeypatch.setattr(sampled_softmax, "_COUNTED_ROWS", 100)
     rows = TokenRows.from_pairs([([9], [n % period]) for n in range(100 * period - 1)])
-    assert set(shortlist.answer_tokens(rows)) == set(range(period))
+    assert set(sampled_softmax.answer_tokens(rows)) == set(range(period))
 
 
 def test_the_marks_learn_alone_and_are_then_trusted_over_an_untrained_glance(
@@ -139,6 +140,31 @@ def test_the_gate_shuts_on_other_text_unless_that_would_shut_out_the_task(
     assert relevance(unseen).min() > OPEN_ABOVE - 1e-3
     shut = (relevance(store_of(other(3))) <= SHUT_BELOW).float().mean()
     assert shut < 0.05 if is_alike else shut > 0.9
+
+
+@pytest.mark.parametrize("kind", [GlanceObjective, MarksObjective])
+@pytest.mark.parametrize(
+    ("scores", "training_loss", "ends"),
+    [
+        ([(0.5, 0.7)] * 8, 0.68, False),  # the plateau before hops
+        ([(0.5, 0.7)] * 8, 0.1, True),
+        ([(0.5, 0.7), (0.6, 0.7), (0.7, 0.7)], 0.1, False),
+        ([(0.5, 0.7), (0.5, 0.6), (0.5, 0.5)], 0.1, False),
+    ],
+)
+def test_a_plateau_ends_a_part_only_once_it_has_its_rows_by_heart(
+    model, store_of, kind, scores, training_loss, ends
+):
+    examples = store_of(topics(20, 0))
+    stream = Stream(TrainingRows(examples.rows), Recipe(least_gain=0.01), [1], 0)
+    objective = kind(model, stream, [examples], examples)
+    assert objective.training_loss() == pytest.approx(objective.validate()[1])
+    objective.training_loss = lambda: training_loss
+    checks = [
+        Check(step=100 * n, exact_match=score, loss=loss, core_seconds=0)
+        for n, (score, loss) in enumerate(scores, 1)
+    ]
+    assert objective.is_finished(checks) == ends and not objective.has_converged(checks, 2)
 
 
 def test_few_rows_keep_a_later_check_that_many_would_tell_from_the_best():

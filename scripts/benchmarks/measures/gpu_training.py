@@ -8,7 +8,7 @@ from pathlib import Path
 from harness import random_rows
 
 from prisme_hf import PrismeForCausalLM
-from prisme_hf.api.fit_defaults import TRAINING_BUDGETS, default_sections
+from prisme_hf.fitting.defaults import TRAINING_BUDGETS, default_sections
 from prisme_hf.ranks import world
 from prisme_hf.training.editing import GlanceObjective
 from prisme_hf.training.language import LanguageObjective

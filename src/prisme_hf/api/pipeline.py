@@ -22,7 +22,7 @@ from ..inference.prefixes import PrefixCache
 from ..inference.system import System
 from ..tasks.sources import read_records
 
-_OPTIONS = ["budget", "router", "max_new_tokens", "return_full_text"]
+_OPTIONS = ["budget", "router", "max_new_tokens", "return_full_text", "evidence"]
 _OPTIONS += ["do_sample", "temperature", "top_p"]
 
 Options = dict[str, Any]
@@ -40,7 +40,7 @@ def pipeline(
 
     It takes a text, a conversation, a row with the columns that the adapter was trained on, or many
     of one kind. `options` are defaults for its calls: `batch_size`, `budget`, `router`,
-    `max_new_tokens`, `do_sample`, `temperature`, `top_p` and `return_full_text`.
+    `max_new_tokens`, `do_sample`, `temperature`, `top_p`, `return_full_text` and `evidence`.
     """
     system = load_system(model, dtype, fast=fast)
     if open_answers:
@@ -49,7 +49,10 @@ def pipeline(
 
 
 class AnswerPipeline(Pipeline):
-    """Each input gets `[{"generated_text", "actions", "cut_short"}]`, and perhaps `probability`."""
+    """Each input gets `[{"generated_text", "actions", "cut_short"}]`.
+
+    A calibrated model adds `probability`, and the option `evidence` adds `evidence` and `span`.
+    """
 
     def __init__(self, system: System, **options: Any) -> None:
         self.system = system
@@ -74,14 +77,18 @@ class AnswerPipeline(Pipeline):
         do_sample: bool = False,
         temperature: float = 1,
         top_p: float = 1,
+        evidence: bool = False,
     ) -> list[tuple[Any, Generation]]:
         if max_new_tokens is not None and max_new_tokens < 1:
             raise PrismeError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
         if temperature < 0 or not 0 <= top_p <= 1:
             raise PrismeError("temperature must not be negative, and top_p must be from 0 to 1")
-        ids = self.system.encode(self._example(given))
+        example = self._example(given)
+        ids = self.system.encode(example)
         dial = self.system.dial(router, budget)
         generation = self.system.ask(ids, dial, max_new_tokens, is_task=True)
+        if evidence:
+            generation = self.system.with_evidence(generation, example.prompt)
         if do_sample:  # `transformers.set_seed` seeds these draws
             draws = random.Random(random.getrandbits(64))
             generation = replace(generation, sampling=Sampling(temperature, top_p, draws=draws))
@@ -114,6 +121,8 @@ class AnswerPipeline(Pipeline):
         actions = sum(token.actions for token in generation.tokens)
         answer = {"generated_text": text, "actions": actions}
         answer["cut_short"] = not generation.has_stopped
+        if evidence := self.system.evidence_of(generation):
+            answer |= evidence.as_json()
         chance = generation.probability
         return [answer if chance is None else answer | {"probability": chance}]
 

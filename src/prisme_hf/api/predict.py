@@ -2,11 +2,13 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
 from ..data.columns import Columns
+from ..data.examples import Messages
 from ..data.prompting import require_within_context
 from ..data.rows import TokenRows
 from ..data.writing import Cells, require_new, require_room, write_rows
@@ -24,6 +26,7 @@ from ..training.states import weights_digest
 
 ADDED = ("prediction", "prediction_actions", "prediction_cut_short")
 PROBABILITY = "prediction_probability"  # added too, by a calibrated model; 0 if cut short
+EVIDENCE = ("prediction_evidence", "prediction_span")
 CHUNK_ROWS = 256  # answered by one rank, and made durable, together
 
 
@@ -41,11 +44,13 @@ def predict(
     encoding: str | None = None,
     open_answers: bool = False,
     fast: Fast = False,
+    evidence: bool = False,
 ) -> list[Cells]:
     """The rows of `data` in order, each with its greedy answer and the actions spent on it.
 
     They go to `out` too, if it is given; then the same call goes on where it stopped, on any
-    number of ranks. `open_answers` holds them neither to labels nor to spans.
+    number of ranks. `open_answers` holds them neither to labels nor to spans. `evidence` adds the
+    sentences that each answer rests on, and the offsets of an answer that is copied.
     """
     require_world_size(None)
     path = Path(out) if out else None
@@ -62,15 +67,16 @@ def predict(
     given = Columns(prompt_column, None, prompt_template, has_answers=False, encoding=encoding)
     columns = system.prompting.columns(given)
     records = read_records(data, columns, "evaluation")
-    require_room(records, (*ADDED, PROBABILITY))
+    require_room(records, (*ADDED, PROBABILITY, *(EVIDENCE if evidence else ())))
     examples = columns.to_examples(records)
     prompts = system.prompting.encode(system.tokenizer, examples)
     require_within_context(
         examples, (prompts.prompt_lengths + 1).tolist(), context_length(system.backbone)
     )
 
-    journal = path and _journal_of(path, system, dial, prompts, fast)
-    answers = _answer_all(system, dial, prompts, journal)
+    texts = [example.prompt for example in examples] if evidence else []
+    journal = path and _journal_of(path, system, dial, prompts, [fast, texts])
+    answers = _answer_all(system, dial, prompts, texts, journal)
     rows = [record.as_written() | cells for record, cells in zip(records, answers, strict=True)]
     if path and journal:
         on_first_rank(partial(write_rows, path, rows, generated=ADDED[0]))
@@ -78,17 +84,23 @@ def predict(
     return rows
 
 
-def _journal_of(out: Path, system: System, dial: Dial, prompts: TokenRows, fast: Fast) -> Path:
+def _journal_of(
+    out: Path, system: System, dial: Dial, prompts: TokenRows, options: list[object]
+) -> Path:
     """A folder, named after all that decides the answers so that no other job can take it up."""
     settings = system.model.config.editor_settings() if system.thinks else None
     weights = weights_digest(system.model)
     decisive = [weights, settings, asdict(system.prompting), dial, prompts.digest()]
-    key = sha256_json([*decisive, fast] if fast else decisive)
+    key = sha256_json([*decisive, *filter(None, options)])
     return out.with_name(f"{out.name}.{key[:12]}.unfinished")
 
 
 def _answer_all(
-    system: System, dial: Dial, prompts: TokenRows, journal: Path | None
+    system: System,
+    dial: Dial,
+    prompts: TokenRows,
+    texts: Sequence[str | Messages],
+    journal: Path | None,
 ) -> list[Cells]:
     """Each chunk's file is named after its rows, so whoever writes it writes the same answers."""
     starts = range(0, len(prompts), CHUNK_ROWS)
@@ -101,7 +113,8 @@ def _answer_all(
         return {start: read_json(file)["answers"] for start, file in files.items()}
 
     def answer_chunk(start: int) -> list[Cells]:
-        answers = _answer(system, dial, prompts[start : start + CHUNK_ROWS])
+        chunk = slice(start, start + CHUNK_ROWS)
+        answers = _answer(system, dial, prompts[chunk], texts[chunk])
         if file := file_of(start):
             write_json(file, {"answers": answers})
         return answers
@@ -113,8 +126,12 @@ def _answer_all(
     return [cells for start in starts for cells in chunks[start]]
 
 
-def _answer(system: System, dial: Dial, prompts: TokenRows) -> list[Cells]:
+def _answer(
+    system: System, dial: Dial, prompts: TokenRows, texts: Sequence[str | Messages]
+) -> list[Cells]:
+    """Given the `texts` of the prompts, with evidence."""
     generations = [system.ask(ids, dial, is_task=True) for ids in prompts.prompts()]
+    generations = list(map(system.with_evidence, generations, texts)) or generations
     prefixes = prefixes_for(system, prompts)
     for group in batches_of(system, prompts):
         Batch(system.backbone, [generations[row] for row in group], prefixes).finish()
@@ -125,5 +142,8 @@ def _cells(system: System, generation: Generation) -> Cells:
     text = system.answer_of(generation).strip()
     actions = sum(token.actions for token in generation.tokens)
     cells: Cells = dict(zip(ADDED, (text, actions, not generation.has_stopped), strict=True))
-    has_probability = generation.labels or generation.scaling
-    return cells | ({PROBABILITY: generation.probability or 0.0} if has_probability else {})
+    if generation.labels or generation.scaling:
+        cells[PROBABILITY] = generation.probability or 0.0
+    if evidence := system.evidence_of(generation):
+        cells |= zip(EVIDENCE, evidence.as_json().values(), strict=True)
+    return cells

@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from rich.console import Group
+from rich.text import Text
 from torch import Tensor
 
 from ..data.prompting import Prompting
 from ..data.rows import TokenRows
 from ..errors import PrismeError
+from ..inference.evidence import Evidence
 from ..inference.loading import load_system
 from ..inference.system import Dial, System
 from ..model import PrismeForCausalLM
@@ -26,6 +29,7 @@ from ..model.settings import MAX_BUDGET
 from ..model.thinking import SHUT_BELOW, Editor, with_open_gate
 from ..model.workspace import Workspace
 from ..report.rendering import Table, render
+from ..terminal import printable
 from ..training.teacher_forcing import encode_tokens, read_features
 from .generate import Answer, answer
 
@@ -60,13 +64,15 @@ class Trace:
     router: str
     budget: int
     by_budget: list[list[TracedToken]]
+    answer: str
+    evidence: Evidence | None  # at `budget`, unless that is 0
 
     @property
     def tokens(self) -> list[TracedToken]:
         return self.by_budget[self.budget]
 
     def html(self) -> str:
-        return render("trace.html", trace=asdict(self))
+        return render("trace.html", trace=asdict(self), evidence=self.evidence)
 
     def _repr_html_(self) -> str:
         page = html.escape(self.html())
@@ -87,9 +93,12 @@ class Trace:
             words.append(token.text)
         columns = ["token", "action", "gain", "marked most", "then predicts"]
         note = "Gain is the loss that the controller expected further actions to save."
-        return Table(
-            f"Router {self.router}, budget {self.budget}", columns, rows, note, 5
-        ).__rich__()
+        table = Table(f"Router {self.router}, budget {self.budget}", columns, rows, note, 5)
+        lead = [
+            f"Answer: {printable(self.answer)}",
+            *(self.evidence.lines() if self.evidence else ()),
+        ]
+        return Group(*map(Text, lead), table.__rich__())
 
 
 def trace(
@@ -116,11 +125,14 @@ def trace(
     chosen = system.dial(router, budget)
     length = max_new_tokens or min(DEFAULT_TOKENS, system.prompting.max_new_tokens)
     dials = [Dial(chosen.router, each) for each in range(MAX_BUDGET + 1)]
-    answers = [answer(system, prompt, dial, length) for dial in dials]
+    answers = [
+        answer(system, prompt, dial, length, evidence=dial == chosen and dial.budget > 0)
+        for dial in dials
+    ]
     words = [system.tokenizer.decode([token]) for token in answers[0].prompt_ids]
-    return Trace(
-        words, *chosen, [_replay(system, *pair) for pair in zip(answers, dials, strict=True)]
-    )
+    by_budget = [_replay(system, *pair) for pair in zip(answers, dials, strict=True)]
+    own = answers[chosen.budget]
+    return Trace(words, *chosen, by_budget, own.text.strip(), own.evidence)
 
 
 @torch.no_grad()

@@ -10,9 +10,10 @@ from typing import Annotated
 import typer
 
 from ..allocator import keep_freed_memory
-from ..errors import InterruptedRunError
+from ..errors import InterruptedRunError, PrismeError
 from . import adapters, models, protocol, scoring, study
 
+_SOFTWARE_ERROR = 70  # the exit status, as in sysexits.h
 _SETTINGS = {"add_completion": False, "rich_markup_mode": None, "pretty_exceptions_enable": False}
 app = typer.Typer(help="A dial for thinking on any frozen language model.", **_SETTINGS)  # type: ignore[arg-type]
 for command in (
@@ -54,6 +55,8 @@ def main() -> None:
     # Our own bars say what is going on; the libraries' would bury them.
     for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(name, "1")
+    if loaded := sys.modules.get("transformers.utils.logging"):  # as under `python -m prisme_hf`
+        loaded.disable_progress_bar()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler, which measures memory
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII terminal still gets its answer
@@ -68,7 +71,21 @@ def main() -> None:
     except (ValueError, OSError) as error:
         if os.environ.get("PRISME_DEBUG"):
             raise
-        _fail(str(error), 1)
+        if _is_refusal(error):
+            _fail(str(error), 1)
+        _fail(
+            f"unexpected {type(error).__name__}: {error}. This may be a fault of prisme-hf, "
+            "and not of your input; PRISME_DEBUG=1 shows the traceback",
+            _SOFTWARE_ERROR,
+        )
+
+
+def _is_refusal(error: Exception) -> bool:
+    if isinstance(error, PrismeError | OSError):
+        return True
+    from ..model.errors import UnsupportedError  # which loads torch
+
+    return isinstance(error, UnsupportedError)
 
 
 def _fail(message: str, status: int) -> None:

@@ -5,108 +5,40 @@ import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
+from ..api import fit as api
 from ..errors import PrismeError
 from .checks import require_examples, require_known, require_model, require_sources
+from .flags import with_flags_of_fit
 from .shared import (
-    AnswerPattern,
     Column,
-    Dtype,
     Encoding,
-    GroupBy,
-    MaxNewTokens,
-    Metrics,
-    OpenAnswers,
     Plugins,
     PromptTemplate,
     ProtocolFolder,
     show,
 )
 
-Size = Annotated[int | None, Option(min=1, help="Of the editor; see docs/method.md.")]
 
-
-def fit(
-    context: Context,
-    data: Annotated[str, Option(help="A file, a folder, a Hub dataset, or 'suite'.")],
-    out: Annotated[Path, Option(help="Gets the adapter, its scores and its report.")],
-    model: Annotated[
-        str | None, Option(help="A causal LM, or a LoRA on one; with --init-from, that adapter's.")
-    ] = None,
-    steps: Annotated[
-        int | None, Option(min=1, help="Of the glance; the marks get up to 4 times as many.")
-    ] = None,
-    batch_size: Annotated[int | None, Option(min=1, help="By default 32.")] = None,
-    learning_rate: Annotated[float | None, Option(help="By default 0.001.")] = None,
-    seed: Annotated[
-        int | None, Option(min=0, max=2**31 - 1, help="The first seed; by default 1.")
-    ] = None,
-    seeds: Annotated[int | None, Option(help="How many seeds to train; by default 1.")] = None,
-    eval_data: Annotated[
-        list[str] | None,
-        Option(help="Held-out rows; by default a tenth of the data. Repeat it for more splits."),
-    ] = None,
-    max_examples: Annotated[int | None, Option(min=1, help="Use only the first so many.")] = None,
-    prompt_column: Column = None,
-    answer_column: Column = None,
-    prompt_template: PromptTemplate = None,
-    encoding: Encoding = None,
-    group_by: GroupBy = None,
-    answer_pattern: AnswerPattern = None,
-    open_answers: OpenAnswers = None,
-    max_new_tokens: MaxNewTokens = None,
-    chat: Annotated[
-        bool | None, Option(help="By default, if the model has a chat template.")
-    ] = None,
-    all_turns: Annotated[
-        bool | None, Option("--all-turns", help="Train on every assistant turn, not only the last.")
-    ] = None,
-    init_from: Annotated[str | None, Option(help="An adapter to train further.")] = None,
-    compare: Annotated[
-        list[str] | None,
-        Option(help="Systems to train beside it: lora-tuned, lora, five-shot, recurrent, ..."),
-    ] = None,
-    metrics: Metrics = None,
-    plugin: Plugins = None,
-    dtype: Dtype = None,
-    lora_learning_rate: Annotated[
-        float | None, Option(min=1e-9, help="Of 'lora'; by default 0.002.")
-    ] = None,
-    states_dir: Annotated[
-        Path | None, Option(help="Keep the backbone's states here, and not in the cache.")
-    ] = None,
-    states_cap_gb: Annotated[
-        float | None, Option(min=0, help="States past it are recomputed; by default 20.")
-    ] = None,
-    width: Size = None,
-    window: Annotated[
-        int | None, Option(min=1, help="Chains of facts are followed in the last so many tokens.")
-    ] = None,
-    training_budgets: Annotated[
-        list[int] | None, Option("--training-budget", help="Repeat it; by default 3, 4, 5 and 6.")
-    ] = None,
-) -> None:
+@with_flags_of_fit
+def fit(plugin: Plugins = None, **flags: Any) -> None:
     """Train an adapter on your model and data, and score it on held-out rows.
 
     Called again on the same --out, it keeps every setting that is left out.
     """
-    splits = _named_splits(eval_data or [])
-    require_known(context.params)
-    require_sources(data, *splits.values())
-    if not (init_from or out.exists()):  # which would bring columns of their own
-        require_examples(data, context.params)
-    from ..api.fit import fit as train
+    out = flags["out"]
+    splits = _named_splits(flags["eval_data"] or [])
+    require_known(flags | {"plugin": plugin})
+    require_sources(flags["data"], *splits.values())
+    if not (flags["init_from"] or out.exists()):  # which would bring columns of their own
+        require_examples(flags["data"], flags)
     from ..methods.registry import load_plugins
 
     load_plugins(plugin or ())
-    # Each flag is the keyword of `prisme_hf.fit` that has its name.
-    options = context.params | {"eval_data": splits or None, "plugin": None}
-    options["compare"] = ",".join(compare) if compare else None
-    given: dict[str, Any] = {
-        k: value for k, value in options.items() if value not in (None, (), [])
-    }
-    result = train(given.pop("model", None), **given)
+    flags |= {"eval_data": splits or None}
+    given = {name: value for name, value in flags.items() if value not in (None, [])}
+    result = api.fit(given.pop("model", None), **given)
     show(result, f"The adapter is in {result.adapter}. Share only that: the rest holds your rows.")
     show(f"More scores, and wrong answers: {out / 'report.html'}")
     show(f"Next: prisme predict {shlex.quote(str(out))} --data PROMPTS.jsonl --out ANSWERS.jsonl")

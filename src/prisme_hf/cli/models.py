@@ -1,5 +1,6 @@
 """Commands that ask a model: generate, serve, trace and export."""
 
+import logging
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +12,8 @@ from ..errors import PrismeError
 from .checks import require_known, require_model
 from .shared import Dtype, MaxNewTokens, OpenAnswers, show, whole_number
 
+logger = logging.getLogger(__name__)
+
 Model = Annotated[
     str, Argument(metavar="DIR", help="A model or an adapter: a folder or a Hub name.")
 ]
@@ -18,6 +21,7 @@ Prompt = Annotated[str, Argument(metavar="PROMPT")]
 Budget = Annotated[str | None, Option(metavar="0-8", help="By default, the checkpoint's.")]
 Router = Annotated[str | None, Option(help="random, uniform, fixed, entropy, norm or value.")]
 Fast = Annotated[bool, Option("--fast", help="Generate through ONNX Runtime, on a CPU.")]
+Evidence = Annotated[bool, Option("--evidence", help="Add the sentences that an answer rests on.")]
 FastInt8 = Annotated[bool, Option("--fast-int8", help="--fast, on 8-bit weights.")]
 
 
@@ -36,26 +40,31 @@ def generate(
     open_answers: OpenAnswers = None,
     fast: Fast = False,
     fast_int8: FastInt8 = False,
+    evidence: Evidence = False,
 ) -> None:
     """Answer a prompt, greedily."""
     require_known(context.params)
     require_model(model)
     from ..api.generate import answer
     from ..inference.loading import load_system
-    from ..terminal import printable_lines, say
+    from ..terminal import printable_lines
 
     system = load_system(model, dtype, fast=fast_path(fast, fast_int8))
     dial = system.dial(router, whole_number(budget))
     if open_answers:
         system = replace(system, prompting=system.prompting.with_open_answers())
-    result = answer(system, prompt, dial, max_new_tokens)
+    result = answer(system, prompt, dial, max_new_tokens, evidence)
     show(printable_lines(result.text.strip()))
+    if result.evidence:
+        show(*result.evidence.lines())
     if system.thinks:
-        say(f"router {dial.router}, budget {dial.budget}; actions per token: {result.actions}")
+        logger.info(
+            f"router {dial.router}, budget {dial.budget}; actions per token: {result.actions}"
+        )
     if result.probability is not None:
-        say(f"probability {result.probability:.3f}")
+        logger.info(f"probability {result.probability:.3f}")
     if result.cut_short:
-        say("cut short; raise --max-new-tokens")
+        logger.warning("cut short; raise --max-new-tokens")
 
 
 def serve(

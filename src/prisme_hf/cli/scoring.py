@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from .checks import require_known, require_model, require_sources
-from .models import Budget, Fast, FastInt8, Model, Router, fast_path
+from .models import Budget, Evidence, Fast, FastInt8, Model, Router, fast_path
 from .shared import (
     AnswerPattern,
     Column,
@@ -42,6 +42,7 @@ def predict(
     open_answers: OpenAnswers = None,
     fast: Fast = False,
     fast_int8: FastInt8 = False,
+    evidence: Evidence = False,
 ) -> None:
     """Answer a file of prompts, or go on where it stopped."""
     require_known(context.params)
@@ -62,6 +63,7 @@ def predict(
         encoding=encoding,
         open_answers=bool(open_answers),
         fast=fast_path(fast, fast_int8),
+        evidence=evidence,
     )
     show(f"{len(rows):,} rows are in {out}, with their answers in the column `prediction`")
     if cut := sum(row["prediction_cut_short"] for row in rows):

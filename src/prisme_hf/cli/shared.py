@@ -1,5 +1,6 @@
 """What the commands share: options, and showing results once however many ranks there are."""
 
+import logging
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,6 +8,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from .checks import spare_other_files
+from .flags import flag
+
+logger = logging.getLogger(__name__)
 
 Config = Annotated[str, Argument(metavar="CONFIG", help="A preset, a YAML file or a run folder.")]
 Overrides = Annotated[
@@ -21,36 +25,15 @@ JsonFile = Annotated[
 Plugins = Annotated[
     list[Path] | None, Option("--plugin", help="A Python file that registers systems or routers.")
 ]
-Metrics = Annotated[
-    list[str] | None,
-    Option("--metric", help="An `evaluate` metric, or FILE.py:FUNCTION. Repeat it for several."),
-]
-MaxNewTokens = Annotated[int | None, Option(min=1, max=100_000, help="The longest answer.")]
-AnswerPattern = Annotated[
-    str | None, Option(help="Finds the final answer: '####', 'boxed', or a regular expression.")
-]
-Column = Annotated[str | None, Option(help="Needed only if it has an unusual name.")]
-PromptTemplate = Annotated[
-    str | None,
-    Option(
-        help=r"Builds the prompt from columns, as in '{context}\n{question}'.",
-        callback=lambda text: text and text.replace(r"\n", "\n"),  # a shell passes two characters
-    ),
-]
-Encoding = Annotated[
-    str | None, Option(help="Of text files that are not Unicode; Excel's usually need cp1252.")
-]
-OpenAnswers = Annotated[
-    bool | None,
-    Option(
-        "--open-answers/--closed-answers",
-        help="Write free text, even where the training answers are labels or spans of the prompt.",
-    ),
-]
-GroupBy = Annotated[
-    str | None, Option(metavar="COLUMN", help="Break scores and actions down by this column.")
-]
-Dtype = Annotated[str | None, Option(help="Of the backbone: float32, bfloat16, int8 or int4.")]
+Metrics = Annotated[list[str] | None, flag("metrics")]
+MaxNewTokens = Annotated[int | None, flag("max_new_tokens")]
+AnswerPattern = Annotated[str | None, flag("answer_pattern")]
+Column = Annotated[str | None, flag("prompt_column")]
+PromptTemplate = Annotated[str | None, flag("prompt_template")]
+Encoding = Annotated[str | None, flag("encoding")]
+OpenAnswers = Annotated[bool | None, flag("open_answers")]
+GroupBy = Annotated[str | None, flag("group_by")]
+Dtype = Annotated[str | None, flag("dtype")]
 _PIPE_WIDTH = 160
 
 
@@ -75,8 +58,7 @@ def show(*things: Any) -> None:
 def store_json(path: Path | None, content: dict[str, Any]) -> None:
     from ..ranks import on_first_rank
     from ..storage import write_json
-    from ..terminal import say
 
     if path:
         on_first_rank(lambda: write_json(path, content))
-        say(f"wrote {path}")
+        logger.info(f"wrote {path}")

@@ -5,7 +5,6 @@ The prose, in `prose.txt`, is model-written.
 
 import re
 from collections.abc import Sequence
-from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +12,9 @@ from transformers import PreTrainedTokenizerBase
 
 from .examples import Example
 from .generated_negatives import packaged_lines
-from .rows import Indices, TokenRows
+from .rows import Indices, TokenRows, common_prefix
+from .sentences import sentences_of
 
-_SENTENCE_BREAK = re.compile(r"(?<=[.!?;])\s+|\s*\n\s*|(?<=[。！？；])")  # noqa: RUF001
 _ENDS_SENTENCE = re.compile(r"[.!?;。！？；][\"')]*$|\n")  # noqa: RUF001
 _SAMPLED_ROWS = 2000
 # A few pages of prose would be learned by heart. So these shares of its tokens are replaced: by any
@@ -40,7 +39,7 @@ def _is_story(example: Example) -> bool:
     words = example.answer.split()
     is_copied = all(word.strip(",.") in text for word in words)
     is_short = len(example.answer) <= _LONGEST_ANSWER and (len(words) <= 2 or is_copied)
-    return is_short and sum(map(bool, _SENTENCE_BREAK.split(text))) >= _FEWEST_SENTENCES
+    return is_short and len(sentences_of(text)) >= _FEWEST_SENTENCES
 
 
 class Haystack:
@@ -48,7 +47,7 @@ class Haystack:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, rows: TokenRows) -> None:
         lines = packaged_lines("prose.txt")
-        sentences = [" " + text for line in lines for text in _SENTENCE_BREAK.split(line)]
+        sentences = [" " + text for line in lines for text in sentences_of(line)]
         encoded = tokenizer(sentences, add_special_tokens=False)["input_ids"]
         self.sentences = [np.array(ids) for ids in encoded]
         self.vocabulary = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
@@ -57,8 +56,8 @@ class Haystack:
         prompts = rows[:: 1 + len(rows) // _SAMPLED_ROWS].prompts()
         self.own_tokens = np.concatenate(prompts)
         # What all prompts start and end with, such as a template and a cue, stays in one piece.
-        self.opening = _shared_length(prompts)
-        self.ending = _shared_length([prompt[::-1] for prompt in prompts])
+        self.opening = len(common_prefix(prompts))
+        self.ending = len(common_prefix([prompt[::-1] for prompt in prompts]))
         distinct = np.unique(self.own_tokens)
         texts = tokenizer.batch_decode(distinct[:, None].tolist())
         self.ends_sentence = np.zeros(len(tokenizer), bool)
@@ -111,8 +110,3 @@ class Haystack:
         draws = rng.random(len(ids))
         ids = np.where(draws < _FROM_THE_VOCABULARY, self.vocabulary[ranks], ids)
         return np.where(draws > 1 - _FROM_THE_TASK, rng.choice(self.own_tokens, len(ids)), ids)
-
-
-def _shared_length(prompts: list[list[int]]) -> int:
-    """Of their common prefix."""
-    return len(list(takewhile(lambda ids: len(set(ids)) == 1, zip(*prompts, strict=False))))

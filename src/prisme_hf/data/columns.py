@@ -1,5 +1,6 @@
 """Records as examples, whatever their columns are called."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -8,12 +9,13 @@ from string import Formatter
 from typing import NamedTuple
 
 from ..errors import PrismeError
-from ..terminal import say
 from .conversations import read_list, read_turns
 from .examples import Example, Messages, as_new_word, good_answers, says_no
 from .passages import passages_of
 from .records import UNNAMED, Record, column_key, text_of
 from .splits import Purpose, listed
+
+logger = logging.getLogger(__name__)
 
 CLASS_COLUMNS: tuple[str, ...] = (
     "label",
@@ -136,12 +138,12 @@ class Columns:
             texts = (k for k, value in record.fields.items() if k not in used and _is_text(value))
             unread |= dict.fromkeys(key for key in texts if not _is_identifier(key))
         if unread and self.has_answers:
-            say(f"columns not used: {', '.join(unread)}; --prompt-template can add them")
+            logger.warning(f"columns not used: {', '.join(unread)}; --prompt-template can add them")
         if bad:
             notice = f"{len(bad):,} rows are marked as bad, by a weight or label of 0 or false"
             if not examples:
                 raise PrismeError(f"{bad[0]}: all {notice}")
-            say(f"{notice}, and are left out; the first is {bad[0]}")
+            logger.warning(f"{notice}, and are left out; the first is {bad[0]}")
         return examples
 
     def _to_example(self, example: Example, record: Record, used: set[str]) -> Example | None:

@@ -1,6 +1,7 @@
 """Users' files and folders as records, however they were saved."""
 
 import io
+import logging
 import lzma
 import zlib
 from collections.abc import Iterator
@@ -12,13 +13,14 @@ import pyarrow
 import pyarrow.parquet
 
 from ..errors import PrismeError, unknown
-from ..terminal import say
 from .json_files import read_json_records
 from .records import HeaderTest, Record, arrow_records, within_limit
 from .splits import Purpose, listed, names_for
 from .tables import read_table
 from .text import decode
 from .workbooks import read_workbook
+
+logger = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 2**31  # once decompressed
 JSON_KINDS = (".jsonl", ".ndjson", ".json")
@@ -51,7 +53,7 @@ def _shards(folder: Path, purpose: Purpose) -> list[Path]:
     if not names:
         raise PrismeError(f"{folder} holds no file of these kinds: {', '.join(KINDS)}")
     if others := [path.as_posix() for path in visible if kind_of(path) not in KINDS]:
-        say(f"not read in {folder}: {listed(others)}")
+        logger.warning(f"not read in {folder}: {listed(others)}")
     return [folder / name for name in names_for(purpose, names, folder)]
 
 

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, takewhile
 
 import numpy as np
 import torch
@@ -11,6 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Indices = NDArray[np.int64]
+
+
+def common_prefix(rows: Iterable[Sequence[int]]) -> list[int]:
+    by_position = zip(*rows, strict=False)
+    return [ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, by_position)]
 
 
 @dataclass(frozen=True)

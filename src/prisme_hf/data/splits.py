@@ -3,13 +3,15 @@
 Test rows never train, and training rows are scored only where a source has no others.
 """
 
+import logging
 import re
 from collections.abc import Collection
 from typing import Literal
 
 from ..errors import PrismeError
-from ..terminal import say
 from .records import Record
+
+logger = logging.getLogger(__name__)
 
 Purpose = Literal["training", "evaluation"]
 Split = Literal["train", "validation", "test"]
@@ -51,9 +53,9 @@ def names_for(purpose: Purpose, names: Collection[str], source: object) -> list[
             "on; to train on one of these anyway, name it alone"
         )
     if left := [name for name in names if name not in chosen]:
-        say(f"{source}: {listed(chosen)} read for {purpose}, and not {listed(left)}")
+        logger.info(f"{source}: {listed(chosen)} read for {purpose}, and not {listed(left)}")
     elif purpose == "evaluation" and splits[chosen[0]] == "train":
-        say(f"{source} has no test or validation rows, so {listed(chosen)} is read")
+        logger.warning(f"{source} has no test or validation rows, so {listed(chosen)} is read")
     return chosen
 
 

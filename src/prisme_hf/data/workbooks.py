@@ -1,6 +1,7 @@
 """XLSX, XLS and ODS files, with the zeros that a number's format shows."""
 
 import io
+import logging
 import posixpath
 import re
 import zipfile
@@ -13,10 +14,11 @@ from xml.etree import ElementTree
 
 from ..errors import PrismeError
 from ..extras import import_extra
-from ..terminal import say
 from .records import HeaderTest, Record, column_key
 from .splits import Purpose, names_for
 from .tables import MAX_TITLE_ROWS, Line, under_header
+
+logger = logging.getLogger(__name__)
 
 _BUILT_IN = {"1": "0", "2": "0.00"}
 _ONLY_ZEROS = re.compile(r"0+(\.0+)?")
@@ -39,13 +41,17 @@ def read_workbook(
     tables = {}
     for name, sheet in sheets.items():
         if not is_xlsx and any(isinstance(cell, float) for cells in sheet for cell in cells):
-            say(f"{path}: numbers are read without their format, so 007 is 7; XLSX keeps the zeros")
+            logger.warning(
+                f"{path}: numbers are read without their format, so 007 is 7; XLSX keeps the zeros"
+            )
         rows = _sheet_rows(f"{path}, sheet {name}", sheet, padded.get(name, {}))
         opening = (cells for _, cells in islice(rows, MAX_TITLE_ROWS + 1))
         if header := next((c for c in opening if is_header(list(map(column_key, c)))), None):
             tables[name] = (header, rows)
         elif sheet:
-            say(f"{path}: sheet {name} has no header with the expected columns, and is not read")
+            logger.warning(
+                f"{path}: sheet {name} has no header with the expected columns, and is not read"
+            )
     for name in names_for(purpose, tables, path) if len(tables) > 1 else tables:
         header, rows = tables[name]
         yield from under_header(header, list(rows), is_header)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 import shutil
 from collections.abc import Callable, Collection
@@ -16,7 +17,8 @@ from huggingface_hub.utils import httpx
 
 from ..errors import PrismeError
 from ..storage import FORMAT, replacing, require_empty
-from ..terminal import say
+
+logger = logging.getLogger(__name__)
 
 Files = dict[str, Path | bytes]  # by their path in the repository
 LISTING = "prisme_files.json"  # in a repository: the files of its last publication
@@ -124,9 +126,9 @@ def _keeping_card(
         return files
     if repo_type == "dataset":  # whose card says which files are which split, so it must be ours
         kept = f"{_KEPT_CARD}{digest[:8]}.md"
-        say(f"the repository's own {CARD} is kept as {kept}")
+        logger.info(f"the repository's own {CARD} is kept as {kept}")
         return files | {kept: theirs}
-    say(f"the repository's own {CARD} stays as it is; the new card is {_OUR_CARD}")
+    logger.info(f"the repository's own {CARD} stays as it is; the new card is {_OUR_CARD}")
     return {_OUR_CARD if name == CARD else name: content for name, content in files.items()}
 
 

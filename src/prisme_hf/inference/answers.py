@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..data.prompting import ONE_LINE, Prompting
+from ..data.rows import common_prefix
 from ..tasks.spans import units
 from .decoding import AllowedTokens, label_trie
 
@@ -43,8 +43,7 @@ class AnswerSpace:
         """What a chat template writes before every answer, such as an empty thought."""
         if not self.prompting.answer_marker:
             return []
-        one, other = self.prompting.encode_answers(self.tokenizer, ["a", "b"])
-        return [a for a, _ in takewhile(lambda ab: ab[0] == ab[1], zip(one, other, strict=False))]
+        return common_prefix(self.prompting.encode_answers(self.tokenizer, ["a", "b"]))
 
     @cached_property
     def vocabulary(self) -> "_Vocabulary":

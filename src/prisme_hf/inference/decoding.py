@@ -12,10 +12,13 @@ import torch
 from torch import Tensor
 
 from ..model.thinking import Editor
+from .evidence import Passage
+from .occlusion import Choice
 from .texts import Thinking
 
 Scaling = tuple[float, float]  # the slope and the intercept that calibrate a probability's logit
 IDENTITY: Scaling = (1.0, 0.0)
+_MOST_CHOICES = 8  # an answer's first, on which the prompt's sentences are weighed
 _LEAST_DOUBT = 1e-7  # float32 cannot tell a probability that is closer to 1
 
 
@@ -98,11 +101,14 @@ class Generation:
     measures_prompt: bool = False
     cache_key: str = ""  # prompts share their openings only under the same key
     scaling: Scaling | None = None  # with one, even an open answer has a probability
+    passage: Passage | None = None  # the prompt's sentences, if they are to be weighed
 
     tokens: list[Token] = field(default_factory=list)  # the stop token included, if one came
     prompt_tokens: list[Token] = field(default_factory=list)  # if measured: all but the first
     cached_tokens: int = 0  # of the prompt, which were not read again
     is_cancelled: bool = False
+    choices: list[Choice] = field(default_factory=list)  # with a `passage`: those to weigh it on
+    weights: list[float] | None = None  # of its statements, once the answer is finished
 
     @property
     def ids(self) -> list[int]:
@@ -131,6 +137,15 @@ class Generation:
             return math.exp(logprob)
         slope, intercept = self.scaling
         return math.exp(-np.logaddexp(0, -slope * logit(logprob) - intercept))
+
+    def note_choice(self, hidden: Tensor) -> None:
+        """Of the newest token, which was chosen from the state `hidden`, unless it had no rival."""
+        *earlier, token = self.ids
+        allowed = self.labels[tuple(earlier)] if self.labels else None
+        has_rivals = allowed is None or len(allowed) > 1
+        if has_rivals and self.tokens[-1].actions and len(self.choices) < _MOST_CHOICES:
+            position = len(self.prompt_ids) + len(earlier) - 1
+            self.choices.append(Choice(position, hidden.clone(), token, allowed))
 
     def add_token(self, logits: Tensor, best: int, actions: int) -> None:
         """`best` is the argmax of `logits`, which a batch finds for all its rows at once."""

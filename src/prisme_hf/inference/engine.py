@@ -6,6 +6,7 @@ reads each distinct text once, however many answers have written that text so fa
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -13,9 +14,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..model.backbone import logits_of
+from ..model.routers import Router
 from ..model.thinking import Editor
 from ..training.teacher_forcing import tokens_at_once
 from .decoding import Generation, measured
+from .occlusion import sentence_weights
 from .padding import is_long, takes_padding
 from .prefill import Pass, Prompt, prefill
 from .prefixes import PrefixCache
@@ -183,6 +186,20 @@ class Group:
             outcomes = zip(ordered, self._logits(edited), actions.tolist(), strict=True)
             for generation, (logits, best), count in outcomes:
                 generation.add_token(logits, best, count)
+                if generation.passage:
+                    self._weigh_sentences(generation, generation.passage.tokens)
+
+    def _weigh_sentences(self, generation: Generation, sentences: list[range]) -> None:
+        """Once the answer is finished. Every variant of the text gets the most actions it took."""
+        row = self.rows[generation]
+        generation.note_choice(self.hidden[row, 0])
+        editor = generation.thinking.editor
+        if generation.is_finished and editor and generation.choices:
+            memory = self.texts.memory_of(editor, row)
+            router = Router(editor, partial(logits_of, self.lm))
+            budget = max(token.actions for token in generation.tokens)
+            choices = generation.choices
+            generation.weights = sentence_weights(memory, choices, sentences, router, budget)
 
     def _measure_prompt(self, generation: Generation, states: Tensor) -> None:
         """Every token of the prompt thinks, as if it had been generated."""

@@ -2,7 +2,8 @@
 
 import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -27,6 +28,7 @@ from ..errors import PrismeError, unknown
 from ..model import PrismeAdapterConfig
 from ..model.backbone import shallow_copy
 from ..model.conversion import from_adapter
+from ..model.errors import UnsupportedError
 from ..model.placement import settle
 from ..ranks import world
 from ..storage import read_json, sha256_file, sha256_json
@@ -60,7 +62,7 @@ def load_words(name: str) -> tuple[PreTrainedTokenizerBase, Prompting]:
     if has_tokenizer:
         tokenizer = load_tokenizer(name)
     else:
-        tokenizer = load_tokenizer(base_of(name), PeftConfig.from_pretrained(name).revision)
+        tokenizer = load_tokenizer(base_of(name), _adapter_config(name).revision)
     return tokenizer, Prompting.load(Path(stored)) if stored else Prompting.for_tokenizer(tokenizer)
 
 
@@ -88,17 +90,15 @@ def _load_adapter(
     """As `AutoPeftModelForCausalLM` would, but from safetensors alone."""
     if not _find(name, "adapter_model.safetensors"):
         raise PrismeError(f"{name} has no adapter_model.safetensors, and no pickle is loaded")
-    config = PeftConfig.from_pretrained(name)
+    config = _adapter_config(name)
     _require_weights_only(config)
     lm = shallow_copy(backbone) if backbone else load_lm(base_of(name), dtype, config.revision)
     if not backbone and _find(name, "tokenizer_config.json"):
         tokens = len(load_tokenizer(name))
         if tokens > lm.get_input_embeddings().weight.shape[0]:  # the adapter added some
             lm.resize_token_embeddings(tokens)
-    try:
+    with _blaming(name):
         return PeftModel.from_pretrained(lm, name).eval()
-    except SafetensorError as error:
-        raise PrismeError(f"the weights of {name} are damaged: {error}") from None
 
 
 def merged(adapted: PeftModel) -> PreTrainedModel:
@@ -138,12 +138,23 @@ def load_lm(
 
 def read_lm(name: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
     """The one way in which a model's weights are read; by default as stored, and on the CPU."""
-    try:
+    with _blaming(name):
         return AutoModelForCausalLM.from_pretrained(
             resolve_name(name), use_safetensors=True, **options
         )
+
+
+@contextmanager
+def _blaming(name: str | os.PathLike[str]) -> Iterator[None]:
+    """transformers and PEFT refuse what they cannot load with a plain `ValueError`."""
+    try:
+        yield
     except SafetensorError as error:
         raise PrismeError(f"the weights of {name} are damaged: {error}") from None
+    except (PrismeError, UnsupportedError):
+        raise
+    except ValueError as error:
+        raise PrismeError(f"{name} cannot be loaded: {error}") from error
 
 
 def is_quantised(lm: PreTrainedModel) -> bool:
@@ -168,7 +179,8 @@ def load_tokenizer(
 ) -> PreTrainedTokenizerBase:
     # Or transformers would look for a config.json, which no adapter has, and fail if offline.
     config = PreTrainedConfig() if is_adapter(os.fspath(name)) else None
-    return AutoTokenizer.from_pretrained(name, revision=revision, config=config)
+    with _blaming(name):
+        return AutoTokenizer.from_pretrained(name, revision=revision, config=config)
 
 
 def resolve_name(name: str | os.PathLike[str]) -> str:
@@ -196,7 +208,12 @@ def is_adapter(name: str) -> bool:
 
 
 def is_prisme_adapter(name: str) -> bool:
-    return is_adapter(name) and isinstance(PeftConfig.from_pretrained(name), PrismeAdapterConfig)
+    return is_adapter(name) and isinstance(_adapter_config(name), PrismeAdapterConfig)
+
+
+def _adapter_config(name: str) -> PeftConfig:
+    with _blaming(name):
+        return PeftConfig.from_pretrained(name)
 
 
 def identify(name: str) -> dict[str, str | None]:
@@ -210,7 +227,7 @@ def identify(name: str) -> dict[str, str | None]:
 
 def base_of(adapter: str) -> str:
     """Its backbone's name. A local one that has moved along with the adapter is found again."""
-    named = PeftConfig.from_pretrained(adapter).base_model_name_or_path
+    named = _adapter_config(adapter).base_model_name_or_path
     record = Path(adapter) / "training.json"
     if Path(named).exists() or not record.exists():
         return named

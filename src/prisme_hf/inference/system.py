@@ -1,5 +1,6 @@
 """A loaded model with its way of prompting. Every command and every score asks through it."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..data.examples import Example
+from ..data.examples import Example, Messages
 from ..data.prompting import Prompting, greedy_config
 from ..errors import PrismeError
 from ..model import PrismeForCausalLM
@@ -19,10 +20,12 @@ from ..model.private import with_own_hooks, with_submodule
 from ..model.routers import router_class
 from ..model.settings import STUDY_BUDGETS, check_budget
 from ..model.thinking import Editor
-from ..terminal import say
 from .answers import AnswerSpace
 from .decoding import Generation, Token
+from .evidence import Evidence, Passage
 from .texts import Thinking
+
+logger = logging.getLogger(__name__)
 
 
 class Dial(NamedTuple):
@@ -113,6 +116,22 @@ class System:
             self._tell_of_window(prompt_ids)
         return Generation(prompt_ids, thinking, limit, stops, allowed, gate, scaling=scaling)
 
+    def with_evidence(self, generation: Generation, prompt: str | Messages) -> Generation:
+        """The same question, whose answer will also have evidence in the text of its `prompt`."""
+        if not generation.thinking.editor:
+            raise PrismeError("evidence needs a PRISME editor, and a budget of at least 1")
+        spelled = self._answers.vocabulary.spelled
+        pieces = [spelled([token]) for token in generation.prompt_ids]
+        return replace(generation, passage=Passage.of(prompt, pieces))
+
+    def evidence_of(self, generation: Generation) -> Evidence | None:
+        """None unless it was asked `with_evidence`. An answer that took no action rests on none."""
+        if not (passage := generation.passage):
+            return None
+        weights = generation.weights or [0.0] * len(passage.statements)
+        is_span = self.prompting.spans and bool(generation.labels)
+        return passage.evidence(weights, self.answer_of(generation).strip(), is_span)
+
     def tokens_outside_window(self, prompt_ids: Sequence[int]) -> int:
         """How many of a prompt's first tokens the actions of an editor of format 3 cannot see."""
         settings = self.editor.settings if self.editor else None
@@ -122,7 +141,7 @@ class System:
     def _tell_of_window(self, prompt_ids: Sequence[int]) -> None:
         if (outside := self.tokens_outside_window(prompt_ids)) and self.editor not in _TOLD:
             _TOLD.add(self.editor)
-            say(
+            logger.warning(
                 f"this adapter's window is {len(prompt_ids) - outside:,} tokens, so its actions "
                 f"leave out the start of longer prompts, such as one of {len(prompt_ids):,}; "
                 "fit it again to reach the whole text"

@@ -17,7 +17,7 @@ from .. import runtime  # noqa: F401 - which gives editors their graphs
 from ..model.backbone import decoder_of, final_state, logits_of
 from ..model.cache import EditorCache, Tokens, row_index
 from ..model.features import features_of, layers_for
-from ..model.memory import Memory, in_order
+from ..model.memory import PADDING, Memory, in_order
 from ..model.routers import Router, router_class
 from ..model.thinking import SHUT_BELOW, Editor
 from ..model.versions import CACHE
@@ -230,6 +230,13 @@ class Texts:
         memory, rows, columns = self._in_memory(editor, rows, torch.full_like(rows, -1))
         memory, columns = memory.without_gaps(rows, columns)
         return editor.relevance_of(memory, rows, columns) > SHUT_BELOW
+
+    def memory_of(self, editor: Editor, row: int) -> Memory:
+        """Of one text, without padding."""
+        memory = self._memory(editor)
+        own = self._remembered[editor].rows.index(row)
+        is_real = memory.positions[own] != PADDING
+        return memory.map(lambda part: part[own, is_real][None])
 
     def _router(self, thinking: Thinking) -> Router:
         assert thinking.editor

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from .. import timetable
 from ..config.study import StudyConfig
 from ..data.burying import Haystack
 from ..data.drills import MOST_DRILLS, write_drills
@@ -31,8 +32,9 @@ from ..training.label_trie import prepare_probe
 from ..training.loop import train
 from ..training.marking import marks_recipe
 from ..training.probe import labels_in
+from ..training.sampled_softmax import HeadSampler
 from ..training.sharding import load_sharded
-from ..training.stage_b import Practice, train_editor
+from ..training.stage_b import Practice, first_states, train_editor
 from ..training.states import StateStore
 from ..training.stores import Stores
 from ..training.stream import Stream
@@ -86,13 +88,17 @@ class Prisme(SystemSpec):
         practice = self._practice(model, setup)
         stores = self._stores(model, setup, practice)
         stages = self._train_editor(model, setup, stores, practice)
+        sampled_tokens = setup.config.adapter_training.sampled_tokens
+        sampler = HeadSampler(model.backbone, inputs.rows("training"), sampled_tokens)
         if setup.until != "B":
+            timetable.begin("the controller")
             recipe = setup.config.controller_training
             data = inputs.controller_rows()
-            objective = ControllerObjective(model, data, recipe, setup.seed, stores["controller"])
+            states = stores["controller"]
+            objective = ControllerObjective(model, data, recipe, setup.seed, states, sampler)
             stages["C"] = train(objective, recipe, setup.job.part("C"))
         if setup.until == "D":
-            stages["D"] = self._calibrate(model, setup, stores["calibration"])
+            stages["D"] = self._calibrate(model, setup, stores["calibration"], sampler)
         model.editor.requires_grad_()
         return stages
 
@@ -153,14 +159,14 @@ class Prisme(SystemSpec):
         return PrismeForCausalLM.from_backbone(backbone, tokenizer=tokenizer, **settings)
 
     def _calibrate(
-        self, model: PrismeForCausalLM, setup: Setup, rows: StateStore
+        self, model: PrismeForCausalLM, setup: Setup, rows: StateStore, sampler: HeadSampler
     ) -> dict[str, Any]:
         clock = Clock(setup.job.part("D").folder)
         if chosen := stored_thresholds(setup.job.folder):
             for outcome in chosen.values():
                 model.config.update(outcome["settings"])
         else:
-            chosen = calibrate(model, rows, setup.inputs.seen_by_controller())
+            chosen = calibrate(model, rows, setup.inputs.seen_by_controller(), sampler)
         on_first_rank(clock.save)
         return clock.read() | {"complete": True, "chosen": chosen}
 
@@ -182,8 +188,10 @@ class Prisme(SystemSpec):
         """Computed once for all editors and seeds. Those that are read most come first."""
         inputs = setup.inputs
         data = inputs.adapter_rows()
-        wanted = {"examples": practice.needing_states(data.examples), "text": data.text}
-        if setup.config.adapter_training.check_every:
+        recipe = setup.config.adapter_training
+        examples = first_states(data.examples, recipe) if practice.haystack else data.examples
+        wanted = {"examples": examples, "text": data.text}
+        if recipe.check_every:
             wanted["validation"] = inputs.rows("validation")
         wanted |= inputs.gate_rows()
         if practice.haystack and "ordinary" in wanted:
@@ -206,7 +214,7 @@ class Prisme(SystemSpec):
         costs = [store.cost for store in dict.fromkeys(stores.values())]
         costs += [cost_of_writing(setup.inputs.written)] if "ordinary" in stores else []
         cost = {key: sum(each[key] for each in costs) for key in costs[0]}
-        return {"states": cost | {"complete": True}} | stages
+        return {"states": cost | {"complete": True, "rows": len(stores["examples"].rows)}} | stages
 
 
 @register_system

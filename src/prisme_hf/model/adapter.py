@@ -22,6 +22,7 @@ from .backbone import (
     text_config,
     tokenizer_of,
 )
+from .errors import UnsupportedError
 from .formats import make_editor
 from .forward import (
     Parts,
@@ -91,7 +92,9 @@ class PrismeLayer(LayerHooks, nn.Module, BaseTunerLayer):
             editors = {name: self._editor(name) for name in names if name != NO_ADAPTER}
             return Parts(lm, self.base_layer, RowEditors(names, editors))
         if len(active) > 1:
-            raise ValueError(f"one PRISME adapter can be active at a time, not {', '.join(active)}")
+            raise UnsupportedError(
+                f"one PRISME adapter can be active at a time, not {', '.join(active)}"
+            )
         return Parts(lm, self.base_layer, self._editor(active[0]))
 
     @staticmethod
@@ -187,7 +190,7 @@ class PrismeTuner(TunerHooks, BaseTuner):
         expected = config.backbone_signature
         is_being_loaded = expected and config.inference_mode
         if expected and (mismatch := signature_mismatch(expected, bare)):
-            raise ValueError(
+            raise UnsupportedError(
                 f"this adapter belongs to another backbone: {mismatch}. Load the one it was "
                 "trained on, or set backbone_signature to None in its config to use it anyway"
             )
@@ -225,7 +228,7 @@ class PrismeTuner(TunerHooks, BaseTuner):
     def naming_rows(self, adapter_names: Sequence[str] | None) -> Iterator[None]:
         """Give each row of the batch the adapter that PEFT's `adapter_names` names."""
         if unknown := set(adapter_names or ()) - {NO_ADAPTER, *self.peft_config}:
-            raise ValueError(f"adapter_names has no adapter's name: {min(unknown)}")
+            raise UnsupportedError(f"adapter_names has no adapter's name: {min(unknown)}")
         token = _ROW_ADAPTERS.set(_ROW_ADAPTERS.get() if adapter_names is None else adapter_names)
         try:
             yield
@@ -248,7 +251,7 @@ class PrismeTuner(TunerHooks, BaseTuner):
 
 def _refuse_missing(missing: list[str]) -> None:
     if missing:
-        raise ValueError(
+        raise UnsupportedError(
             f"the saved adapter is missing {len(missing)} weights, such as {missing[0]}"
         )
 

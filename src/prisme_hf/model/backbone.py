@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from .errors import UnsupportedError
 from .placement import settle
 from .private import with_submodule
 from .versions import CACHE
@@ -121,7 +122,7 @@ def nearest_tokens(lm: PreTrainedModel, inputs_embeds: Tensor) -> Tensor:
 def require_supported(lm: PreTrainedModel) -> None:
     """Refuse, by name, a model that cannot be taken apart and put together to the same logits."""
     if reason := _obstacle(lm):
-        raise ValueError(f"PRISME does not support {type(lm).__name__}: {reason}")
+        raise UnsupportedError(f"PRISME does not support {type(lm).__name__}: {reason}")
 
 
 @torch.no_grad()

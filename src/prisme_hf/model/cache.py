@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import Cache
 from transformers.cache_utils import DynamicLayer
 
+from .errors import UnsupportedError
 from .features import Features
 from .memory import Memory
 from .routers import Router
@@ -73,7 +74,7 @@ class EditorCache(DynamicLayer):
         if layer is None:
             cache.layers.append(layer := cls(share))
         if (seen := layer.get_seq_length()) != past_length:
-            raise ValueError(
+            raise UnsupportedError(
                 f"this cache holds {past_length} tokens, but the editor has seen {seen}: "
                 "fill it with the PRISME model itself, at any budget"
             )

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .cache import Share, Tokens, row_index
+from .errors import UnsupportedError
 from .features import Features
 
 _NO_LABEL = -100
@@ -69,7 +70,7 @@ class Call(NamedTuple):
 
     def _plain_mask(self) -> Tensor:
         if not isinstance(self.mask, Tensor) or self.mask.ndim != 2:
-            raise ValueError(
+            raise UnsupportedError(
                 "the editor cannot read a 4D attention mask: also pass token_mask, "
                 "[batch, positions], and mark packed texts by position_ids that restart at 0"
             )

@@ -6,6 +6,7 @@ from peft import PeftModel, get_peft_model
 
 from .adapter import PrismeAdapterConfig, without_adapter
 from .backbone import shallow_copy
+from .errors import UnsupportedError
 from .modeling import PrismeForCausalLM
 from .signature import signature
 from .thinking import Editor
@@ -25,5 +26,5 @@ def from_adapter(adapted: Any) -> PrismeForCausalLM:
     """The active adapter and its backbone as one model, which saves as one checkpoint."""
     parts = adapted.prisme_parts() if hasattr(adapted, "prisme_parts") else None
     if parts is None or not isinstance(parts.editor, Editor):
-        raise ValueError(f"this {type(adapted).__name__} has no active PRISME adapter")
+        raise UnsupportedError(f"this {type(adapted).__name__} has no active PRISME adapter")
     return PrismeForCausalLM.from_editor(without_adapter(parts.lm), parts.editor)

@@ -14,6 +14,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from .backbone import final_state, finish, logits_of, nearest_tokens
 from .cache import EditorCache, Tokens
 from .call import Call, positions_with_loss, wanted_positions
+from .errors import UnsupportedError
 from .features import features_of, layers_for
 from .routers import Head, RandomRouter, Router, router_class
 from .settings import check_budget
@@ -198,7 +199,7 @@ def _edit_rows(
     names, editors = parts.editor
     hidden = call.hidden
     if len(names) != len(hidden):
-        raise ValueError(f"adapter_names has {len(names)} names for {len(hidden)} rows")
+        raise UnsupportedError(f"adapter_names has {len(names)} names for {len(hidden)} rows")
     call = call._replace(features=memoised(call.features))
     edited = list(hidden.split(1))
     actions = list(torch.zeros_like(call.ids, device=hidden.device).split(1))

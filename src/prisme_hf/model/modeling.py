@@ -16,6 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from .backbone import decoder_of, require_supported, text_config, tokenizer_of
 from .configuration import PrismeConfig
+from .errors import UnsupportedError
 from .formats import make_editor
 from .forward import (
     Parts,
@@ -79,7 +80,7 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         """
         if unknown := settings.keys() - SETTING_NAMES:
             choices = ", ".join(EditorSettings().editor_settings())
-            raise ValueError(f"unknown setting {min(unknown)!r}; choose from: {choices}")
+            raise UnsupportedError(f"unknown setting {min(unknown)!r}; choose from: {choices}")
         EditorSettings(**settings).require_current()
         lm: Any = backbone
         if isinstance(backbone, str | os.PathLike):
@@ -113,7 +114,7 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
         wants_report = kwargs.pop("output_loading_info", False)
         model, report = super().from_pretrained(name, *args, output_loading_info=True, **kwargs)
         if missing := sorted({*report["missing_keys"], *(k[0] for k in report["mismatched_keys"])}):
-            raise ValueError(
+            raise UnsupportedError(
                 f"{name} lacks {len(missing)} weights, such as {missing[0]}. "
                 "To put a new editor on a plain model, use from_backbone"
             )

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, UnbatchedClassifierFreeGuidanceLogitsProcessor
 from transformers.utils import output_capturing
 
+from .errors import UnsupportedError
+
 Module = TypeVar("Module", bound=nn.Module)
 
 EDITORS = "prisme_editors"  # the adapters' ModuleDict
@@ -171,7 +173,7 @@ class TunerHooks:
         return self.naming_rows(adapter_names)
 
     def _check_merge_allowed(self) -> None:
-        raise ValueError(
+        raise UnsupportedError(
             "a PRISME adapter cannot be merged: it is a loop that runs after the backbone, not a "
             "change to its weights. For a single checkpoint, use prisme_hf.from_adapter(model)"
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .errors import UnsupportedError
 from .settings import SLOTS
 from .thinking import Editor, Route
 from .workspace import Workspace
@@ -134,10 +135,10 @@ def register_router(name: str, router: type[Router]) -> None:
     if not (isinstance(router, type) and issubclass(router, Router)):
         raise TypeError(f"a router must be a subclass of prisme_hf.Router, not {router!r}")
     if ROUTERS.setdefault(name, router) is not router:
-        raise ValueError(f"another router is already named {name!r}")
+        raise UnsupportedError(f"another router is already named {name!r}")
 
 
 def router_class(name: str) -> type[Router]:
     if not isinstance(name, str) or name not in ROUTERS:
-        raise ValueError(f"unknown router {name!r}; choose from: {', '.join(ROUTERS)}")
+        raise UnsupportedError(f"unknown router {name!r}; choose from: {', '.join(ROUTERS)}")
     return ROUTERS[name]

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
+from .errors import UnsupportedError
+
 SLOTS = 16
 MAX_BUDGET = 8
 STUDY_BUDGETS = (1, 2, 4, 8)  # the pre-registered ones
@@ -44,7 +46,7 @@ _THRESHOLDS = ("entropy_threshold", "norm_threshold", "value_lambda", "value_kap
 def check_budget(budget: Any) -> int:
     if isinstance(budget, bool) or not isinstance(budget, Integral) or not 0 <= int(budget) <= 8:
         choices = ", ".join(map(str, range(MAX_BUDGET + 1)))
-        raise ValueError(f"unknown budget {budget!r}; choose from: {choices}")
+        raise UnsupportedError(f"unknown budget {budget!r}; choose from: {choices}")
     return int(budget)
 
 
@@ -82,7 +84,7 @@ class EditorSettings:
 
     def check(self) -> None:
         if self.prisme_format not in range(1, FORMAT + 1):
-            raise ValueError(
+            raise UnsupportedError(
                 f"this editor has format {self.prisme_format}, but this prisme-hf reads up to "
                 f"{FORMAT}; upgrade"
             )
@@ -90,33 +92,37 @@ class EditorSettings:
             if getattr(self, name) is None:
                 setattr(self, name, None if self.has_marks() else usual)
             elif self.has_marks():
-                raise ValueError(f"the editor has no {name}; leave it out (see CHANGELOG.md)")
+                raise UnsupportedError(f"the editor has no {name}; leave it out (see CHANGELOG.md)")
         if self.editor not in EDITOR_KINDS:
             choices = ", ".join(EDITOR_KINDS)
-            raise ValueError(f"unknown editor {self.editor!r}; choose from: {choices}")
+            raise UnsupportedError(f"unknown editor {self.editor!r}; choose from: {choices}")
         for name, limit in _LIMITS.items():
             value = getattr(self, name)
             if type(value) is not int or not (name != "width") <= value <= limit:
-                raise ValueError(f"{name} must be a whole number from 1 to {limit}, not {value!r}")
+                raise UnsupportedError(
+                    f"{name} must be a whole number from 1 to {limit}, not {value!r}"
+                )
         if self.prisme_format == 3 and self.window is None:
             self.window = _FORMAT_3_WINDOW
         window = self.window
         if window is not None and (type(window) is not int or not 1 <= window <= MAX_WINDOW):
-            raise ValueError(
+            raise UnsupportedError(
                 f"window must be a whole number from 1 to {MAX_WINDOW}, not {window!r}"
             )
         if self.mark_size % 4:
-            raise ValueError(f"mark_size must be a multiple of 4, not {self.mark_size}")
+            raise UnsupportedError(f"mark_size must be a multiple of 4, not {self.mark_size}")
         if type(self.route_seed) is not int or abs(self.route_seed) >= 2**40:
-            raise ValueError(f"route_seed must be a whole number, not {self.route_seed!r}")
+            raise UnsupportedError(f"route_seed must be a whole number, not {self.route_seed!r}")
         for name in _THRESHOLDS:
             if not isinstance(value := getattr(self, name), Real) or not math.isfinite(value):
-                raise ValueError(f"{name} must be a finite number, not {value!r}")
+                raise UnsupportedError(f"{name} must be a finite number, not {value!r}")
         self.budget = check_budget(self.budget)
         budgets = self.training_budgets if isinstance(self.training_budgets, list | tuple) else []
         self.training_budgets = [check_budget(budget) for budget in budgets]
         if min(self.training_budgets, default=0) == 0:
-            raise ValueError(f"training_budgets must be a list of budgets from 1 to {MAX_BUDGET}")
+            raise UnsupportedError(
+                f"training_budgets must be a list of budgets from 1 to {MAX_BUDGET}"
+            )
 
     def resolve(self, hidden_size: int) -> None:
         """Check the settings, and size the editor for a backbone."""
@@ -126,7 +132,7 @@ class EditorSettings:
     def require_current(self) -> None:
         """Of an editor that has no stored weights to load."""
         if not self.has_marks():
-            raise ValueError(
+            raise UnsupportedError(
                 f"editors of format {self.prisme_format} still load and train further, but a new "
                 "one cannot be made; leave prisme_format out (see CHANGELOG.md)"
             )

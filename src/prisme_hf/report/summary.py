@@ -6,6 +6,7 @@ from typing import Any
 from ..evaluation.prediction import Score
 from ..inference.confidence import calibration_error
 from ..methods.registry import BACKBONE, SUBJECT, spec_of
+from ..training.probe import PROBE
 from .abstention import ranked_answers, running_accuracy
 from .breakdowns import confusions
 from .comparisons import interval_of, leading
@@ -129,10 +130,16 @@ def _rivals(scores: Scores, comparisons: list[dict[str, Any]]) -> list[str]:
         gap = f"{interval.format(digits=3)} nats" if is_loss else f"{interval.format(100)} points"
         theirs = scores.over_seeds(default_of[system], row["split"])
         if theirs and (system, outcome) != (BACKBONE, "trails"):
-            name = spec_of(system).title or system
+            name = (spec_of(system).title or system) + _probes_rows(scores, system)
             figures = f"it has {_score(theirs)} on {row['split']}, and PRISME minus it is {gap}"
             lines.append((rank, f"{name} {outcome} PRISME: {figures}."))
     return [line for _, line in sorted(lines)]
+
+
+def _probes_rows(scores: Scores, system: str) -> str:
+    """Of many stories, it is given the states of a sample alone."""
+    counts = [r["stages"].get("states", {}).get("rows") for r in scores.training_records(SUBJECT)]
+    return f", from the states of {counts[0]:,} rows," if system == PROBE and any(counts) else ""
 
 
 def _other_requests(scores: Scores) -> list[str]:

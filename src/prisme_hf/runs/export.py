@@ -4,6 +4,7 @@ The top one lets the fit's folder be loaded by name. That folder also holds the 
 only `adapter/` is for sharing.
 """
 
+import logging
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,8 +17,9 @@ from safetensors.torch import load_file
 from ..data import prompting
 from ..methods.registry import SUBJECT, Job
 from ..storage import move_into, write_text
-from ..terminal import say
 from .folder import ADAPTER, EARLIER, SCORES, TRAINING, Run
+
+logger = logging.getLogger(__name__)
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors"
@@ -50,7 +52,7 @@ def export(run: Run, scored: list[Job]) -> None:
         if has_same_weights(adapter, folder):
             _copy(adapter, folder, names & _RECORDS)
         else:
-            say(
+            logger.info(
                 f"the adapter in {folder} has been calibrated since its fit, and stays "
                 f"as it is; these scores are those of {adapter}"
             )

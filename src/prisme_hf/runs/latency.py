@@ -1,5 +1,6 @@
 """The latencies on which a study's verdicts rest. Each seed is timed: its routers are its own."""
 
+import logging
 from itertools import cycle, islice
 from typing import Any
 
@@ -11,17 +12,18 @@ from ..inference.loading import load_model
 from ..methods.registry import BACKBONE, Job
 from ..ranks import WAIT_SECONDS
 from ..storage import exclusive, write_json
-from ..terminal import say
 from .environment import environment
 from .folder import Run
 from .score import open_system
+
+logger = logging.getLogger(__name__)
 
 
 def measure_latency(run: Run, is_quiet: bool = False) -> None:
     """Unless the machine `is_quiet` by the caller's word, any missing job may be training now."""
     with exclusive(run.folder / "work" / "bench", WAIT_SECONDS):
         if not (is_quiet or all(run.model(job).exists() for job in run.jobs)):
-            say("latency is measured once every system is trained")
+            logger.info("latency is measured once every system is trained")
             return
         prompting = run.inputs.prompting
         for number, seed in enumerate(run.config.seeds):
@@ -30,7 +32,9 @@ def measure_latency(run: Run, is_quiet: bool = False) -> None:
             if not all(
                 run.is_loadable(job) or _is_pretrained(run, job) for job in _timed(run, seed)
             ):
-                say(f"seed {seed} is not timed, since this folder lacks some of its models")
+                logger.warning(
+                    f"seed {seed} is not timed, since this folder lacks some of its models"
+                )
                 continue
             prompts = prompts_of(run, run.config.evaluation.latency_items, number)
             ending = (prompting.max_new_tokens, prompting.stop_token_ids)

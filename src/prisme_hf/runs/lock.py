@@ -1,5 +1,6 @@
 """What the protocol's lock covers in a study: its config, its test data, and what gets scored."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -17,9 +18,10 @@ from ..report.decisions import COMPARATOR_RULE
 from ..storage import read_json, sha256_file, sha256_json, write_json
 from ..suite.generate import generate_split
 from ..suite.splits import SPLIT_NAMES, SuiteSpec, is_test
-from ..terminal import say
 from ..training.states import weights_digest
 from .folder import SCORES, TRAINING, Run, is_run
+
+logger = logging.getLogger(__name__)
 
 REMEMBERED = "protocol.json"  # in a run that has read test data: under which protocol
 _RULE = "comparator rule"
@@ -51,7 +53,9 @@ def study_hashes(
     if source and (text := Run.of(Path(source), configs[0]).corpus / "test.bin").exists():
         hashes[text.name] = sha256_file(text)
     elif source and configs[0].corpus:
-        say("test.bin is not covered: to hash it too, run `--stage data` and name the run folder")
+        logger.warning(
+            "test.bin is not covered: to hash it too, run `--stage data` and name the run folder"
+        )
     return hashes
 
 

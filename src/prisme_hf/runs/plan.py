@@ -7,6 +7,7 @@ from ..config.study import StudyConfig
 from ..methods.registry import Cost, check_systems, spec_of
 from ..methods.sizing import TOKENS_PER_ITEM, planned_editor, planned_parameters
 from ..report.rendering import Table
+from ..terminal import duration
 from ..training.states import gigabytes
 
 BYTES_PER_ITEM = 200
@@ -80,9 +81,5 @@ def _totals(lines: Sequence[_Line]) -> list[str]:
     disk = sum(line.copies * line.disk for line in lines)
     operations = sum(line.copies * line.cost.operations for line in lines)
     overhead = _SECONDS_PER_STEP * sum(line.copies * line.cost.steps for line in lines)
-    times = [_duration(operations / rate + overhead) for rate in DEVICES.values()]
+    times = [duration(operations / rate + overhead) for rate in DEVICES.values()]
     return [f"{disk / 1e9:.2f} GB", *(time if operations else "" for time in times)]
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.0f} h"

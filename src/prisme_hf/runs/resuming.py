@@ -3,6 +3,7 @@
 A run on a user's task may also grow: by seeds, by systems, or by another way of scoring.
 """
 
+import logging
 import shutil
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -15,9 +16,10 @@ from ..methods.registry import SYSTEMS
 from ..migrate import upgrade_fit
 from ..storage import exclusive, next_numbered, write_text
 from ..tasks.user import UserTask
-from ..terminal import say
 from .export import copies_of, update_prompting
 from .folder import BASE, EARLIER, Run, is_run
+
+logger = logging.getLogger(__name__)
 
 _CLAIM_SECONDS = 60  # for jobs that start side by side
 _MAY_CHANGE = ("systems", "lora.*", "task.*")  # the data's hash must stay, wherever it now is
@@ -123,7 +125,7 @@ def _set_aside_outdated(run: Run, changed: list[str]) -> None:
         path.replace(target)
     if earlier.exists():
         shutil.copyfile(run.folder / CONFIG, earlier / CONFIG)
-        say(f"what the change of {', '.join(changed)} outdates is kept in {earlier}")
+        logger.info(f"what the change of {', '.join(changed)} outdates is kept in {earlier}")
     fields = [field for key in changed for field in (_SCORING | _READING).get(key, ())]
     if fields and run.has_data():
         changes = {field: getattr(run.saved_prompting, field) for field in fields}

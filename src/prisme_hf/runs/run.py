@@ -1,8 +1,10 @@
 """`prisme run`: the stages in order. Whatever is finished is passed over."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from .. import timetable
 from ..config.study import StudyConfig
 from ..data.corpus import build_corpus
 from ..data.generated_negatives import write_ordinary_text
@@ -17,13 +19,14 @@ from ..schema import require_choices
 from ..storage import exclusive, replacing
 from ..tasks.metrics import Scorer
 from ..tasks.user import LATEST_VERSION
-from ..terminal import say
 from .folder import Run
 from .latency import measure_latency
 from .report import write_report
 from .resuming import claim, require_same_weights, stored_config
 from .score import score_probe, score_systems
 from .train import train_system
+
+logger = logging.getLogger(__name__)
 
 STAGES = ("data", "A", "B", "C", "D", "eval", "bench", "report")
 
@@ -50,7 +53,9 @@ def run_study(
         protocol.require_unsealed("test data")
     require_world_size(world_size)
     run = start_run(folder, config, scorer)
-    say(f"{config.name} in {folder}: {world().num_processes} process(es) on {world().device.type}")
+    logger.info(
+        f"{config.name} in {folder}: {world().num_processes} process(es) on {world().device.type}"
+    )
     stages = stages or STAGES
     run_stages(run, stages, seeds, systems, protocol if test else None)
     return on_first_rank(lambda: write_report(run, protocol)) if "report" in stages else None
@@ -92,6 +97,7 @@ def run_stages(
         if "eval" in stages and not job.spec.reads_frozen_states:
             score_systems(run, [job], test_protocol)
     if "eval" in stages:
+        timetable.begin("scoring")
         score_systems(run, [job for job in jobs if job.spec.reads_frozen_states], test_protocol)
         if not (test_protocol or seeds or systems):
             score_probe(run)
@@ -113,6 +119,7 @@ def build_data(run: Run) -> None:
             run.task.build()
         texts = [] if pretrained else run.task.tokenizer_texts()
         if config.data.writes_text:
+            timetable.begin("ordinary text")
             lm = load_lm(run.backbone, config.backbone.dtype)
             words = load_tokenizer(run.backbone)
             write_ordinary_text(run.written, lm, words, run.task.prompting(words))

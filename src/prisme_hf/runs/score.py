@@ -19,7 +19,7 @@ from ..evaluation.prediction import Prediction
 from ..evaluation.unrelated import answer_unrelated
 from ..inference.loading import load_lm, load_model
 from ..inference.system import NO_DIAL, System
-from ..methods.registry import BACKBONE, Job
+from ..methods.registry import BACKBONE, SUBJECT, Job
 from ..protocol.seal import Protocol
 from ..ranks import on_first_rank
 from ..storage import write_json
@@ -166,12 +166,16 @@ def _fit_and_ask_probe(run: Run, splits: Sequence[str]) -> None:
     def states(rows: TokenRows, cap_gb: float) -> StateStore:
         return StateStore(lm, rows, run.states, cap_gb, run.config.editor["taps"])
 
-    def labelled(part: Part) -> Labelled:
+    def labelled(part: Part, count: int | None = None) -> Labelled:
         """From the editor's stored states. A validation row may have an answer of its own."""
-        numbers = [number_of.get(canonical(e.answer), -1) for e in inputs.examples[part][:MAX_ROWS]]
-        return Labelled(states(inputs.rows(part), run.config.states_cap_gb), numbers)
+        examples = inputs.examples[part][:count][:MAX_ROWS]
+        numbers = [number_of.get(canonical(example.answer), -1) for example in examples]
+        return Labelled(states(inputs.rows(part)[:count], run.config.states_cap_gb), numbers)
 
-    probe, turn, *_ = probe_states(labelled("training"), labelled("validation"), len(labels))
+    # Of many stories the editor reads a sample's states, and the probe is given the same.
+    stages = run.training(Job(SUBJECT, run.config.seeds[0])).get("stages", {})
+    training = labelled("training", stages.get("states", {}).get("rows"))
+    probe, turn, *_ = probe_states(training, labelled("validation"), len(labels))
     for split in splits:
         examples = run.task.split(split)
         means = mean_states(states(inputs.encode(examples), cap_gb=0), turn)  # read only once

@@ -16,12 +16,14 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ..model.backbone import Decoded, decoder_name, decoder_of
+from ..model.errors import UnsupportedError
 from ..model.private import version_of, with_submodule
 from ..model.versions import CACHE
-from ..terminal import say
 from . import store
 from .sessions import arrays_of, is_plain_inference, reason_of
 from .weights import session_with
+
+logger = logging.getLogger(__name__)
 
 _LOG = logging.getLogger(__name__)
 _SPARE_COLUMNS = 128
@@ -34,7 +36,7 @@ _STEP_OPTIONS |= {"return_dict", CACHE}
 def fast_backbone(lm: PreTrainedModel, int8: bool = False) -> PreTrainedModel:
     """A model that shares the weights of `lm`. Its graphs are made when it first reads a prompt."""
     if int8 and any(not weight.is_cpu for weight in lm.parameters()):
-        raise ValueError("the int8 fast path needs the whole backbone on a CPU")
+        raise UnsupportedError("the int8 fast path needs the whole backbone on a CPU")
     sessions = Sessions(lm, int8)
     fast = with_submodule(lm, decoder_name(lm), FastDecoder(decoder_of(lm), sessions))
     for name, child in lm.named_children():
@@ -71,7 +73,7 @@ def stored_decoder_graph(lm: PreTrainedModel) -> bytes:
         from .backbone_graphs import decoder_graph
 
         shape = cache_shape(lm)
-        say("Tracing the backbone for ONNX Runtime. It takes a few seconds a layer, once.")
+        logger.info("Tracing the backbone for ONNX Runtime. It takes a few seconds a layer, once.")
         graph = decoder_graph(lm, shape)
         _require_same_output(lm, session_with(graph, arrays_of(decoder_of(lm)), False))
         return graph

@@ -18,7 +18,6 @@ from ..model import routers
 from ..model.memory import PADDING, Memory, has_gaps
 from ..model.private import has_hooks
 from ..model.thinking import Editor
-from ..terminal import say
 from . import store
 from .sessions import (
     DIAL_SETTINGS,
@@ -29,6 +28,8 @@ from .sessions import (
     reason_of,
     session_of,
 )
+
+logger = logging.getLogger(__name__)
 
 ROUTERS = [routers.Router, routers.FixedRouter, routers.RandomRouter]
 ROUTERS += [routers.ValueRouter, routers.ValueStopRouter]
@@ -90,7 +91,7 @@ class EditorGraphs:
             assert editor
             if router:
                 return think_graph(editor, self.head_rows, router, self.path)
-            say("Tracing the editor for ONNX Runtime. It takes about half a minute, once.")
+            logger.info("Tracing the editor for ONNX Runtime. It takes about half a minute, once.")
             return read_graph(editor, self.head_rows)
 
         return store.load_or_make(self._path_of(router), make)

@@ -8,7 +8,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from .endpoint import Endpoint, choice_of, usage_of
 from .errors import ApiError
 from .pending import Order, PendingRequest, Piece
-from .prompts import conversation_ids
+from .prompts import read_conversation
 from .requests import ChatRequest
 
 
@@ -27,9 +27,9 @@ class Chat(Endpoint[ChatRequest]):
         if request.top_logprobs and not request.logprobs:
             raise ApiError("it needs logprobs to be true", "top_logprobs")
         options = request.chat_template_kwargs
-        prompt = conversation_ids(self.system, "messages", request.messages, options)
+        turns, prompt = read_conversation(self.system, "messages", request.messages, options)
         top_logprobs = request.top_logprobs if request.logprobs else None
-        return Order("messages", [prompt], limit, request.n, top_logprobs)
+        return Order("messages", [prompt], [turns], limit, request.n, top_logprobs)
 
     async def reply(self, job: PendingRequest) -> ChatCompletion:
         choices = [

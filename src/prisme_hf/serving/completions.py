@@ -42,6 +42,7 @@ class Completions(Endpoint[CompletionRequest]):
         return Order(
             "prompt",
             prompts,
+            [prompt if isinstance(prompt, str) else None for prompt in self.prompts],
             request.max_tokens,
             request.n,
             request.logprobs,

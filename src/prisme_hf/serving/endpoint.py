@@ -53,5 +53,4 @@ def editor_usage(job: PendingRequest) -> dict[str, Any]:
 
 def choice_of(piece: Piece) -> dict[str, Any]:
     """What the choices of chats and of completions have in common."""
-    choice = {"index": piece.index, "finish_reason": piece.finish_reason}
-    return choice if piece.probability is None else choice | {"probability": piece.probability}
+    return {"index": piece.index, "finish_reason": piece.finish_reason} | piece.extras

@@ -4,6 +4,9 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ..errors import PrismeError
+from ..model.errors import UnsupportedError
+
 CLIENT_LEFT = 499  # as nginx counts it; nobody is there to receive it
 
 
@@ -25,8 +28,8 @@ class ApiError(Exception):
 
 @contextmanager
 def blaming(param: str) -> Iterator[None]:
-    """The package refuses bad input with a `ValueError`; here it is the fault of this field."""
+    """What the package refuses here is the fault of this field."""
     try:
         yield
-    except ValueError as error:
+    except (PrismeError, UnsupportedError) as error:
         raise ApiError(str(error), param) from None

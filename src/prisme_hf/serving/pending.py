@@ -4,8 +4,9 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..data.examples import Messages
 from ..inference.decoding import Generation
 from .errors import CLIENT_LEFT, ApiError, blaming
 from .models import Served
@@ -20,6 +21,7 @@ class Order(NamedTuple):
 
     field: str  # that holds the prompts
     prompts: Sequence[list[int]]
+    texts: Sequence[str | Messages | None]  # of the prompts, unless they came as tokens
     limit: int | None
     choices: int = 1  # for each prompt
     top_logprobs: int | None = None
@@ -36,7 +38,7 @@ class Piece:
     text: str = ""
     tokens: list[Placed] = field(default_factory=list)
     finish_reason: str | None = None
-    probability: float | None = None  # of a finished label
+    extras: dict[str, Any] = field(default_factory=dict)  # at the end: probability and evidence
 
 
 class PendingRequest:
@@ -92,7 +94,7 @@ class PendingRequest:
             answer.text += piece.text
             answer.tokens += piece.tokens
             answer.finish_reason = piece.finish_reason
-            answer.probability = piece.probability
+            answer.extras = piece.extras
         return answers
 
     def end(self, status: int = CLIENT_LEFT) -> None:
@@ -116,7 +118,10 @@ class PendingRequest:
         piece = Piece(self._numbers[generation], *transcript.release(is_last))
         if is_last or transcript.has_met_stop:
             piece.finish_reason = "stop" if has_stopped or transcript.has_met_stop else "length"
-            piece.probability = generation.probability if has_stopped else None
+            if has_stopped and generation.probability is not None:
+                piece.extras["probability"] = generation.probability
+            if is_last and (evidence := self.system.evidence_of(generation)):
+                piece.extras |= evidence.as_json()
             self.actions += sum(each.actions for each in generation.prompt_tokens)
             self.thought_tokens += transcript.thought_tokens
             del self._unfinished[generation]
@@ -129,15 +134,22 @@ def _generations(served: Served, request: Request, order: Order) -> list[Generat
     dial = request.dial(served)
     require_tokens(served.system, request.logit_bias, "logit_bias")
     is_task = served.system.only_classifies and not order.is_verbatim
-    with blaming(order.field):
-        return [
-            replace(
+
+    def ask(prompt_ids: list[int], text: str | Messages | None, choice: int) -> Generation:
+        with blaming(order.field):
+            generation = replace(
                 served.system.ask(prompt_ids, dial, order.limit, is_task),
                 sampling=request.sampling(choice),
                 top_logprobs=order.top_logprobs,
                 measures_prompt=order.measures_prompts and choice == 0,
                 cache_key=request.prompt_cache_key,
             )
-            for prompt_ids in order.prompts
-            for choice in range(order.choices)
-        ]
+        if not request.evidence:
+            return generation
+        if text is None:
+            raise ApiError("evidence needs the prompt as text, and not as tokens", "evidence")
+        with blaming("evidence"):
+            return served.system.with_evidence(generation, text)
+
+    prompts = zip(order.prompts, order.texts, strict=True)
+    return [ask(*prompt, choice) for prompt in prompts for choice in range(order.choices)]

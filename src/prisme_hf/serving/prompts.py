@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..data.conversations import read_turns
-from ..data.examples import Example
+from ..data.examples import Example, Messages
 from ..data.records import Record
 from ..inference.system import System
 from .errors import ApiError, blaming
@@ -17,9 +17,10 @@ _MESSAGE_LABELS = {"id", "type", "status"}
 _PLAIN_WORD = re.compile(r"[\w .,:-]{0,100}")
 
 
-def conversation_ids(
+def read_conversation(
     system: System, field: str, messages: list[dict[str, Any]], options: Mapping[str, Any]
-) -> list[int]:
+) -> tuple[Messages, list[int]]:
+    """Its turns, and their tokens."""
     known = {"role", "content", *_MESSAGE_FIELDS, *_MESSAGE_LABELS}
     for message in messages:
         if others := [name for name, value in message.items() if value and name not in known]:
@@ -27,7 +28,7 @@ def conversation_ids(
     _require_template_variables(system, options)
     with blaming(field):
         turns = read_turns(Record("the request", {field: messages}), field)
-        return system.encode(Example("", turns, "", "the request", template_options=options))
+        return turns, system.encode(Example("", turns, "", "the request", template_options=options))
 
 
 def _require_template_variables(system: System, options: Mapping[str, Any]) -> None:

@@ -57,6 +57,7 @@ class Request(Fields):
     budget: int | None = None
     router: str | None = None
     reasoning_effort: str | None = None
+    evidence: bool = False
     user: str | None = None  # these two name the caller, and ask nothing of the answer
     safety_identifier: str | None = None
     prompt_cache_key: str = ""  # requests share cached openings only under the same key

@@ -10,7 +10,7 @@ from openai.types import responses as types
 
 from .endpoint import Endpoint, editor_usage
 from .pending import Order, PendingRequest, Piece
-from .prompts import conversation_ids
+from .prompts import read_conversation
 from .requests import ResponseRequest
 
 
@@ -25,8 +25,10 @@ class Responses(Endpoint[ResponseRequest]):
         messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
         if request.instructions:
             messages = [{"role": "system", "content": request.instructions}, *messages]
-        prompt = conversation_ids(self.system, "input", messages, request.chat_template_kwargs)
-        return Order("input", [prompt], request.max_output_tokens)
+        turns, prompt = read_conversation(
+            self.system, "input", messages, request.chat_template_kwargs
+        )
+        return Order("input", [prompt], [turns], request.max_output_tokens)
 
     async def reply(self, job: PendingRequest) -> types.Response:
         (answer,) = await job.answers()
@@ -100,13 +102,12 @@ def _status(answer: Piece | None) -> str:
 
 def _message(job: PendingRequest, answer: Piece | None) -> dict[str, Any]:
     message = {"id": f"msg_{job.id}", "type": "message", "role": "assistant"}
-    content = [_part(answer.text, answer.probability)] if answer else []
+    content = [_part(answer.text) | answer.extras] if answer else []
     return message | {"status": _status(answer), "content": content}
 
 
-def _part(text: str, probability: float | None = None) -> dict[str, Any]:
-    part = {"type": "output_text", "text": text, "annotations": []}
-    return part if probability is None else part | {"probability": probability}
+def _part(text: str) -> dict[str, Any]:
+    return {"type": "output_text", "text": text, "annotations": []}
 
 
 def _usage(job: PendingRequest) -> dict[str, Any]:

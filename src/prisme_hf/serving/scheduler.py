@@ -24,7 +24,7 @@ from .errors import ApiError
 
 T = TypeVar("T")
 
-_LOG = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Capacity(NamedTuple):
@@ -135,7 +135,7 @@ class Scheduler:
         try:
             yield
         except Exception as error:
-            _LOG.exception("the model failed")
+            logger.exception("the model failed")
             failure = ApiError(f"the model failed ({type(error).__name__})", status=500)
             for generation in generations:
                 if updates := self._listeners.get(generation):

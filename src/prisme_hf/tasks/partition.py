@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from ..data.examples import Example, canonical, question_key
 from ..errors import PrismeError
-from ..terminal import say
+
+logger = logging.getLogger(__name__)
 
 HELD_OUT = "held_out"
 MIN_PROMPTS = 8
@@ -38,7 +40,9 @@ def partition(
     parts = dict(splits or {})
     scored = {identity(example) for split in parts.values() for example in split}
     if shared := [example for key in scored for example in groups.pop(key, [])]:
-        say(f"{len(shared):,} examples repeat an evaluation prompt, and are not trained on")
+        logger.warning(
+            f"{len(shared):,} examples repeat an evaluation prompt, and are not trained on"
+        )
     if len(groups) < MIN_PROMPTS:
         raise PrismeError(
             f"the data has {len(groups)} different prompts to train on; at least {MIN_PROMPTS} are "

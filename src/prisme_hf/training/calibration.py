@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -13,13 +12,13 @@ from torch import Tensor
 
 from ..data.rows import TokenRows
 from ..model import PrismeForCausalLM
-from ..model.backbone import logits_of
 from ..model.controller import Forecast
 from ..model.routers import EntropyRouter, NormRouter, Router, ValueRouter
 from ..model.settings import MAX_BUDGET
 from ..model.thinking import ActionResult
 from ..model.workspace import Workspace
 from .rollouts import Rollout, roll_out
+from .sampled_softmax import HeadSampler
 from .states import StateStore
 
 EXACT_MATCH_MARGIN = 0.005  # half of the point that may be lost on new rows
@@ -68,20 +67,21 @@ def calibrate(
     model: PrismeForCausalLM,
     rows: TokenRows | StateStore,
     seen: NDArray[np.bool_] | None = None,
+    sampler: HeadSampler | None = None,
 ) -> dict[str, Any]:
     """Set the thresholds and the dial's defaults in the model's config, and return the evidence.
 
     The controller is not judged on the rows that it has `seen`, unless those are all.
     """
     editor = model.editor
-    head = partial(logits_of, model.backbone)
-    entropy = EntropyRouter(editor, head)
-    norm = NormRouter(editor, head)
 
-    def signals(workspace: Workspace, _: ActionResult) -> dict[str, Tensor]:
-        return {"entropy": entropy.signal(workspace), "norm": norm.signal(workspace)}
+    def signals(router: Router, workspace: Workspace, _: ActionResult) -> dict[str, Tensor]:
+        return {
+            "entropy": EntropyRouter(editor, router.head).signal(workspace),
+            "norm": NormRouter(editor, router.head).signal(workspace),
+        }
 
-    def forecasts(workspace: Workspace, _: ActionResult) -> dict[str, Tensor]:
+    def forecasts(_router: Router, workspace: Workspace, _: ActionResult) -> dict[str, Tensor]:
         forecast = editor.controller.forecast(workspace)
         return {
             "mean": forecast.mean,
@@ -94,10 +94,11 @@ def calibrate(
         model,
         rows,
         [
-            (lambda *_: Router(editor, head), signals),
-            (lambda *_: ValueRouter(editor, head), forecasts),
+            (lambda head, _: Router(editor, head), signals),
+            (lambda head, _: ValueRouter(editor, head), forecasts),
         ],
         "calibration",
+        sampler,
     )
     unseen, unseen_uniform = (_without_rows(rollout, seen) for rollout in (valued, uniform))
     chosen = {

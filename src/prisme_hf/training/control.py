@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from ..model import PrismeForCausalLM
 from ..model.controller import SIGNALS
-from ..model.routers import Head, RandomRouter
+from ..model.routers import Head, RandomRouter, Router
 from ..model.settings import MAX_BUDGET, SLOTS
 from ..model.thinking import ActionResult
 from ..model.workspace import Workspace
@@ -18,6 +18,7 @@ from .editing import dropout
 from .loop import Objective
 from .recipe import Recipe
 from .rollouts import join, roll_out
+from .sampled_softmax import HeadSampler
 from .states import StateStore
 from .stream import Shuffled, Step, TrainingRows
 
@@ -40,11 +41,13 @@ class ControllerObjective(Objective):
         recipe: Recipe,
         seed: int,
         states: StateStore | None = None,
+        sampler: HeadSampler | None = None,
     ) -> None:
         super().__init__()
         self.controller = model.editor.controller.requires_grad_()
         self.frozen = (model,)  # in a tuple, so that it is no submodule to synchronise
         self.sources = [states or data.examples, *data.sources[1:]]
+        self.sampler = sampler
         self.batch_size = recipe.batch_size
         self.seed = seed
         self.has_pairs = model.editor.settings.editor == "sparse"
@@ -57,13 +60,15 @@ class ControllerObjective(Objective):
         def router(head: Head, numbers: Tensor) -> RandomRouter:
             return RandomRouter(model.editor, head, numbers + (self.seed << 24))
 
-        def observe(_: Workspace, result: ActionResult) -> dict[str, Tensor]:
+        def observe(_router: Router, _: Workspace, result: ActionResult) -> dict[str, Tensor]:
             pair = torch.stack([result.source, result.target], -1)
             read = self.controller.width + SIGNALS  # and not the code
             return {"edit": result.workspace.last_edit[:, :read].float(), "pair": pair}
 
         routes = [(router, observe)]
-        self.rollouts = join([roll_out(model, s, routes, "rollouts")[0] for s in self.sources])
+        self.rollouts = join(
+            [roll_out(model, rows, routes, "rollouts", self.sampler)[0] for rows in self.sources]
+        )
 
     def draw(self, step: int) -> Step[tuple[Tensor, float, int]]:
         tokens = self.order.take(step * self.batch_size, self.batch_size)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from ..data.rows import TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
-from .editing import ShortlistedBatch
+from .editing import EditorBatch
 from .marking import MarksObjective, action_weights
 from .recipe import Recipe
 from .states import StateStore
@@ -52,7 +52,7 @@ class DrillObjective(MarksObjective):
         return super().trains(name) and not name.startswith("marks.write.")
 
     def answer_loss(
-        self, batch: TokenBatch, columns: Tensor, totals: list[Tensor], part: ShortlistedBatch
+        self, batch: TokenBatch, columns: Tensor, totals: list[Tensor], part: EditorBatch
     ) -> Tensor:
         wanted = self._wanted(batch, columns).repeat(len(totals))
         losses = F.cross_entropy(self._logits(torch.cat(totals)), wanted, reduction="none")

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from ..data.rows import TokenBatch
+from ..data.rows import TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
 from ..model.attention import AttentionInputs
 from ..model.backbone import logits_of
@@ -19,13 +19,18 @@ from ..model.memory import Memory, round_length, text_positions
 from ..model.reader import NewTokens
 from ..model.routers import RandomRouter, Router, mix_bits
 from .loop import Objective
-from .sampled_softmax import Shortlist, Shortlister, answer_tokens
+from .sampled_softmax import HeadSampler, SampledHead, answer_tokens
 from .states import StateStore
 from .stream import MicroBatch, Step, Stream
 from .teacher_forcing import encode_tokens, scored_places, weighted_loss
-from .validation import Check, latest_good_check, validation_scores
+from .validation import Check, has_levelled_off, latest_good_check, validation_scores
 
 _CENTRING_TOKENS = 32_768
+ALL_RIGHT = 0.99  # an exact match at which a part has nothing left to learn
+RECALLED_ROWS = 128  # of training, on which a part is scored to see if it has them by heart
+_BY_HEART = 0.5  # their loss, as a share of the validation loss
+_STEPS_TO_CATCH_UP = 50
+_FAR_BEHIND = 0.25  # in exact match
 _PAIRS_AT_ONCE = 2**19  # of a token and a position that it attends to
 # These set scales or read the vocabulary, which an orthogonal update does badly.
 _ADAMW_LAYERS = (
@@ -44,9 +49,9 @@ _ADAMW_LAYERS = (
 M = TypeVar("M", bound=Memory)
 
 
-class ShortlistedBatch(NamedTuple):
+class EditorBatch(NamedTuple):
     micro: MicroBatch
-    shortlist: Shortlist | None
+    head: SampledHead | None
     step: int
 
 
@@ -71,7 +76,7 @@ class EditorObjective(Objective):
         self.frozen = (model.backbone,)  # in a tuple, so that it is no submodule to synchronise
         self.is_16_bit = model.backbone.dtype == torch.bfloat16
         others = stream.recipe.sampled_tokens
-        self.shortlister = Shortlister(model.backbone, stream.data.examples, others)
+        self.sampler = HeadSampler(model.backbone, stream.data.examples, others)
         for name, weight in self.editor.named_parameters():
             weight.requires_grad_(self.trains(name))
         self._fit_normalisation(states[0])
@@ -80,33 +85,58 @@ class EditorObjective(Objective):
         """Whether it trains the editor's parameter of this name."""
         return not name.startswith(("controller.", "relevance.", "probe."))
 
-    def draw(self, step: int) -> Step[ShortlistedBatch]:
+    def draw(self, step: int) -> Step[EditorBatch]:
         drawn = self.stream[step]
-        shortlist = self.shortlister(step, self.stream.rows_of(step))
-        parts = [ShortlistedBatch(micro, shortlist, step) for micro in drawn.parts]
+        head = self.sampler(*self.stream.rows_of(step), step=step)
+        parts = [EditorBatch(micro, head, step) for micro in drawn.parts]
         return Step(parts, drawn.examples, drawn.tokens, drawn.digest)
 
     def is_hidden_matrix(self, name: str, weight: Tensor) -> bool:
         *_, layer, kind = name.split(".")
         return kind == "weight" and layer not in _ADAMW_LAYERS
 
-    def forward(self, part: ShortlistedBatch) -> Tensor:
+    def forward(self, part: EditorBatch) -> Tensor:
         (lm,) = self.frozen
         micro = part.micro
         batch = micro.batch.to(lm.device)
         features = self.states[micro.source][batch]
         edited = self.edited(batch, features, micro.budget, micro.route_seeds.to(lm.device))
         weights = micro.weights.to(lm.device)[batch.scored]
-        return weighted_loss(lm, edited, batch.targets[batch.scored], weights, part.shortlist)
+        return weighted_loss(lm, edited, batch.targets[batch.scored], weights, part.head)
 
     def validate(self) -> tuple[float, float]:
-        """At the largest budget that it trains at."""
-        if (store := self.validation) is None:
+        if self.validation is None:
             return super().validate()
+        return self._scores(self.validation.rows, self.validation)
+
+    def training_loss(self) -> float:
+        """Measured as the validation loss is, on some of the training rows."""
+        store = self.states[0]
+        return self._scores(store.rows[:RECALLED_ROWS], store)[1]
+
+    def has_converged(self, checks: Sequence[Check], patience: int) -> bool:
+        return not self.stream.recipe.least_gain and super().has_converged(checks, patience)
+
+    def is_finished(self, checks: Sequence[Check]) -> bool:
+        return super().is_finished(checks) or self.has_memorised(checks)
+
+    def has_memorised(self, checks: Sequence[Check]) -> bool:
+        """Whether validation has levelled off, and the training rows have no more to teach.
+
+        On the plateau before hops are learned, the training loss is as high as validation's.
+        """
+        least_gain = self.stream.recipe.least_gain
+        is_level = bool(least_gain) and has_levelled_off(checks, least_gain)
+        return is_level and self.training_loss() < _BY_HEART * checks[-1]["loss"]
+
+    def _scores(self, rows: TokenRows, store: StateStore) -> tuple[float, float]:
+        """(exact match, loss), at the largest budget that it trains at."""
         budget = max(self.editor.settings.training_budgets)
-        return validation_scores(
-            *self.frozen, store.rows, lambda batch: self.edited(batch, store[batch], budget)
-        )
+
+        def edited(batch: TokenBatch) -> Tensor:
+            return self.edited(batch, store[batch], budget)
+
+        return validation_scores(*self.frozen, rows, edited, sampler=self.sampler)
 
     def edited(
         self, batch: TokenBatch, features: Features, budget: int, seeds: Tensor | None = None
@@ -159,16 +189,29 @@ class EditorObjective(Objective):
         return torch.from_numpy(answer_tokens(self.stream.data.examples))
 
 
-class GlanceObjective(EditorObjective):
-    """The glance alone, on every answer token."""
-
-    def trains(self, name: str) -> bool:
-        return name.startswith("glance.")
+class PartObjective(EditorObjective):
+    """One part of the editor, alone."""
 
     def best_of(self, checks: Sequence[Check]) -> Check:
         """Few rows favour an early check by chance, and weighing cures later overconfidence."""
         assert self.validation
         return latest_good_check(checks, len(self.validation.rows))
+
+
+class GlanceObjective(PartObjective):
+    """The glance alone, on every answer token."""
+
+    to_beat = 0.0  # the marks' exact match, where they may not need the glance
+
+    def trains(self, name: str) -> bool:
+        return name.startswith("glance.")
+
+    def is_finished(self, checks: Sequence[Check]) -> bool:
+        exact_match = checks[-1]["exact_match"]
+        has_had_time = checks[-1]["step"] >= _STEPS_TO_CATCH_UP
+        is_outdone = has_had_time and exact_match < self.to_beat - _FAR_BEHIND
+        has_learned = bool(self.stream.recipe.least_gain) and exact_match >= ALL_RIGHT
+        return is_outdone or has_learned or super().is_finished(checks)
 
     def edited(
         self, batch: TokenBatch, features: Features, budget: int, seeds: Tensor | None = None

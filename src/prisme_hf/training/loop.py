@@ -1,6 +1,8 @@
 """The training loop of every stage."""
 
 import hashlib
+import logging
+import math
 import signal
 import threading
 import time
@@ -19,7 +21,6 @@ from ..migrate import hashed_recipes
 from ..ranks import on_first_rank, world
 from ..storage import sha256_json
 from ..terminal import progress as progress_bar
-from ..terminal import say
 from .checkpoint import CHECKPOINT, Progress, TrainingState
 from .clock import Cap, Clock
 from .monitor import Monitor
@@ -28,6 +29,8 @@ from .peak_memory import PeakMemory
 from .recipe import Recipe
 from .stream import Step
 from .validation import Check, best_check, has_stalled, is_past_its_best
+
+logger = logging.getLogger(__name__)
 
 MAX_GRADIENT_NORM = 1.0
 
@@ -80,9 +83,11 @@ class TrainingJob:
     trackers: tuple[str, ...] = ()
     # A cap cuts training off. Within an allowance, the checks shorten the schedule to fit.
     allowed_core_seconds: float | None = None
+    deadline: float | None = None  # in `time.monotonic`; the rate decays in time to end by then
 
-    def part(self, name: str) -> "TrainingJob":
-        return replace(self, folder=self.folder / name, label=f"{self.label} {name}")
+    def part(self, name: str, deadline: float | None = None) -> "TrainingJob":
+        label = f"{self.label} {name}"
+        return replace(self, folder=self.folder / name, label=label, deadline=deadline)
 
 
 def train(
@@ -103,7 +108,8 @@ def train(
     clock = Clock(job.folder, job.cap)
     on_first_rank(clock.save)
     capped = on_first_rank(clock.is_up)
-    saved_at = time.monotonic()
+    started = saved_at = time.monotonic()
+    allowed = job.deadline - started if job.deadline else math.inf
 
     def goes_on() -> bool:
         return not capped and progress.steps < min(progress.last_step, pause_at or recipe.steps)
@@ -116,7 +122,7 @@ def train(
     _end_within(job.allowed_core_seconds, recipe, progress)
     if goes_on():
         if progress.steps:
-            say(f"{job.label}: resuming after step {progress.steps}")
+            logger.info(f"{job.label}: resuming after step {progress.steps}")
         objective.prepare()
     bar = progress_bar(job.label, total=progress.last_step, initial=progress.steps)
     precision = _in_tf32() if objective.allows_tf32 else nullcontext()
@@ -132,15 +138,22 @@ def train(
             loss = _accumulate(module, step, accelerator, job.precision)
             norm = nn.utils.clip_grad_norm_(state.weights.values(), MAX_GRADIENT_NORM)
             # One exchange settles the loss and every decision, so that no rank acts alone.
-            due = time.monotonic() - saved_at >= recipe.checkpoint_seconds
-            votes = loss.new_tensor([signalled.is_set(), clock.is_up(), due])
+            now = time.monotonic()
+            due = now - saved_at >= recipe.checkpoint_seconds
+            is_late = now - started >= (1 - recipe.decay_share) * allowed
+            is_over = now - started >= allowed
+            votes = loss.new_tensor([signalled.is_set(), clock.is_up(), due, is_late, is_over])
             shared = accelerator.reduce(torch.cat([loss[None], votes]), "sum")
             if not (shared[0] + norm).isfinite():
                 raise DivergedError(
                     f"{job.label}: the loss is not finite at step {progress.steps + 1}; "
                     "the last checkpoint is untouched. Try a lower learning rate"
                 )
-            total_loss, stopping, capped, due = shared.tolist()
+            total_loss, stopping, capped, due, is_late, is_over = shared.tolist()
+            if is_late:
+                end = progress.steps + 1
+                end = end if is_over else recipe.end_of_decay_from(end)
+                progress.last_step = min(progress.last_step, end)
             rate = recipe.rate_at(progress.steps, progress.last_step)
             _update(state, step, rate)
             if recipe.average_steps:
@@ -169,7 +182,9 @@ def train(
     state.restore_best()
     complete = progress.steps == progress.last_step
     if capped and not complete:
-        say(f"{job.label}: incomplete; the time cap was reached after step {progress.steps}")
+        logger.warning(
+            f"{job.label}: incomplete; the time cap was reached after step {progress.steps}"
+        )
     return (
         asdict(progress)
         | clock.read()

@@ -1,5 +1,6 @@
 """LoRA as a baseline: of a given size, or at a learning rate chosen on validation rows."""
 
+import logging
 import math
 import re
 from collections.abc import Sequence
@@ -17,12 +18,13 @@ from transformers.pytorch_utils import Conv1D
 from ..errors import DivergedError
 from ..model.backbone import decoder_name, decoder_of
 from ..ranks import on_first_rank
-from ..terminal import say
 from .clock import time_spent
 from .language import LanguageObjective
 from .loop import TrainingJob, train
 from .recipe import Recipe
 from .validation import has_stalled
+
+logger = logging.getLogger(__name__)
 
 LORA_SCALE = 2
 
@@ -92,7 +94,7 @@ def train_at_best_rate(
             if checks := run(rate, recipe.check_every)["checks"]:  # none, if the cap came first
                 losses[rate] = checks[0]["loss"]
         except DivergedError:
-            say(f"{job.label}: diverged at a learning rate of {rate:g}")
+            logger.warning(f"{job.label}: diverged at a learning rate of {rate:g}")
     chosen = min(losses, key=losses.__getitem__, default=min(rates))
     trials = [{"learning_rate": rate, "loss": loss} for rate, loss in losses.items()]
     if core_hours:

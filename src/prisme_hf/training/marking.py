@@ -24,7 +24,7 @@ from ..model.marks import MarkMemory
 from ..model.memory import text_positions
 from ..model.routers import mix_bits
 from ..model.salience import LOOK_AHEAD, salience_logits
-from .editing import GlanceObjective, ShortlistedBatch, dropout
+from .editing import ALL_RIGHT, RECALLED_ROWS, EditorBatch, PartObjective, dropout
 from .recipe import Recipe
 from .sampled_softmax import answer_tokens, counted
 from .states import StateStore
@@ -88,7 +88,7 @@ class BuriedBatch(NamedTuple):
     is_prose: Tensor  # [batch, positions of the longest prompt]
 
 
-class MarksObjective(GlanceObjective):
+class MarksObjective(PartObjective):
     """The marks read the backbone's states only if `states` has all the rows of the stream.
 
     With a `haystack`, every second batch is buried in its prose, and is read without states.
@@ -128,7 +128,7 @@ class MarksObjective(GlanceObjective):
             return self.haystack is not None
         return name.startswith("marks.")
 
-    def forward(self, part: ShortlistedBatch) -> Tensor:
+    def forward(self, part: EditorBatch) -> Tensor:
         (lm,) = self.frozen
         micro = part.micro
         seeds = micro.route_seeds.to(lm.device)
@@ -163,7 +163,7 @@ class MarksObjective(GlanceObjective):
         return self.editor.marks.salience(new)
 
     def answer_loss(
-        self, batch: TokenBatch, columns: Tensor, totals: list[Tensor], part: ShortlistedBatch
+        self, batch: TokenBatch, columns: Tensor, totals: list[Tensor], part: EditorBatch
     ) -> Tensor:
         """Summed over rows. `totals` has sum(Z) after each action, of the tokens at `columns`."""
         (lm,) = self.frozen
@@ -173,7 +173,7 @@ class MarksObjective(GlanceObjective):
         )
         answers = self.editor.marked(torch.cat(totals))
         wanted = targets[:, 0].repeat(len(totals))
-        loss = weighted_loss(lm, answers, wanted, action_weights(totals), part.shortlist)
+        loss = weighted_loss(lm, answers, wanted, action_weights(totals), part.head)
         is_scored[:, 0] &= self.is_worked_out[targets[:, 0]]
         return loss + self._naming_loss(totals[-1], self.places[targets].where(is_scored, -100))
 
@@ -194,16 +194,27 @@ class MarksObjective(GlanceObjective):
         """(exact match, loss) of the validation rows; by default at the largest training budget."""
         assert self.validation is not None
         store = self.validation if with_states else None
+        return self._marks_scores(self.validation.rows, store, budget)
+
+    def training_loss(self) -> float:
+        store = self.states[0] if self.reads_states and not self.haystack else None
+        return self._marks_scores(self.rows[:RECALLED_ROWS], store)[1]
+
+    def _marks_scores(
+        self, rows: TokenRows, store: StateStore | None, budget: int | None = None
+    ) -> tuple[float, float]:
         actions = budget or max(self.editor.settings.training_budgets)
 
         def marked(batch: TokenBatch) -> Tensor:
             columns = batch.scored.nonzero()[:, 1]
             return self.editor.marked(self.totals(self.memory(store, batch), columns, actions)[-1])
 
-        return self._sampled_scores(self.validation.rows, marked)
+        return self._sampled_scores(rows, marked)
 
     def has_converged(self, checks: Sequence[Check], patience: int) -> bool:
-        return checks[-1]["loss"] < _LEARNED or super().has_converged(checks, patience)
+        last = checks[-1]
+        is_all_right = bool(self.stream.recipe.least_gain) and last["exact_match"] >= ALL_RIGHT
+        return is_all_right or last["loss"] < _LEARNED or super().has_converged(checks, patience)
 
     def is_finished(self, checks: Sequence[Check]) -> bool:
         """With nothing left to learn, salience included, or with no hope of learning."""
@@ -211,7 +222,7 @@ class MarksObjective(GlanceObjective):
         if last["loss"] < _LEARNED / 2:
             return not self.haystack or last["step"] >= _PUSH_STEPS
         is_due = sum(check["step"] >= _STEPS_OF_GRACE for check in checks) == 1
-        return is_due and self.is_far_behind(last)
+        return (is_due and self.is_far_behind(last)) or self.has_memorised(checks)
 
     def is_far_behind(self, check: Check) -> bool:
         """Of the frozen model, as on long answers, whose wording takes the backbone's help."""
@@ -239,7 +250,9 @@ class MarksObjective(GlanceObjective):
             sampled = F.one_hot(self._sampled_targets(batch, batch.rows), batch.mask.shape[1])
             return replace(batch, scored=sampled.bool())
 
-        return validation_scores(*self.frozen, rows, states, narrow, _VALIDATION_TOKENS)
+        return validation_scores(
+            *self.frozen, rows, states, narrow, _VALIDATION_TOKENS, self.sampler
+        )
 
     def _sampled_targets(self, batch: TokenBatch, seeds: Tensor) -> Tensor:
         """The position of one answer token of each row."""

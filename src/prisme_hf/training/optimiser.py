@@ -19,10 +19,25 @@ def orthogonalise(matrices: Tensor, in_16_bits: bool = False) -> Tensor:
     a, b, c = _NEWTON_SCHULZ
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     x = x.bfloat16() if x.is_cuda or in_16_bits else x
+    if x.dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1]:
+        return _inverse_root(x @ x.mT) @ x
     for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _inverse_root(gram: Tensor) -> Tensor:
+    """The same iteration on a wide matrix's small Gram matrix. It is unstable in 16 bits."""
+    a, b, c = _NEWTON_SCHULZ
+    product = gram
+    for step in range(_NEWTON_SCHULZ_STEPS):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(0, 1, 2).add_(a)
+        product = factor @ product if step else factor
+        if step + 1 < _NEWTON_SCHULZ_STEPS:
+            gram = factor @ gram @ factor
+    return product
 
 
 class Muon(torch.optim.AdamW):

@@ -9,7 +9,7 @@ import torch
 from ..allocator import release_free_memory
 from ..ranks import world
 
-_SAMPLE_SECONDS = 0.02
+_SAMPLE_SECONDS = 0.05
 
 
 def accelerators_in_use() -> list[torch.device]:

@@ -6,7 +6,7 @@ one as a rival, and one inside the editor.
 
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..data.rows import TokenRows
+from ..data.rows import TokenRows, common_prefix
 from ..model.editor import MarksEditor
 from ..model.probe import LABEL_TOKENS, LabelProbe, TrieProbe
 from .label_trie import label_numbers
@@ -114,8 +114,7 @@ def _turns(rows: TokenRows) -> list[Turn]:
     """A template closes turns with the token that closes answers; some, the request's too."""
     end = int(rows.pair(0)[1][-1])
     prompts = [prompt[::-1] for prompt in rows.prompts()]
-    shared_ending = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prompts, strict=False))
-    inside = sum(tokens[0] == end for tokens in shared_ending)
+    inside = common_prefix(prompts).count(end)
     has_earlier_turns = any(prompt[:-1].count(end) > inside for prompt in prompts)
     return [Turn(), Turn(end, inside)] if has_earlier_turns else [Turn()]
 

@@ -9,7 +9,7 @@ from ..schema import Section
 
 
 class Recipe(Section):
-    """TokenBatch sizes are global: the same whatever the number of processes."""
+    """Batch sizes are global: the same whatever the number of processes."""
 
     steps: int = Field(1000, ge=1, le=10_000_000)
     batch_size: int = Field(64, ge=1, le=1_000_000)  # examples
@@ -41,6 +41,11 @@ class Recipe(Section):
     # Steps between checks on the validation rows. With 0 there are none, and no early stop.
     check_every: int = Field(0, ge=0)
     patience: int = Field(2, ge=1)  # checks in a row without progress, before the rate decays
+    # For editors, if not 0: a plateau does not count as a stall. A part ends once it has its rows
+    # by heart, and the last quarter of its steps added less than this to validation's exact match.
+    least_gain: float = Field(0, ge=0, le=1)
+    # For stories, if not 0: the backbone reads at most so many tokens of the training rows.
+    state_tokens: int = Field(0, ge=0)
     micro_tokens: int = Field(8192, ge=1)  # per forward pass; the rest is accumulated
     checkpoint_seconds: float = Field(60, ge=0)
 

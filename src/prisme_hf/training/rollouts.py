@@ -16,13 +16,14 @@ from ..model.settings import MAX_BUDGET
 from ..model.thinking import SHUT_BELOW, ActionResult, Route
 from ..model.workspace import Workspace
 from ..ranks import map_shared
+from .sampled_softmax import HeadSampler, SampledHead
 from .states import StateStore
 from .teacher_forcing import batch_tokens, read_features, score_tokens, scored_workspaces
 
 # Each tensor is [tokens, ...], or [tokens, steps, ...] where it was taken at every step.
 Rollout = dict[str, Tensor]
-# What to keep of one action, given the workspace before it.
-Observer = Callable[[Workspace, ActionResult], Mapping[str, Tensor]]
+# What to keep of one action, given the router and the workspace before it.
+Observer = Callable[[Router, Workspace, ActionResult], Mapping[str, Tensor]]
 RouterMaker = Callable[[Head, Tensor], Router]  # given the head, and a number for each token
 
 
@@ -40,6 +41,7 @@ def roll_out(
     rows: TokenRows | StateStore,
     routes: Sequence[tuple[RouterMaker, Observer]],
     label: str,
+    sampler: HeadSampler | None = None,
 ) -> list[Rollout]:
     """One rollout for each of `routes`, from stored features or one pass of the backbone.
 
@@ -55,9 +57,14 @@ def roll_out(
         features = store[batch] if store else read_features(lm, batch, model.editor.taps)
         memory, chunks = scored_workspaces(lm, model.editor, batch, features)
         numbers = batch.rows[batch.scored.nonzero()[:, 0]]
-        routers = [(make(partial(logits_of, lm), numbers), observe) for make, observe in routes]
+        sampled = sampler and sampler(rows[group])
+        routers = [make(sampled or partial(logits_of, lm), numbers) for make, _ in routes]
         return [
-            [_follow(model, batch, memory, chunk, *pair) for pair in routers] for chunk in chunks
+            [
+                _follow(model, batch, memory, chunk, router, observe, sampled)
+                for router, (_, observe) in zip(routers, routes, strict=True)
+            ]
+            for chunk in chunks
         ]
 
     groups = rows.by_length(batch_tokens(lm))
@@ -76,17 +83,18 @@ def _follow(
     start: Workspace,
     router: Router,
     observe: Observer,
+    head: SampledHead | None,
 ) -> Rollout:
     editor = model.editor
     targets = batch.targets[start.row, start.column]
     by_step: dict[str, list[Tensor]] = defaultdict(list)
     workspaces = [start]
     for result in editor.actions(memory, start, _Unstopping(router), MAX_BUDGET):
-        for key, value in observe(workspaces[-1], result).items():
+        for key, value in observe(router, workspaces[-1], result).items():
             by_step[key].append(value)
         workspaces.append(result.workspace)
     for workspace in workspaces:
-        loss, right = score_tokens(model.backbone, editor.read_out(workspace), targets)
+        loss, right = score_tokens(model.backbone, editor.read_out(workspace), targets, head)
         by_step["loss"].append(loss)
         by_step["right"].append(right)
     rollout = {key: torch.stack(values, 1) for key, values in by_step.items()}

@@ -1,7 +1,8 @@
 """A sampled softmax, since a frozen LM head would otherwise cost more than the whole editor.
 
-A step scores the tokens that its rows hold, the commonest answer tokens, and a part of the others
-that changes with every step and stands in for all of them. Validation uses the whole vocabulary.
+A batch scores the tokens that its rows hold, the commonest answer tokens, and a part of the others
+that stands in for all of them. In training that part changes with every step. Reported scores
+always use the whole vocabulary.
 """
 
 import math
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..data.rows import Indices, TokenRows
+from ..model.backbone import logits_of
 from ..model.private import with_submodule
 from ..ranks import in_lockstep
 
@@ -21,35 +23,48 @@ _COUNTED_ROWS = 20_000
 _SIZE_STEP = 256  # a CPU compiles a 16-bit product anew for each shape
 
 
-class Shortlist(NamedTuple):
+class SampledHead(NamedTuple):
+    """The LM head, for some of the vocabulary."""
+
+    lm: PreTrainedModel  # whose head has only the rows of `ids`
     ids: Tensor  # sorted; the last may be repeated, at no weight
     log_weights: Tensor  # of how many tokens each stands for
 
+    def __call__(self, states: Tensor) -> Tensor:
+        """Logits whose softmax estimates that over the whole vocabulary."""
+        return logits_of(self.lm, states).float() + self.log_weights
 
-class Shortlister:
+    def places(self, tokens: Tensor) -> Tensor:
+        """Of these tokens among `ids`."""
+        return torch.searchsorted(self.ids, tokens.to(self.ids.device))
+
+
+class HeadSampler:
     def __init__(self, lm: PreTrainedModel, rows: TokenRows, others: int) -> None:
-        """`others` is about how many of the remaining tokens a step scores."""
+        """`others` is about how many of the remaining tokens a batch scores; 0 means all."""
+        self.lm = lm
         self.vocabulary = np.arange(len(lm.get_output_embeddings().weight))
         self.parts = len(self.vocabulary) // others if others else 0
         ids, counts = np.unique(answer_tokens(rows), return_counts=True)
         self.common = ids[np.argsort(-counts, kind="stable")[:_COMMON_TOKENS]].astype(int)
         self.applies = self.parts >= 4 and has_plain_head(lm)
 
-    def __call__(self, step: int, rows: list[TokenRows]) -> Shortlist | None:
-        """For a step whose rows, on all ranks, are these. None means the whole vocabulary."""
+    def __call__(self, *sources: TokenRows, step: int = 0) -> SampledHead | None:
+        """For a batch whose rows, on all ranks, are these. None means the whole vocabulary."""
         if not self.applies:
             return None
         is_sure = np.zeros(len(self.vocabulary), bool)
         is_sure[self.common] = True
-        for source in rows:
-            is_sure[np.concatenate([source.row(row) for row in range(len(source))])] = True
+        for rows in sources:
+            is_sure[np.concatenate([rows.row(row) for row in range(len(rows))])] = True
         is_listed = is_sure | (self.vocabulary % self.parts == step % self.parts)
-        ids = np.flatnonzero(is_listed)
-        log_weights = ~is_sure[ids] * math.log(self.parts)
-        filling = (0, -len(ids) % _SIZE_STEP)
-        ids = np.pad(ids, filling, "edge")
-        log_weights = np.pad(log_weights, filling, constant_values=-np.inf)
-        return Shortlist(torch.from_numpy(ids), torch.from_numpy(log_weights).float())
+        listed = np.flatnonzero(is_listed)
+        filling = (0, -len(listed) % _SIZE_STEP)
+        weights = np.pad(~is_sure[listed] * math.log(self.parts), filling, constant_values=-np.inf)
+        device = self.lm.get_output_embeddings().weight.device
+        ids = torch.from_numpy(np.pad(listed, filling, "edge")).to(device)
+        log_weights = torch.from_numpy(weights).float().to(device)
+        return SampledHead(with_head_for(self.lm, ids), ids, log_weights)
 
 
 def counted(rows: TokenRows) -> TokenRows:
@@ -73,7 +88,7 @@ def with_head_for(lm: PreTrainedModel, ids: Tensor) -> PreTrainedModel:
     ids = ids.to(full.weight.device)
     short = nn.Linear(full.in_features, len(ids), full.bias is not None, device="meta")
     for name, weight in full.named_parameters():
-        setattr(short, name, nn.Parameter(weight[ids], requires_grad=False))
+        setattr(short, name, nn.Parameter(weight.index_select(0, ids), requires_grad=False))
     return with_submodule(lm, str(_head_name(lm)), short)
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .. import timetable
 from ..data.burying import Haystack
 from ..data.rows import TokenRows
 from ..model import PrismeForCausalLM
@@ -17,6 +18,7 @@ from .gating import fit_gate
 from .loop import TrainingJob, train
 from .marking import MarksObjective, marks_recipe
 from .probe import teach_labels
+from .recipe import Recipe
 from .stores import Stores
 from .stream import Stream, TrainingRows
 from .weighing import weigh
@@ -30,6 +32,7 @@ _SAMPLE_TOKENS = 2**16
 _STEPS_ON_A_SAMPLE = 150  # of the glance
 _TRIAL_STEPS = 100  # after which the marks are compared with and without drills
 _CLEARLY_LEARNING = 0.9  # an exact match at which there is no need to compare
+_MOSTLY_RIGHT = 0.75  # an exact match of the marks, at which the glance may prove needless
 _CLEAR_GAIN = 0.95  # the ratio of two validation losses that decides for the lower
 
 
@@ -40,11 +43,20 @@ class Practice:
     haystack: Haystack | None = None
     drills: TokenRows | None = None
 
-    def needing_states(self, rows: TokenRows) -> TokenRows:
-        """Of the training rows, those whose states are wanted before the marks learn."""
-        if not self.haystack or in_lockstep() or rows.lengths.sum() <= _MANY_TOKENS:
-            return rows
-        return rows[: 1 + int(np.searchsorted(rows.lengths.cumsum(), _SAMPLE_TOKENS))]
+
+def first_states(rows: TokenRows, recipe: Recipe) -> TokenRows:
+    """Of the training rows of stories, those whose states are computed before the marks learn."""
+    is_sampled = not in_lockstep() and rows.lengths.sum() > _MANY_TOKENS
+    return all_states(_first_tokens(rows, _SAMPLE_TOKENS) if is_sampled else rows, recipe)
+
+
+def all_states(rows: TokenRows, recipe: Recipe) -> TokenRows:
+    """Those whose states are computed if the marks need help."""
+    return _first_tokens(rows, recipe.state_tokens) if recipe.state_tokens else rows
+
+
+def _first_tokens(rows: TokenRows, tokens: int) -> TokenRows:
+    return rows[: 1 + int(np.searchsorted(rows.lengths.cumsum(), tokens))]
 
 
 def train_editor(
@@ -57,18 +69,16 @@ def train_editor(
     """
     editor = model.editor
     has_parts = editor.learns_in_parts
-    records: Records = {}
     if has_parts:
         marks, records = _train_marks(model, stream, stores, job, practice)
-        if len(stores["examples"].rows) < len(stream.data.examples):
-            if marks.needs_no_help():
-                stream = _on_sample(stream, stores["examples"].rows)
-            else:
-                stores.add({"examples": stream.data.examples})
-    kind = GlanceObjective if has_parts else EditorObjective
-    objective = kind(model, stream, stores.among("examples", "text"), stores.get("validation"))
-    records = {"B": train(objective, stream.recipe, job.part("B"))} | records
+        records = {"B": _train_glance(model, stream, stores, job, marks)} | records
+    else:
+        whole = EditorObjective(
+            model, stream, stores.among("examples", "text"), stores.get("validation")
+        )
+        records = {"B": train(whole, stream.recipe, job.part("B", timetable.begin("the glance")))}
 
+    timetable.begin("the gate")
     clock = Clock(job.part("settling").folder)
     unseen = stores.get("validation") or stores["controller"]
     if has_parts and editor.probe and teach_labels(editor, stores["examples"], unseen):
@@ -90,21 +100,25 @@ def _train_marks(
     stream = Stream(glance.data, recipe, model.editor.settings.training_budgets, glance.seed)
     states = [stores["examples"]]
 
-    def learn(name: str, pause_at: int | None = None) -> tuple[MarksObjective, dict[str, Any]]:
-        """From the checkpoint of this name, if there is one, and else from the present weights."""
-        own = MarksObjective(model, stream, states, stores.get("validation"), practice.haystack)
-        return own, train(own, recipe, job.part(name), pause_at)
-
     records: Records = {}
-    chosen = "marks"
     if practice.drills:
         marks.ignore_states()  # which drills lack, and which would later come as noise
         undrilled = copy.deepcopy(marks.state_dict())
         rows = TrainingRows(practice.drills[CHECKED_DRILLS:])
         drills = Stream(rows, drill_recipe(recipe), DRILL_BUDGETS, glance.seed)
         drilling = DrillObjective(model, drills, states, practice.drills[:CHECKED_DRILLS])
-        records["drills"] = train(drilling, drills.recipe, job.part("drills"))
+        drilling_job = job.part("drills", timetable.begin("drills"))
+        records["drills"] = train(drilling, drills.recipe, drilling_job)
 
+    deadline = timetable.begin("the marks")
+
+    def learn(name: str, pause_at: int | None = None) -> tuple[MarksObjective, dict[str, Any]]:
+        """From the checkpoint of this name, if there is one, and else from the present weights."""
+        own = MarksObjective(model, stream, states, stores.get("validation"), practice.haystack)
+        return own, train(own, recipe, job.part(name, deadline), pause_at)
+
+    chosen = "marks"
+    if practice.drills:
         objective, drilled = learn("marks", _TRIAL_STEPS)
         exact_match, loss = objective.validate()
         if drilled["steps"] <= _TRIAL_STEPS and exact_match < _CLEARLY_LEARNING:
@@ -129,9 +143,29 @@ def _train_marks(
     return objective, records
 
 
-def _on_sample(stream: Stream, sample: TokenRows) -> Stream:
-    steps = min(stream.recipe.steps, _STEPS_ON_A_SAMPLE)
-    changes = {"steps": steps, "check_every": max(1, steps // 2), "average_steps": steps // 4}
-    recipe = stream.recipe.model_copy(update=changes)
-    data = TrainingRows(sample, None, stream.data.text)
-    return Stream(data, recipe, stream.budgets.tolist(), stream.seed)
+def _train_glance(
+    model: PrismeForCausalLM,
+    stream: Stream,
+    stores: Stores,
+    job: TrainingJob,
+    marks: MarksObjective,
+) -> dict[str, Any]:
+    """It first has the backbone read the rest of the rows, unless the marks need no help."""
+    recipe = stream.recipe
+    rows = stream.data.examples
+    if len(stores["examples"].rows) < len(rows):
+        if marks.needs_no_help():
+            steps = min(recipe.steps, _STEPS_ON_A_SAMPLE)
+            check_every = max(1, steps // 3)
+            changes = {"steps": steps, "check_every": check_every, "average_steps": steps // 4}
+            recipe = recipe.model_copy(update=changes)
+        else:
+            stores.add({"examples": all_states(rows, recipe)})
+    if len(stores["examples"].rows) < len(rows):
+        data = TrainingRows(stores["examples"].rows, None, stream.data.text)
+        stream = Stream(data, recipe, stream.budgets.tolist(), stream.seed)
+    states = stores.among("examples", "text")
+    glance = GlanceObjective(model, stream, states, stores.get("validation"))
+    if marks.haystack and (exact_match := marks.validate()[0]) >= _MOSTLY_RIGHT:
+        glance.to_beat = exact_match
+    return train(glance, stream.recipe, job.part("B", timetable.begin("the glance")))

@@ -1,6 +1,7 @@
 """The frozen backbone's features: computed once, and kept on disk up to a cap."""
 
 import hashlib
+import logging
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -20,8 +21,9 @@ from ..model.features import Features, inner_layers
 from ..model.placement import weights_of
 from ..ranks import WAIT_SECONDS, in_lockstep, map_shared, world
 from ..storage import FORMAT, replacing, sha256_json
-from ..terminal import say
 from .teacher_forcing import batch_tokens, read_features
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_CAP_GB = 20.0
 SHARD_TOKENS = 2**15
@@ -75,7 +77,7 @@ class StateStore:
         self.stored_rows = int(np.searchsorted(ends, room, "right"))
         self.stored_gb = gigabytes(int(rows.lengths[: self.stored_rows].sum()), *self.shape)
         if cap_gb and self.stored_rows < len(rows):
-            say(
+            logger.warning(
                 f"the states of {len(rows) - self.stored_rows:,} of {len(rows):,} rows lie past "
                 "the disk cap, and will be recomputed"
             )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from .. import timetable
 from ..data.rows import TokenRows
 from ..ranks import on_first_rank
 from .clock import Clock
@@ -26,6 +27,7 @@ class Stores(dict[str, StateStore]):
         self.by_digest: dict[str, StateStore] = {}  # a fit validates on its calibration rows
 
     def add(self, parts: Mapping[str, TokenRows | None]) -> None:
+        timetable.begin("the backbone's states")
         clock = Clock(self.work)
         for name, rows in parts.items():
             if rows is None:

@@ -14,7 +14,7 @@ from ..model.features import Features, features_of, layers_for
 from ..model.memory import Memory
 from ..model.thinking import Editor
 from ..model.workspace import Workspace
-from .sampled_softmax import Shortlist, with_head_for
+from .sampled_softmax import SampledHead
 
 LOGITS_AT_ONCE = 2**24  # 64 MiB in float32
 _GPU_FACTOR = 8  # a GPU needs larger pieces to be kept busy
@@ -75,15 +75,21 @@ def scored_workspaces(
 
 
 @torch.no_grad()
-def score_tokens(lm: PreTrainedModel, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def score_tokens(
+    lm: PreTrainedModel, hidden: Tensor, targets: Tensor, head: SampledHead | None = None
+) -> tuple[Tensor, Tensor]:
     """Each token's loss, and whether greedy decoding would get it right."""
+    if head:
+        lm = head.lm
+        targets = head.places(targets)
     losses = []
     right = []
     size = tokens_at_once(lm)
     for states, wanted in zip(hidden.split(size), targets.split(size), strict=True):
         logits = logits_of(lm, states).float()
-        losses.append(F.cross_entropy(logits, wanted, reduction="none"))
         right.append(logits.argmax(-1) == wanted)
+        logits = logits + head.log_weights if head else logits
+        losses.append(F.cross_entropy(logits, wanted, reduction="none"))
     return torch.cat(losses), torch.cat(right)
 
 
@@ -92,16 +98,15 @@ def weighted_loss(
     hidden: Tensor,
     targets: Tensor,
     weights: Tensor,
-    shortlist: Shortlist | None = None,
+    head: SampledHead | None = None,
 ) -> Tensor:
     """The weighted sum of the tokens' losses, for training."""
-    if shortlist:
-        lm = with_head_for(lm, shortlist.ids)
-        targets = torch.searchsorted(shortlist.ids.to(targets.device), targets)
+    if head:
+        lm = head.lm
+        targets = head.places(targets)
 
     def loss_of(states: Tensor, wanted: Tensor, weight: Tensor) -> Tensor:
-        logits = logits_of(lm, states).float()
-        logits = logits + shortlist.log_weights.to(logits.device) if shortlist else logits
+        logits = head(states) if head else logits_of(lm, states).float()
         return (F.cross_entropy(logits, wanted, reduction="none") * weight).sum()
 
     size = tokens_at_once(lm)

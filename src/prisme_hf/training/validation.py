@@ -10,11 +10,13 @@ from transformers import PreTrainedModel
 
 from ..data.rows import Indices, TokenBatch, TokenRows
 from ..ranks import map_shared
+from .sampled_softmax import HeadSampler
 from .teacher_forcing import score_tokens
 
 # Below this, as with long answers, exact match moves mostly by chance, and the loss decides.
 _TELLING_EXACT_MATCH = 0.05
 _HOPELESS_RISE = 1.1  # of the loss, over its lowest
+_CLEAR_FALL = 0.85  # of the loss, to this share of its lowest
 
 
 class Check(TypedDict):
@@ -31,6 +33,7 @@ def validation_scores(
     scored_states: Callable[[TokenBatch], Tensor],
     narrow: Callable[[TokenBatch], TokenBatch] = lambda batch: batch,
     batch_tokens: int = 1024,
+    sampler: HeadSampler | None = None,
 ) -> tuple[float, float]:
     """(exact match, loss). `scored_states` gives what the head reads at a batch's answers.
 
@@ -39,7 +42,8 @@ def validation_scores(
 
     def run(group: Indices) -> tuple[int, float, int]:
         batch = narrow(rows.batch(group).to(lm.device))
-        losses, right = score_tokens(lm, scored_states(batch), batch.targets[batch.scored])
+        head = sampler and sampler(rows[group])
+        losses, right = score_tokens(lm, scored_states(batch), batch.targets[batch.scored], head)
         wrong_rows = batch.scored.nonzero()[~right, 0].unique()
         return len(group) - len(wrong_rows), float(losses.sum()), len(losses)
 
@@ -68,6 +72,16 @@ def has_stalled(checks: Sequence[Check], patience: int) -> bool:
     return bool(earlier) and (
         max(map(_exact_match, recent)) <= max(map(_exact_match, earlier))
         and min(check["loss"] for check in recent) >= min(check["loss"] for check in earlier)
+    )
+
+
+def has_levelled_off(checks: Sequence[Check], least_gain: float) -> bool:
+    """Whether the last quarter of the steps, and at least two checks, brought next to nothing."""
+    recent = max(2, sum(check["step"] > 0.75 * checks[-1]["step"] for check in checks))
+    earlier = checks[:-recent]
+    return bool(earlier) and (
+        max(map(_exact_match, checks)) < max(map(_exact_match, earlier)) + least_gain
+        and min(c["loss"] for c in checks) > _CLEAR_FALL * min(c["loss"] for c in earlier)
     )
 
 

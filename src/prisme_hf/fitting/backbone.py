@@ -1,6 +1,7 @@
 """The model that a fit is given, as a name that its adapter can load again."""
 
 import copy
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +28,8 @@ from ..model.backbone import require_supported, shallow_copy
 from ..model.placement import weights_of
 from ..runs.folder import BASE
 from ..storage import replacing
-from ..terminal import say
+
+logger = logging.getLogger(__name__)
 
 _IS_AN_EDITOR = (
     "the model is an adapter of PRISME; name its base as the model, and it as --init-from"
@@ -44,7 +46,7 @@ class Base:
 
     def store(self) -> None:
         if not self.folder.exists():
-            say(f"the adapter will need these weights, so they are saved in {self.folder}")
+            logger.info(f"the adapter will need these weights, so they are saved in {self.folder}")
             with replacing(self.folder) as scratch:
                 # transformers loads generation settings that it refuses to save, such as a
                 # temperature without sampling. They are kept as they came.

@@ -1,4 +1,4 @@
-"""How a fit trains, in all that its caller does not choose. docs/method.md gives the reasons."""
+"""How a fit trains, in all that its caller does not choose. docs/defaults.md gives the reasons."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from ..data.burying import are_stories
 from ..data.examples import Example
 from ..tasks.task import VALIDATION_ITEMS
 
-TRAINING_BUDGETS = [3, 4, 5, 6]  # every action on the way has a loss too
+TRAINING_BUDGETS = [2, 3, 4]  # every action on the way has a loss too
 STORY_BUDGETS = [3, 4, 6, 8]  # a chain of five statements takes about eight actions
 FEWEST_STEPS = 600
 _MOST_PASSES = 50  # over very few rows, but for `_STEPS_FOR_ANY`
@@ -18,9 +18,11 @@ _STEPS_FOR_ANY = 150
 _PASSES = 3  # over the data, for as long as that takes no more than `_AMPLE_STEPS`
 _AMPLE_STEPS = 3000
 _CHECKS = 12  # on the validation rows, in a whole run of stage B
-_PATIENCE = 4  # a third of the run, since several hops are learned late and suddenly
+_PATIENCE = 4  # checks, for the rivals that share this recipe
+_LEAST_GAIN = 0.015  # in exact match
+_CONTROLLER_STEPS = 300
 _FEWEST_FOR_A_PART = 200
-# Of answers, in all. A rollout scores the whole vocabulary after every action of every token.
+# Of answers, in all. In a rollout, every token takes all eight actions.
 _MOST_CHARACTERS = {"controller_items": 48_000, "calibration_items": 16_000}
 _MOST_PROMPT_CHARACTERS = 300_000  # in each of those parts, all of which the backbone reads
 _FEWEST_LONG_ANSWERS = 8
@@ -64,6 +66,7 @@ def default_sections(
             "length_pool": 4,
             "check_every": max(25, steps // _CHECKS),
             "patience": _PATIENCE,
+            "least_gain": _LEAST_GAIN,
             "micro_tokens": 2048,
             "average_steps": steps // 4,
             "feature_dropout": 0.3,
@@ -71,5 +74,7 @@ def default_sections(
             "drill_steps": 2 * min(steps, FEWEST_STEPS) * has_chains,  # at most
             "buries": has_chains,
         },
-        "controller_training": {"steps": min(steps, CONTROLLER_RECIPE.steps)},
+        "controller_training": {
+            "steps": min(steps, max(_CONTROLLER_STEPS, steps // 2), CONTROLLER_RECIPE.steps)
+        },
     }

@@ -1,0 +1,1 @@
+"""What `fit` does: it fills in a config to suit the data, checks it, and runs it."""

@@ -31,7 +31,7 @@ memory = {}
 for part in graphs["read"].get_outputs():
     kind = np.float32 if "float" in part.type else np.int64
     memory[part.name[4:]] = np.zeros((1, spec["memory_padding"], *part.shape[2:]), kind)
-memory["memory.positions"] -= 1
+memory["memory.position_ids"] -= 1
 
 text = spec["before_prompt"] + (prompt.rstrip() if spec["strips_prompt"] else prompt)
 ids = tokenizer.encode(text + spec["after_prompt"], None, False, spec["adds_special_tokens"]).ids

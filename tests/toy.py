@@ -20,7 +20,7 @@ from prisme_hf.inference.system import Dial, System
 from prisme_hf.ranks import on_first_rank, world
 from prisme_hf.tasks.sources import read_examples
 from prisme_hf.training import checkpoint
-from prisme_hf.training.loop import TrainingJob, train
+from prisme_hf.training.loop import TrainingContext, train
 from prisme_hf.training.marking import MarksObjective
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
@@ -57,7 +57,9 @@ class Toy:
         return self
 
     def train(self, **place):
-        self.record = train(self.objective, self.recipe, TrainingJob(self.folder, "toy", **place))
+        self.record = train(
+            self.objective, self.recipe, TrainingContext(self.folder, "toy", **place)
+        )
         return self.system.model.editor.state_dict()
 
 

@@ -27,7 +27,7 @@ from prisme_hf.methods.registry import Job
 from prisme_hf.runs.folder import Run
 from prisme_hf.runs.score import open_system
 from prisme_hf.storage import read_json, write_json
-from prisme_hf.training.loop import TrainingJob
+from prisme_hf.training.loop import TrainingContext
 from prisme_hf.training.stage_b import train_editor
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Stream
@@ -40,7 +40,9 @@ NO_STATES = "embeddings in place of states"
 
 
 def without_marks(editor: Any) -> None:
-    editor.marked = lambda total: total.new_zeros(len(total), editor.reader.dual.shape[1])
+    editor.marked = lambda total: total.new_zeros(
+        len(total), editor.reader.answer_directions.shape[1]
+    )
 
 
 def without_glance(editor: Any) -> None:
@@ -87,7 +89,7 @@ def measure(run: Run, job: Job, variant: str, states: Path) -> str:
         recipe = run.config.adapter_training
         stream = Stream(inputs.adapter_rows(), recipe, settings["training_budgets"], job.seed)
         with tempfile.TemporaryDirectory() as scratch:
-            train_editor(model, stream, stores, TrainingJob(Path(scratch), variant))
+            train_editor(model, stream, stores, TrainingContext(Path(scratch), variant))
     return flags_as_digits(right_rows(model, stores["scored"]))
 
 

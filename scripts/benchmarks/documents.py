@@ -28,7 +28,7 @@ from prisme_hf.data.rows import TokenRows
 from prisme_hf.evaluation.generation import predict
 from prisme_hf.inference.loading import load_lm
 from prisme_hf.inference.system import System
-from prisme_hf.model.memory import text_positions
+from prisme_hf.model.memory import position_ids_of
 from prisme_hf.model.settings import STUDY_BUDGETS
 from prisme_hf.model.thinking import SHUT_BELOW
 from prisme_hf.runs.folder import Run
@@ -73,8 +73,8 @@ def marks_alone(system: System, rows: TokenRows) -> dict[str, Any]:
     marked = []
     for group in rows.by_length(4096):
         batch = rows.batch(group)
-        head_rows = lm.get_output_embeddings().weight
-        new = editor.reader(head_rows, batch.input_ids, text_positions(batch.mask))
+        head_weight = lm.get_output_embeddings().weight
+        new = editor.reader(head_weight, batch.input_ids, position_ids_of(batch.mask))
         no_states = torch.zeros(*batch.mask.shape, editor.settings.code_size)
         memory = editor.marks.read(new, no_states)
         at = batch.scored.nonzero().unbind(1)

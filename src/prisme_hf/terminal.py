@@ -81,7 +81,7 @@ def redirecting_progress(report: Callable[[str], None]) -> Iterator[None]:
         _ON_PROGRESS.reset(token)
 
 
-class _Redirected(tqdm):  # type: ignore[type-arg]
+class _Redirected(tqdm):
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if report := _ON_PROGRESS.get():
             report(self.postfix or "")

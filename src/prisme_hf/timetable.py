@@ -1,6 +1,6 @@
-"""The stages of a long job with their expected times: one bar for all, and shares of a time limit.
+"""The phases of a long job with their expected times: one bar for all, and shares of a time limit.
 
-Each stage calls `begin`, which does nothing unless a timetable is being followed.
+Each phase calls `begin`, which does nothing unless a timetable is being followed.
 """
 
 import time
@@ -13,42 +13,42 @@ from typing import NamedTuple
 from .terminal import duration, progress, redirecting_progress
 
 _BAR = "{percentage:3.0f}%|{bar:20}| {elapsed}, {desc}"
-_LEAST_LEFT = 0.1  # of its expected time, for a stage that is late
+_LEAST_LEFT = 0.1  # of its expected time, for a phase that is late
 
 
-class Stage(NamedTuple):
+class Phase(NamedTuple):
     name: str
     seconds: float  # expected
     can_stop_early: bool = False  # so that it can be given a deadline
 
 
 class Timetable:
-    def __init__(self, stages: Sequence[Stage], deadline: float | None = None) -> None:
+    def __init__(self, phases: Sequence[Phase], deadline: float | None = None) -> None:
         """`deadline` is in `time.monotonic`."""
-        self.later = deque(stages)
+        self.later = deque(phases)
         self.deadline = deadline
-        self.current = Stage("starting", 0)
+        self.current = Phase("starting", 0)
         self.began = time.monotonic()
 
     def begin(self, name: str) -> float | None:
-        """Pass over the stages before this one, and return its own deadline, if it has one."""
+        """Pass over the phases before this one, and return its own deadline, if it has one."""
         self.began = time.monotonic()
-        self.current = Stage(name, 0)
-        if any(stage.name == name for stage in self.later):
-            while (stage := self.later.popleft()).name != name:
+        self.current = Phase(name, 0)
+        if any(phase.name == name for phase in self.later):
+            while (phase := self.later.popleft()).name != name:
                 pass
-            self.current = stage
+            self.current = phase
         if self.deadline is None or not self.current.can_stop_early:
             return None
-        fixed = sum(stage.seconds for stage in self.later if not stage.can_stop_early)
-        flexible = sum(stage.seconds for stage in self.later if stage.can_stop_early)
+        fixed = sum(phase.seconds for phase in self.later if not phase.can_stop_early)
+        flexible = sum(phase.seconds for phase in self.later if phase.can_stop_early)
         share = self.current.seconds / (self.current.seconds + flexible)
         return self.began + share * max(0, self.deadline - self.began - fixed)
 
     def seconds_left(self) -> float:
         expected = self.current.seconds
         own = max(expected - (time.monotonic() - self.began), _LEAST_LEFT * expected)
-        return own + sum(stage.seconds for stage in self.later)
+        return own + sum(phase.seconds for phase in self.later)
 
 
 _FOLLOWED: ContextVar[Timetable | None] = ContextVar("timetable", default=None)

@@ -11,7 +11,7 @@ import prisme_hf
 from prisme_hf.api.fit import OPTIONS
 from prisme_hf.fitting import estimate
 from prisme_hf.runs.folder import Run
-from prisme_hf.timetable import Stage, Timetable
+from prisme_hf.timetable import Phase, Timetable
 
 PACE = estimate.Pace(token=1e-4, head=1e-4, marks_step=1, glance_step=1, action=0, megabytes=1500)
 
@@ -24,15 +24,15 @@ def clock(monkeypatch):
 
 
 def test_stages_share_what_the_fixed_ones_leave_and_inherit_what_is_saved(clock):
-    stages = [Stage("a", 10, True), Stage("b", 10, True), Stage("c", 20, True), Stage("score", 20)]
-    timetable = Timetable(stages, deadline=1100)
+    phases = [Phase("a", 10, True), Phase("b", 10, True), Phase("c", 20, True), Phase("score", 20)]
+    timetable = Timetable(phases, deadline=1100)
     assert timetable.seconds_left() == 60
     assert timetable.begin("a") == 1020
     clock[0] += 5
     assert timetable.begin("unplanned") is None
     assert timetable.begin("c") == 1080  # b was passed over
     assert timetable.begin("score") is None
-    assert Timetable(stages).begin("a") is None
+    assert Timetable(phases).begin("a") is None
 
 
 @pytest.mark.parametrize(("seconds", "steps"), [(10, 10), (0, 1), (100, 20)])

@@ -214,7 +214,7 @@ def test_mixed_lengths_and_shared_openings_change_nothing(name):
             own, F.cross_entropy(logits, torch.tensor(reference), reduction="none")
         )
     assert late[0].ids == generations[2].ids
-    assert generations[3].cached_tokens == (BLOCK_TOKENS if Texts(lm).is_in_columns else 0)
+    assert generations[3].cached_tokens == (BLOCK_TOKENS if Texts(lm).is_by_position else 0)
 
 
 def tokens_read(lm, generations, prefixes=None):

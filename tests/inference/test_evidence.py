@@ -13,7 +13,7 @@ from prisme_hf.data.examples import Example
 from prisme_hf.data.prompting import Prompting
 from prisme_hf.data.sentences import sentences_of
 from prisme_hf.inference.engine import Batch
-from prisme_hf.inference.evidence import MAX_SENTENCES, Passage
+from prisme_hf.inference.evidence import MAX_SENTENCES, SplitPrompt
 from prisme_hf.inference.loading import read_lm
 from prisme_hf.inference.occlusion import _search
 from prisme_hf.inference.system import Dial, System
@@ -21,8 +21,8 @@ from prisme_hf.inference.system import Dial, System
 STORY = "Cy is in Oslo. Di is with Ed. Al is with Bo. Ed is in Lima. Bo is with Cy. Where is Al?"
 
 
-def passage_of(text):
-    return Passage.of(text, [bytes([byte]) for byte in text.encode()])
+def split(text):
+    return SplitPrompt.of(text, [bytes([byte]) for byte in text.encode()])
 
 
 @pytest.fixture(scope="module")
@@ -51,9 +51,13 @@ def test_a_statements_offsets_and_its_tokens_both_spell_it(text):
     tokenizer = small_tokenizer()
     system = System(tiny_lm(), tokenizer, Prompting(False, (0,), 3))
     ids = tokenizer(text + " Why?").input_ids
-    passage = Passage.of(text + " Why?", [system._answers.vocabulary.spelled([n]) for n in ids])
-    assert len(passage.statements) + len(passage.question) == len(sentences_of(text + " Why?"))
-    for statement, tokens in zip(passage.statements, passage.tokens, strict=True):
+    split_prompt = SplitPrompt.of(
+        text + " Why?", [system._answers.vocabulary.spelled([n]) for n in ids]
+    )
+    assert len(split_prompt.statements) + len(split_prompt.question) == len(
+        sentences_of(text + " Why?")
+    )
+    for statement, tokens in zip(split_prompt.statements, split_prompt.tokens, strict=True):
         assert text[statement.start : statement.end] == statement.text
         assert tokenizer.decode(ids[tokens.start : tokens.stop]).strip() == statement.text
 
@@ -72,7 +76,7 @@ def test_the_search_finds_the_needed_sentences_among_many_at_linear_cost(needed)
 
 
 def test_evidence_goes_from_the_question_to_the_answer():
-    evidence = passage_of(STORY).evidence([5, 0.1, 4, -3, 6], "Oslo", is_span=False)
+    evidence = split(STORY).evidence([5, 0.1, 4, -3, 6], "Oslo", is_span=False)
     chain = ["Al is with Bo.", "Bo is with Cy.", "Cy is in Oslo."]
     assert [sentence.text for sentence in evidence.sentences] == chain
     assert evidence.span[:3] == ("Oslo", 9, 13)
@@ -80,10 +84,10 @@ def test_evidence_goes_from_the_question_to_the_answer():
 
 def test_a_span_is_placed_in_the_sentence_that_mattered_and_as_a_whole_word():
     text = "Bob left. Bo is far. Bo is here. Who is here?"
-    evidence = passage_of(text).evidence([9, 0, 0.05], "Bo", is_span=True)
+    evidence = split(text).evidence([9, 0, 0.05], "Bo", is_span=True)
     assert evidence.span.start == text.index("Bo is here")
     assert [sentence.text for sentence in evidence.sentences] == ["Bob left.", "Bo is here."]
-    assert passage_of(text).evidence([9, 0, 0], "Bo", is_span=False).span is None
+    assert split(text).evidence([9, 0, 0], "Bo", is_span=False).span is None
 
 
 def test_evidence_changes_no_answer_and_neighbours_in_a_batch_change_no_evidence(system):

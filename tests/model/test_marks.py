@@ -130,7 +130,7 @@ def test_tokens_without_salience_get_no_mark_and_change_nothing(seed):
     is_fact[:5] = True
     buried = with_salience(memory, is_fact)
     alone = buried.map(lambda part: part[:, is_fact])
-    alone = replace(alone, positions=torch.arange(alone.length)[None])
+    alone = replace(alone, position_ids=torch.arange(alone.length)[None])
     assert marked_text(model, buried).first.shape[1] < is_fact.sum() + 16
     assert_close(total_after(model, buried), total_after(model, alone))
 

@@ -62,7 +62,7 @@ def test_an_answer_token_is_raised_alone_and_keeps_its_place():
     reader.add_answers(head, torch.tensor([2, 1, 1]))
     reader.add_answers(head, torch.tensor([5, 5, 5, 2]))
     assert reader.answer_ids[:4].tolist() == [1, 2, 5, -1]
-    raised = reader.dual[:3] @ (head[[1, 2, 5]] - head.mean(0)).T
+    raised = reader.answer_directions[:3] @ (head[[1, 2, 5]] - head.mean(0)).T
     torch.testing.assert_close(raised, torch.eye(3), atol=0.15, rtol=0)
 
 

@@ -101,7 +101,7 @@ def test_padding_and_a_new_text_are_left_to_the_editor(odd):
     model, ids = randomised(tiny_lm()), some_ids(1, 14)
     cache = model(ids[:, :13], use_cache=True)[CACHE]
     model(ids[:, 13:], **{CACHE: cache}, **{key: torch.tensor(value) for key, value in odd.items()})
-    position = cache.layers[-1].memory.positions[0, -1]
+    position = cache.layers[-1].memory.position_ids[0, -1]
     assert position == (0 if "position_ids" in odd else -1)
 
 

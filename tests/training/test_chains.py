@@ -22,7 +22,7 @@ from prisme_hf.inference.system import Dial, System
 from prisme_hf.storage import read_json
 from prisme_hf.tasks.sources import read_examples
 from prisme_hf.training import stage_b
-from prisme_hf.training.loop import TrainingJob, train
+from prisme_hf.training.loop import TrainingContext, train
 from prisme_hf.training.marking import MarksObjective
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
@@ -59,7 +59,7 @@ def test_trained_marks_follow_a_chain_at_budget_4_and_not_at_budget_1(tmp_path):
     recipe = Recipe(steps=300, batch_size=24, learning_rate=0.01, warmup_steps=20)
     stream = Stream(TrainingRows(rows[200:]), recipe, [3], seed=1)
     marks = MarksObjective(model, stream, [sample], unseen)
-    train(marks, recipe, TrainingJob(tmp_path, "marks"))
+    train(marks, recipe, TrainingContext(tmp_path, "marks"))
     one, four = (marks.scores(with_states=False, budget=budget)[0] for budget in (1, 4))
     assert one < 0.6 and four > 0.7
 
@@ -85,7 +85,7 @@ def test_salience_learns_to_leave_out_prose_and_to_keep_the_facts(tmp_path):
     marks = MarksObjective(
         model, Stream(TrainingRows(rows[1:]), recipe, [1], 1), states, None, haystack
     )
-    train(marks, recipe, TrainingJob(tmp_path, "marks"))
+    train(marks, recipe, TrainingContext(tmp_path, "marks"))
 
     long, (is_prose,) = haystack.bury(rows[:1], np.array([0]), 2000, is_varied=False)
     last = torch.tensor([len(is_prose) - 1])

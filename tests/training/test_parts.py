@@ -22,7 +22,7 @@ from prisme_hf.training import teacher_forcing as forcing
 from prisme_hf.training.calibration import Outcome, calibrate, choose
 from prisme_hf.training.control import ControllerObjective
 from prisme_hf.training.language import LanguageObjective
-from prisme_hf.training.loop import TrainingJob, make_optimiser, train
+from prisme_hf.training.loop import TrainingContext, make_optimiser, train
 from prisme_hf.training.lora import lora_of_size
 from prisme_hf.training.optimiser import orthogonalise
 from prisme_hf.training.recipe import Recipe
@@ -100,13 +100,13 @@ def test_muon_evens_out_singular_values(shape):
     assert values.min() > 0.6 and values.max() < 1.3
 
 
-@pytest.mark.parametrize("rank", [1, 4, 16])
+@pytest.mark.parametrize("rank", [1, 4, 64])
 def test_a_wide_matrix_is_orthogonalised_as_a_square_one_is(rank):
     """Zero columns change nothing, but send it through its Gram matrix."""
     torch.manual_seed(rank)
-    square = torch.randn(3, 16, rank) @ torch.randn(3, rank, 16)
-    wide = orthogonalise(torch.nn.functional.pad(square, (0, 48)))
-    torch.testing.assert_close(wide[..., :16], orthogonalise(square), atol=2e-3, rtol=0)
+    square = torch.randn(3, 64, rank) @ torch.randn(3, rank, 64)
+    wide = orthogonalise(torch.nn.functional.pad(square, (0, 64)))
+    torch.testing.assert_close(wide[..., :64], orthogonalise(square), atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("cap_gb", [1, 4e-6, 0])
@@ -184,7 +184,7 @@ def test_stage_a_as_on_a_gpu_is_compiled_once_and_learns_the_same(monkeypatch, t
         lm = tiny_lm()
         stream = Stream(TrainingRows(rows), recipe, [1], 0)
         objective = LanguageObjective(lm, stream, is_tuned_for_gpus=is_tuned)
-        train(objective, recipe, TrainingJob(tmp_path / str(is_tuned), "A"))
+        train(objective, recipe, TrainingContext(tmp_path / str(is_tuned), "A"))
         heads.append(lm.lm_head.weight)
     assert_close(*heads)
     assert precisions == ["high"] and torch.get_float32_matmul_precision() == "highest"
@@ -216,7 +216,7 @@ def test_the_editor_learns_and_the_controller_foresees_it(trained, tmp_path):
     objective = ControllerObjective(toy.system.model, TrainingRows(rows), recipe, 0)
     objective.prepare()
     untrained = objective((torch.arange(90), 1.0, 0))
-    train(objective, recipe, TrainingJob(tmp_path, "controller"))
+    train(objective, recipe, TrainingContext(tmp_path, "controller"))
     assert objective((torch.arange(90), 1.0, 0)) < 0.3 * untrained
 
 

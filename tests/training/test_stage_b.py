@@ -14,7 +14,7 @@ from prisme_hf.model.thinking import OPEN_ABOVE, SHUT_BELOW
 from prisme_hf.training import sampled_softmax
 from prisme_hf.training.editing import GlanceObjective
 from prisme_hf.training.gating import fit_gate
-from prisme_hf.training.loop import TrainingJob, train
+from prisme_hf.training.loop import TrainingContext, train
 from prisme_hf.training.marking import MarksObjective, doubts_after, marks_recipe, worked_out
 from prisme_hf.training.probe import labels_in, teach_labels
 from prisme_hf.training.recipe import Recipe
@@ -82,7 +82,7 @@ def test_the_marks_learn_alone_and_are_then_trusted_over_an_untrained_glance(
     before = {name: weight.clone() for name, weight in model.editor.named_parameters()}
     recipe = Recipe(steps=150, batch_size=8, learning_rate=0.02, warmup_steps=5)
     stream = Stream(TrainingRows(examples.rows), recipe, [1], 0)
-    train(MarksObjective(model, stream, [examples]), recipe, TrainingJob(tmp_path, "marks"))
+    train(MarksObjective(model, stream, [examples]), recipe, TrainingContext(tmp_path, "marks"))
     changed = {n for n, w in model.editor.named_parameters() if not torch.equal(w, before[n])}
     assert {name.partition(".")[0] for name in changed} == {"marks"}
     backbone, glance, marks, _ = weigh(model, unseen)

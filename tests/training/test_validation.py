@@ -11,7 +11,7 @@ from support import assert_close, read_jsonl, tiny_lm
 from prisme_hf.data.rows import TokenRows
 from prisme_hf.training import clock
 from prisme_hf.training.language import LanguageObjective
-from prisme_hf.training.loop import TrainingJob, train
+from prisme_hf.training.loop import TrainingContext, train
 from prisme_hf.training.lora import lora_of_rank, train_at_best_rate
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.stream import Stream, TrainingRows
@@ -51,7 +51,7 @@ def test_a_record_of_either_kind_is_progress(last, stalled):
 def test_a_loss_that_climbs_far_ends_training_with_no_decay(tmp_path, exact_match, losses, steps):
     trained = objective()
     trained.validate = iter((exact_match, loss) for loss in losses).__next__
-    record = train(trained, RECIPE, TrainingJob(tmp_path, ""))
+    record = train(trained, RECIPE, TrainingContext(tmp_path, ""))
     assert (record["steps"], record["best"]["step"], record["complete"]) == (steps, 4, True)
 
 
@@ -71,8 +71,8 @@ def test_a_stall_ends_in_a_decay_and_the_best_weights_are_kept(tmp_path, pause_a
         return trained
 
     if pause_at:
-        assert not train(scripted(), RECIPE, TrainingJob(tmp_path, ""), pause_at)["complete"]
-    record = train(last := scripted(), RECIPE, TrainingJob(tmp_path, ""))
+        assert not train(scripted(), RECIPE, TrainingContext(tmp_path, ""), pause_at)["complete"]
+    record = train(last := scripted(), RECIPE, TrainingContext(tmp_path, ""))
     assert (record["steps"], record["best"]["step"], record["complete"]) == (10, 4, True)
     torch.testing.assert_close(last.trained_weights(), seen[1], atol=0, rtol=0)
     assert not all(torch.equal(seen[1][name], seen[-1][name]) for name in seen[1])
@@ -93,8 +93,10 @@ def test_validation_scores_are_those_of_the_models_own_logits():
 def test_the_chosen_rate_trains_as_if_no_other_had_been_tried(tmp_path):
     recipe = RECIPE.model_copy(update={"steps": 8, "optimiser": "adamw", "learning_rate": 0.02})
     searched = objective(recipe)
-    record = train_at_best_rate(searched, [1e-6, 0.02, 1e30], TrainingJob(tmp_path / "search", ""))
-    train(alone := objective(recipe), recipe, TrainingJob(tmp_path / "alone", ""))
+    record = train_at_best_rate(
+        searched, [1e-6, 0.02, 1e30], TrainingContext(tmp_path / "search", "")
+    )
+    train(alone := objective(recipe), recipe, TrainingContext(tmp_path / "alone", ""))
     assert record["learning_rate"] == 0.02
     assert_close(searched.trained_weights(), alone.trained_weights())
 
@@ -111,7 +113,7 @@ def test_an_allowance_covers_the_search_and_ends_in_a_decay(
     an_hour_a_step = SimpleNamespace(monotonic=float, process_time=lambda: 3600 * len(taken))
     monkeypatch.setattr(clock, "time", an_hour_a_step)
     trained.validate = ((0, 1 if stalls else 1 / n) for n in count(1)).__next__
-    record = train_at_best_rate(trained, [0.01, 0.02], TrainingJob(tmp_path, ""), hours)
+    record = train_at_best_rate(trained, [0.01, 0.02], TrainingContext(tmp_path, ""), hours)
     assert (record["steps"], record["complete"]) == (steps, True)
     assert record["still_improving"] != stalls
     log = read_jsonl(tmp_path / f"rate-{record['learning_rate']}" / "log.jsonl")

@@ -52,18 +52,18 @@ def measure(options: Options) -> Figures:
 def _editor_alone(system: System, options: Options) -> Figures:
     """Reading a token and four actions, with random states in place of the backbone's."""
     editor = system.editor
-    head_rows = system.backbone.get_output_embeddings().weight
+    head_weight = system.backbone.get_output_embeddings().weight
 
     def step(cache: EditorCache, token: Tokens) -> None:
-        cache.step(editor, head_rows, token)
+        cache.step(editor, head_weight, token)
         cache.think(token.features[:, :, -1], Router(editor, None), 4)
 
     works = {}
     for length in (256, 8000):
         ids = pretrained.prose(1, length)
-        features = torch.randn(1, length, editor.taps, head_rows.shape[1])
+        features = torch.randn(1, length, editor.taps, head_weight.shape[1])
         cache = EditorCache()
-        cache.remember(editor, head_rows, Tokens(ids, features))
+        cache.remember(editor, head_weight, Tokens(ids, features))
         works[str(length)] = partial(step, cache, Tokens(ids[:, -1:], features[:, -1:]))
     short, long = take_turns(works, options.size(60, 6)).values()
     label = "the editor alone with 32 marks"

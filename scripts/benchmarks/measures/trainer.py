@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainingArgu
 from prisme_hf.data.rows import TokenRows
 from prisme_hf.evaluation.latency import synchronised_time
 from prisme_hf.training.language import LanguageObjective
-from prisme_hf.training.loop import TrainingJob, make_optimiser, train
+from prisme_hf.training.loop import TrainingContext, make_optimiser, train
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.stream import Stream, TrainingRows
 
@@ -55,7 +55,7 @@ def tokens_per_second(
 
     with tempfile.TemporaryDirectory() as folder, register_optimizer_step_pre_hook(note):
         if ours:
-            train(objective, recipe, TrainingJob(Path(folder), "stage A", precision="bf16"))
+            train(objective, recipe, TrainingContext(Path(folder), "stage A", precision="bf16"))
         else:
             rows = [
                 {"input_ids": row, "labels": row}

@@ -37,7 +37,7 @@ from ..tasks.user import require_open_to_training
 from ..training.calibration import calibrate as choose_thresholds
 from ..training.control import ControllerObjective
 from ..training.gating import fit_gate
-from ..training.loop import TrainingJob, train
+from ..training.loop import TrainingContext, train
 from ..training.recipe import Recipe
 from ..training.states import StateStore
 from ..training.stream import TrainingRows
@@ -119,7 +119,7 @@ def _train(system: System, parts: Sequence[list[Example]], recipe: Recipe) -> di
         reworded = [states(rows)] if (rows := variants.reworded()) else []
         fit_gate(model, learned, unseen, list(map(states, others)), reworded)
         objective = ControllerObjective(model, TrainingRows(learned.rows), recipe, 1, learned)
-        train(objective, recipe, TrainingJob(scratch, "controller"))
+        train(objective, recipe, TrainingContext(scratch, "controller"))
         return choose_thresholds(model, unseen)
 
 

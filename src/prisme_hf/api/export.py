@@ -20,7 +20,7 @@ from ..model.routers import ROUTERS
 from ..runtime import editor as editors
 from ..runtime.backbone import stored_decoder_graph
 from ..runtime.backbone_graphs import logits_graph
-from ..runtime.sessions import DIAL_SETTINGS, LEAST_COLUMNS, arrays_of, reason_of
+from ..runtime.sessions import LEAST_POSITIONS, ROUTER_SETTINGS, arrays_of, reason_of
 from ..runtime.weights import save_together, with_constants
 from ..storage import replacing, write_json
 
@@ -45,8 +45,8 @@ def export(
     editor = system.editor
     if editor is None:
         raise PrismeError(f"{model} has no PRISME editor to export")
-    head_rows = lm.get_output_embeddings().weight
-    if not editors.is_traceable(editor, head_rows):
+    head_weight = lm.get_output_embeddings().weight
+    if not editors.is_traceable(editor, head_weight):
         raise PrismeError("only editors of format 3 and later can be exported; fit it again")
     dial = system.dial(router)
     if ROUTERS[dial.router] not in editors.ROUTERS:
@@ -57,8 +57,8 @@ def export(
     except Exception as error:  # tracing runs through many libraries
         raise PrismeError(f"{type(lm).__name__} cannot be exported: {reason_of(error)}") from error
 
-    graphs = editors.EditorGraphs(editor, head_rows)
-    calibrated = {n: np.array(getattr(editor.settings, n), t) for n, t in DIAL_SETTINGS.items()}
+    graphs = editors.EditorGraphs(editor, head_weight)
+    calibrated = {n: np.array(getattr(editor.settings, n), t) for n, t in ROUTER_SETTINGS.items()}
     think = graphs.graph(ROUTERS[dial.router])
     models = {
         "decoder": with_constants(decoder, arrays_of(decoder_of(lm)), int8),
@@ -97,5 +97,5 @@ def _manifest(system: System, dial: Dial) -> Mapping[str, Any]:
         "context": context_length(system.backbone),
         "label_tokens": {" ".join(map(str, start)): tokens for start, tokens in labels.items()},
         "taps": [*inner_layers(system.backbone, system.editor.taps), -1],
-        "memory_padding": LEAST_COLUMNS,
+        "memory_padding": LEAST_POSITIONS,
     }

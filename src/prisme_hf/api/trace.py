@@ -181,7 +181,7 @@ def _places_of_work(editor: Editor, memory: Memory, start: Workspace) -> Tensor:
     text = editor.fixed_terms(memory, start)
     if isinstance(text, MarkedText):
         return (memory.length - 1 - text.distance[0]).clamp(min=0)
-    return torch.arange(memory.length, device=start.row.device)
+    return torch.arange(memory.length, device=start.sequence.device)
 
 
 def _shares_of(work: Tensor, places: Tensor, length: int) -> list[float]:

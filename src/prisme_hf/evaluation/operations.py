@@ -92,17 +92,17 @@ def _counted(editor: Editor, hidden_size: int, context: int) -> dict[str, int]:
         counts[name] = counter.get_total_flops()
         return result
 
-    head_rows = torch.zeros(1, hidden_size)
+    head_weight = torch.zeros(1, hidden_size)
     ids = torch.zeros(1, context, dtype=torch.long)
     text = (ids, torch.zeros(1, context, editor.taps, hidden_size), ids == 0)
     earlier = (
-        editor.encode_tokens(head_rows, *(part[:, 1:] for part in text)) if context > 1 else None
+        editor.encode_tokens(head_weight, *(part[:, 1:] for part in text)) if context > 1 else None
     )
     memory = count(
-        "note", editor.encode_tokens, head_rows, *(part[:, :1] for part in text), None, earlier
+        "note", editor.encode_tokens, head_weight, *(part[:, :1] for part in text), None, earlier
     )
     zero = ids[0, :1]
-    start = count("context", editor.begin, memory, zero, zero + context - 1, head_rows)
+    start = count("context", editor.begin, memory, zero, zero + context - 1, head_weight)
     fixed = count("likeness", editor.fixed_terms, memory, start)
     acted = count("action", editor.act, start, fixed, zero, zero + 1).workspace
     count("read_out", editor.read_out, acted)

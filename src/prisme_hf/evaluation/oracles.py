@@ -49,7 +49,7 @@ def consult_oracle(
             centre = totals.mean(0)
             noise = torch.randn(totals.shape, generator=generator)
             perturbed = centre + noise.to(totals) * (totals - centre).square().mean().sqrt()
-            target = batch.targets[token.row, token.column]
+            target = batch.targets[token.sequence, token.cache_position]
             for found, tries in zip(best, (totals, perturbed), strict=True):
                 edited = editor.edited(token, tries)
                 found.append(best_try(lm, edited, target))

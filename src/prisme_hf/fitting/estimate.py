@@ -20,7 +20,7 @@ from ..model.settings import MAX_BUDGET, STUDY_BUDGETS
 from ..ranks import on_first_rank, world
 from ..tasks.user import UserTask
 from ..terminal import duration
-from ..timetable import Stage
+from ..timetable import Phase
 from ..training.editing import EditorObjective, GlanceObjective
 from ..training.loop import make_optimiser
 from ..training.marking import MarksObjective, marks_recipe
@@ -40,7 +40,7 @@ _DRILL_STEPS = 450
 _DRILL_TOKENS = 45  # a row of a task with so many takes as long as a drill
 _STORY_GLANCE_STEPS = 100
 _GATE_TOKENS = 6000  # of the backbone's own text and of other requests
-_FIXED_SECONDS = 8  # of a stage, for what does not grow with the data
+_FIXED_SECONDS = 8  # of a phase, for what does not grow with the data
 _SCORING_MEGABYTES = 500
 
 
@@ -63,9 +63,9 @@ class Estimator:
         self.pace = on_first_rank(lambda: _measure(checked, config))
 
     def seconds(self, config: StudyConfig) -> float:
-        return sum(stage.seconds for stage in self.stages(config))
+        return sum(phase.seconds for phase in self.phases(config))
 
-    def stages(self, config: StudyConfig) -> list[Stage]:
+    def phases(self, config: StudyConfig) -> list[Phase]:
         """Under the names by which they `timetable.begin`."""
         pace = self.pace
         recipe = config.adapter_training
@@ -81,25 +81,25 @@ class Estimator:
         # The controller's rows have one rollout, and the calibration rows two.
         rollouts = 3 * MAX_BUDGET * calibration.answer_lengths.sum() * pace.action / ranks
         each_seed = [
-            Stage("drills", min(recipe.drill_steps, _DRILL_STEPS) * drill, True),
-            Stage("the marks", marks * pace.marks_step, True),
-            Stage("the glance", glance * pace.glance_step, True),
-            Stage("the gate", _FIXED_SECONDS),
-            Stage("the controller", rollouts + _FIXED_SECONDS),
+            Phase("drills", min(recipe.drill_steps, _DRILL_STEPS) * drill, True),
+            Phase("the marks", marks * pace.marks_step, True),
+            Phase("the glance", glance * pace.glance_step, True),
+            Phase("the gate", _FIXED_SECONDS),
+            Phase("the controller", rollouts + _FIXED_SECONDS),
         ]
         text = 2 * (_GATE_TOKENS * pace.token + ROWS * LENGTH * pace.head)
         return [
-            Stage("ordinary text", text),
-            Stage("the backbone's states", self._state_tokens(config) * pace.token / ranks),
-            *[stage for stage in each_seed if stage.seconds] * self.seeds,
-            Stage("scoring", self._scoring() / ranks + 2 * _FIXED_SECONDS),
+            Phase("ordinary text", text),
+            Phase("the backbone's states", self._state_tokens(config) * pace.token / ranks),
+            *[phase for phase in each_seed if phase.seconds] * self.seeds,
+            Phase("scoring", self._scoring() / ranks + 2 * _FIXED_SECONDS),
         ]
 
     def in_words(self, config: StudyConfig, seconds_allowed: float | None) -> str:
         recipe = config.adapter_training
-        stages = self.stages(config)
-        seconds = sum(stage.seconds for stage in stages)
-        least = sum(stage.seconds for stage in stages if not stage.can_stop_early)
+        phases = self.phases(config)
+        seconds = sum(phase.seconds for phase in phases)
+        least = sum(phase.seconds for phase in phases if not phase.can_stop_early)
         if seconds_allowed is not None:
             seconds = max(least, min(seconds, seconds_allowed))
         memory = (self.pace.megabytes + _SCORING_MEGABYTES) / 1e3

@@ -139,4 +139,4 @@ def _planned(
                 break
     describe(task, config, checked)
     logger.info(estimator.in_words(config, left))
-    return config, Timetable(estimator.stages(config), deadline)
+    return config, Timetable(estimator.phases(config), deadline)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..model.thinking import Editor
-from .evidence import Passage
+from .evidence import SplitPrompt
 from .occlusion import Choice
 from .texts import Thinking
 
@@ -101,13 +101,15 @@ class Generation:
     measures_prompt: bool = False
     cache_key: str = ""  # prompts share their openings only under the same key
     scaling: Scaling | None = None  # with one, even an open answer has a probability
-    passage: Passage | None = None  # the prompt's sentences, if they are to be weighed
+    split_prompt: SplitPrompt | None = None  # the prompt's sentences, if they are to be weighed
 
     tokens: list[Token] = field(default_factory=list)  # the stop token included, if one came
     prompt_tokens: list[Token] = field(default_factory=list)  # if measured: all but the first
     cached_tokens: int = 0  # of the prompt, which were not read again
     is_cancelled: bool = False
-    choices: list[Choice] = field(default_factory=list)  # with a `passage`: those to weigh it on
+    choices: list[Choice] = field(
+        default_factory=list
+    )  # with a `split_prompt`: those to weigh it on
     weights: list[float] | None = None  # of its statements, once the answer is finished
 
     @property

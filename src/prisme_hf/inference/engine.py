@@ -102,7 +102,7 @@ def _fit_together(groups: Sequence["Group"]) -> bool:
     joined = sum(len(group.texts) for group in groups) * max(lengths)
     real = sum(int(group.texts.mask.sum()) for group in groups)
     return (
-        groups[0].texts.is_in_columns
+        groups[0].texts.is_by_position
         and groups[0].is_long == groups[-1].is_long
         and (len(lengths) == 1 or takes_padding(groups[0].lm))
         and joined <= 2 * real + _FREE_PADDING
@@ -123,18 +123,20 @@ class Group:
         self.texts = read.texts
         self.lm = read.texts.lm
         self.is_long = is_long(self.lm, read.texts.length)
-        self.rows = {generation: row for row, own in enumerate(writers) for generation in own}
+        self.sequences = {
+            generation: sequence for sequence, own in enumerate(writers) for generation in own
+        }
         self.hidden = torch.stack([states[-1:] for states in read.states])  # of each last token
-        new = [generation for generation in self.rows if not generation.tokens]
+        new = [generation for generation in self.sequences if not generation.tokens]
         for generation in new:
             generation.cached_tokens = read.cached_tokens
             if generation.measures_prompt:
-                self._measure_prompt(generation, read.states[self.rows[generation]])
+                self._measure_prompt(generation, read.states[self.sequences[generation]])
         self._consult_gates(new)
 
     @property
     def running(self) -> list[Generation]:
-        return [generation for generation in self.rows if not generation.is_finished]
+        return [generation for generation in self.sequences if not generation.is_finished]
 
     def release_outgrown(self) -> list[Generation]:
         """Those that pass LongRoPE's threshold must be read again, as `generate` reads them."""
@@ -142,60 +144,66 @@ class Group:
             return []
         outgrown = [g for g in self.running if is_long(self.lm, len(g.prompt_ids) + len(g.tokens))]
         for generation in outgrown:
-            del self.rows[generation]
+            del self.sequences[generation]
         return outgrown
 
     def advance(self) -> None:
-        by_text = _grouped(self.running, lambda each: (self.rows[each], each.tokens[-1].id))
+        by_text = _grouped(self.running, lambda each: (self.sequences[each], each.tokens[-1].id))
         parents, newest = zip(*by_text, strict=True)
-        self.rows = {each: row for row, own in enumerate(by_text.values()) for each in own}
+        self.sequences = {
+            each: sequence for sequence, own in enumerate(by_text.values()) for each in own
+        }
         self.texts.select(list(parents), list(map(_editors_of, by_text.values())))
         self.hidden = self.texts.extend(torch.tensor(newest)[:, None])
-        self.add_tokens(list(self.rows))
+        self.add_tokens(list(self.sequences))
 
     def join(self, others: Sequence["Group"]) -> None:
         first = len(self.texts)
         for other in others:
-            self.rows |= {generation: first + row for generation, row in other.rows.items()}
+            self.sequences |= {
+                generation: first + sequence for generation, sequence in other.sequences.items()
+            }
             first += len(other.texts)
         self.hidden = torch.cat([group.hidden for group in (self, *others)])
         self.texts.join([other.texts for other in others])
 
-    def _rows_of(self, generations: Sequence[Generation]) -> Tensor:
-        return torch.tensor([self.rows[each] for each in generations], device=self.hidden.device)
+    def _sequences_of(self, generations: Sequence[Generation]) -> Tensor:
+        return torch.tensor(
+            [self.sequences[each] for each in generations], device=self.hidden.device
+        )
 
     def _consult_gates(self, generations: Sequence[Generation]) -> None:
         """A request that is not the adapter's task gets an open answer, and not a label."""
         for gate, group in _grouped(generations, lambda generation: generation.gate).items():
             if gate:
-                is_open = self.texts.is_gate_open(gate, self._rows_of(group)).tolist()
+                is_open = self.texts.is_gate_open(gate, self._sequences_of(group)).tolist()
                 for generation, is_on_task in zip(group, is_open, strict=True):
                     if not is_on_task:
                         generation.labels = generation.scaling = None
 
     def add_tokens(self, generations: Sequence[Generation]) -> None:
-        """Each way of thinking edits its own rows, and the head then reads them all together."""
+        """Each way of thinking edits its own sequences, and the head reads them all together."""
         ordered: list[Generation] = []
         thoughts = []
         for thinking, group in _grouped(generations, lambda each: each.thinking).items():
-            rows = [self.rows[generation] for generation in group]
-            thoughts.append(self.texts.think_at_end(thinking, rows, self.hidden[rows]))
+            sequences = [self.sequences[generation] for generation in group]
+            thoughts.append(self.texts.think_at_end(thinking, sequences, self.hidden[sequences]))
             ordered += group
         if ordered:
             edited, actions = (torch.cat(each)[:, 0] for each in zip(*thoughts, strict=True))
             outcomes = zip(ordered, self._logits(edited), actions.tolist(), strict=True)
             for generation, (logits, best), count in outcomes:
                 generation.add_token(logits, best, count)
-                if generation.passage:
-                    self._weigh_sentences(generation, generation.passage.tokens)
+                if generation.split_prompt:
+                    self._weigh_sentences(generation, generation.split_prompt.tokens)
 
     def _weigh_sentences(self, generation: Generation, sentences: list[range]) -> None:
         """Once the answer is finished. Every variant of the text gets the most actions it took."""
-        row = self.rows[generation]
-        generation.note_choice(self.hidden[row, 0])
+        sequence = self.sequences[generation]
+        generation.note_choice(self.hidden[sequence, 0])
         editor = generation.thinking.editor
         if generation.is_finished and editor and generation.choices:
-            memory = self.texts.memory_of(editor, row)
+            memory = self.texts.memory_of(editor, sequence)
             router = Router(editor, partial(logits_of, self.lm))
             budget = max(token.actions for token in generation.tokens)
             choices = generation.choices
@@ -203,10 +211,10 @@ class Group:
 
     def _measure_prompt(self, generation: Generation, states: Tensor) -> None:
         """Every token of the prompt thinks, as if it had been generated."""
-        row = self.rows[generation]
-        columns = self.texts.mask[row].nonzero()[:-1, 0] - self.texts.length
-        rows = torch.full_like(columns, row)
-        edited, actions = self.texts.think(generation.thinking, rows, columns, states[:-1])
+        sequence = self.sequences[generation]
+        positions = self.texts.mask[sequence].nonzero()[:-1, 0] - self.texts.length
+        sequences = torch.full_like(positions, sequence)
+        edited, actions = self.texts.think(generation.thinking, sequences, positions, states[:-1])
         following = generation.prompt_ids[1:]
         top = generation.top_logprobs or 0
         generation.prompt_tokens = [

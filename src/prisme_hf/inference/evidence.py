@@ -50,7 +50,7 @@ class Evidence(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Passage:
+class SplitPrompt:
     """A prompt in sentences."""
 
     statements: list[Quote]
@@ -58,7 +58,7 @@ class Passage:
     question: list[Quote]  # what ends the prompt, which is no evidence
 
     @classmethod
-    def of(cls, prompt: str | Messages, pieces: Sequence[bytes]) -> "Passage":
+    def of(cls, prompt: str | Messages, pieces: Sequence[bytes]) -> "SplitPrompt":
         """`pieces` are what each of the prompt's tokens spells, a chat template's among them."""
         sentences = list(_sentences(prompt))
         asking = len(sentences)

@@ -43,7 +43,7 @@ def sentence_weights(
 
     def log_odds(is_kept: Tensor) -> Tensor:
         size = max(1, _TOKENS_AT_ONCE // int(is_kept.sum(1).max()))
-        parts = is_kept.to(memory.positions.device).split(size)
+        parts = is_kept.to(memory.position_ids.device).split(size)
         return torch.cat([_log_odds(memory, choices, part, router, budget) for part in parts]).cpu()
 
     return _search(sentences, memory.length, log_odds)
@@ -80,7 +80,7 @@ def _log_odds(
     order = (~is_kept).argsort(dim=1, stable=True)[:, : int(counts.max())]
     variants = memory.map(lambda part: part[0][order])
     positions = torch.arange(order.shape[1], device=order.device)
-    variants.positions.copy_(positions.where(positions < counts, PADDING))
+    variants.position_ids.copy_(positions.where(positions < counts, PADDING))
 
     rows = torch.arange(len(is_kept), device=order.device).repeat_interleave(len(choices))
     at = (is_kept.cumsum(1) - 1)[:, [choice.position for choice in choices]].flatten()

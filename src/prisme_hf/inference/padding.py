@@ -1,4 +1,4 @@
-"""Texts of different lengths in one cache. They end in the same column, with padding before.
+"""Texts of different lengths in one cache. They end at the same position, with padding before.
 
 No padding ever lies inside a text, since windows and ALiBi would count it.
 """
@@ -20,7 +20,7 @@ _ROUNDING = 0.1  # of a state's length; above bfloat16's, and far below a shift 
 
 
 def takes_padding(lm: PreTrainedModel) -> bool:
-    """Whether padding before a text changes nothing. Some decoders count positions by column."""
+    """Whether padding before a text changes nothing. Some decoders count padding as positions."""
     if type(lm) not in _TAKES_PADDING:
         is_told = "position_ids" in inspect.signature(type(lm).forward).parameters
         _TAKES_PADDING[type(lm)] = is_told or _ignores_padding(lm)
@@ -45,15 +45,15 @@ def is_long(lm: PreTrainedModel, length: int) -> bool:
     )
 
 
-def is_in_columns(cache: Cache) -> bool:
+def is_by_position(cache: Cache) -> bool:
     """Whether it holds only keys and values for each token, and no recurrent or pooled state."""
     return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
 
 
 def whole_cache(lm: PreTrainedModel) -> Cache:
-    """An empty one, in which even sliding layers keep every column."""
+    """An empty one, in which even sliding layers keep every position."""
     cache = DynamicCache(config=lm.config)
-    if is_in_columns(cache):
+    if is_by_position(cache):
         cache.layers = [DynamicLayer() for _ in cache.layers]
     return cache
 
@@ -68,17 +68,17 @@ def with_sliding_layers(cache: Cache, lm: PreTrainedModel) -> Cache:
 
 
 def stacked(batches: Sequence[Tensor], dim: int = 1, fill: int = 0) -> Tensor:
-    """The rows of all batches, padded to one length along `dim`."""
+    """The sequences of all batches, padded to one length along `dim`."""
     shape = list(batches[0].shape)
     shape[0] = sum(map(len, batches))
     shape[dim] = length = max(batch.shape[dim] for batch in batches)
     whole = batches[0].new_full(shape, fill)
-    for rows, batch in zip(whole.split(list(map(len, batches))), batches, strict=True):
-        rows.narrow(dim, length - batch.shape[dim], batch.shape[dim]).copy_(batch)
+    for part, batch in zip(whole.split(list(map(len, batches))), batches, strict=True):
+        part.narrow(dim, length - batch.shape[dim], batch.shape[dim]).copy_(batch)
     return whole
 
 
-def append_rows(cache: Cache, others: Sequence[Cache]) -> None:
+def append_sequences(cache: Cache, others: Sequence[Cache]) -> None:
     for layers in zip(cache.layers, *(other.layers for other in others), strict=True):
         if (ours := layers[0]).is_initialized:  # a layer that borrows another's keys stays empty
             ours.keys = stacked([layer.keys for layer in layers], dim=2)
@@ -87,8 +87,8 @@ def append_rows(cache: Cache, others: Sequence[Cache]) -> None:
                 ours.cumulative_length = max(layer.cumulative_length for layer in layers)
 
 
-def reorder_columns(cache: Cache, order: Tensor) -> None:
-    """Of a `whole_cache`. `order`, [rows, columns], has each row's own."""
+def reorder_positions(cache: Cache, order: Tensor) -> None:
+    """Of a `whole_cache`. `order`, [batch, positions], has each sequence's own."""
     for layer in cache.layers:
         if layer.is_initialized:
             index = order.to(layer.keys.device)[:, None, :, None]
@@ -96,7 +96,7 @@ def reorder_columns(cache: Cache, order: Tensor) -> None:
             layer.values = layer.values.gather(2, index.expand_as(layer.values))
 
 
-def keep_last_columns(cache: Cache, count: int) -> None:
+def keep_last_positions(cache: Cache, count: int) -> None:
     for layer in cache.layers:
         if layer.is_initialized:
             layer.keys = layer.keys[:, :, -count:]
@@ -109,13 +109,13 @@ def stacked_memory(memories: Sequence[Memory]) -> Memory:
     parts = {
         name: stacked(
             [getattr(memory, name) for memory in memories],
-            fill=PADDING if name == "positions" else 0,
+            fill=PADDING if name == "position_ids" else 0,
         )
         for name in vars(memories[0])
     }
     return replace(memories[0], **parts)
 
 
-def without_empty_columns(memory: Memory) -> Memory:
-    used = (memory.positions != PADDING).any(0)
+def without_empty_positions(memory: Memory) -> Memory:
+    used = (memory.position_ids != PADDING).any(0)
     return memory if used.all() else memory.map(lambda part: part[:, used])

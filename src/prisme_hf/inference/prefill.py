@@ -37,7 +37,7 @@ def prefill(
     lm: PreTrainedModel, prompts: Sequence[Prompt], prefixes: PrefixCache | None = None
 ) -> Iterator[Pass]:
     """Without `prefixes`, openings are shared only among these prompts."""
-    if not Texts(lm).is_in_columns:
+    if not Texts(lm).is_by_position:
         yield from _with_recurrent_state(lm, prompts)
         return
     keys = [keys_of(lm, prompt.ids, prompt.scope) for prompt in prompts]

@@ -22,8 +22,8 @@ class _Answers(NamedTuple):
 
     numbers: list[int]
     texts: Texts
-    rows: Tensor
-    columns: Tensor
+    sequences: Tensor
+    positions: Tensor
     states: Tensor
 
 
@@ -57,19 +57,19 @@ def _read(
     outgrown: list[int] = []  # the answer takes the text past LongRoPE's threshold
     for group in batch.groups:
         numbers: list[int] = []
-        for number in (number for number, each in enumerate(asked) if each in group.rows):
+        for number in (number for number, each in enumerate(asked) if each in group.sequences):
             stays = is_long(batch.lm, len(wholes[number])) == group.is_long
             (numbers if stays else outgrown).append(number)
         if numbers:
-            parents = [group.rows[asked[number]] for number in numbers]
+            parents = [group.sequences[asked[number]] for number in numbers]
             yield _continued(group, parents, numbers, [answers[n] for n in numbers], editors)
     for read in prefill(batch.lm, [Prompt(wholes[number], editors) for number in outgrown]):
         numbers = [outgrown[number] for number in read.numbers]
         lengths = [len(answers[number]) for number in numbers]
         states = torch.cat([own[-n:] for own, n in zip(read.states, lengths, strict=True)])
-        rows = torch.repeat_interleave(torch.tensor(lengths)).to(states.device)
-        columns = torch.cat([torch.arange(-n, 0) for n in lengths]).to(states.device)
-        yield _Answers(numbers, read.texts, rows, columns, states)
+        sequences = torch.repeat_interleave(torch.tensor(lengths)).to(states.device)
+        positions = torch.cat([torch.arange(-n, 0) for n in lengths]).to(states.device)
+        yield _Answers(numbers, read.texts, sequences, positions, states)
 
 
 def _continued(
@@ -83,8 +83,10 @@ def _continued(
     texts.select(parents, [editors] * len(parents))
     states = group.hidden[parents]  # the prompt's last token predicts the answer's first
     targets = pad_sequence([torch.tensor(answer) for answer in answers], True, -1).to(states.device)
-    real = targets >= 0
+    attention_mask = targets >= 0
     if targets.shape[1] > 1:
-        states = torch.cat([states, texts.extend(targets[:, :-1].where(real[:, 1:], -1))], 1)
-    rows, places = real.nonzero().unbind(1)
-    return _Answers(numbers, texts, rows, places - targets.shape[1], states[real])
+        states = torch.cat(
+            [states, texts.extend(targets[:, :-1].where(attention_mask[:, 1:], -1))], 1
+        )
+    sequences, places = attention_mask.nonzero().unbind(1)
+    return _Answers(numbers, texts, sequences, places - targets.shape[1], states[attention_mask])

@@ -22,7 +22,7 @@ from ..model.settings import STUDY_BUDGETS, check_budget
 from ..model.thinking import Editor
 from .answers import AnswerSpace
 from .decoding import Generation, Token
-from .evidence import Evidence, Passage
+from .evidence import Evidence, SplitPrompt
 from .texts import Thinking
 
 logger = logging.getLogger(__name__)
@@ -122,15 +122,15 @@ class System:
             raise PrismeError("evidence needs a PRISME editor, and a budget of at least 1")
         spelled = self._answers.vocabulary.spelled
         pieces = [spelled([token]) for token in generation.prompt_ids]
-        return replace(generation, passage=Passage.of(prompt, pieces))
+        return replace(generation, split_prompt=SplitPrompt.of(prompt, pieces))
 
     def evidence_of(self, generation: Generation) -> Evidence | None:
         """None unless it was asked `with_evidence`. An answer that took no action rests on none."""
-        if not (passage := generation.passage):
+        if not (split_prompt := generation.split_prompt):
             return None
-        weights = generation.weights or [0.0] * len(passage.statements)
+        weights = generation.weights or [0.0] * len(split_prompt.statements)
         is_span = self.prompting.spans and bool(generation.labels)
-        return passage.evidence(weights, self.answer_of(generation).strip(), is_span)
+        return split_prompt.evidence(weights, self.answer_of(generation).strip(), is_span)
 
     def tokens_outside_window(self, prompt_ids: Sequence[int]) -> int:
         """How many of a prompt's first tokens the actions of an editor of format 3 cannot see."""

@@ -62,7 +62,7 @@ class Frozen(SystemSpec):
         operations = training_operations(model, recipe.text_length)
         is_on_gpu = world().device.type == "cuda"
         objective = LanguageObjective(model, stream, validation, operations, is_on_gpu)
-        return {"A": train(objective, recipe, setup.job.part("A"))}
+        return {"A": train(objective, recipe, setup.context.part("A"))}
 
     def cost(self, config: StudyConfig) -> Cost:
         if config.backbone.pretrained:
@@ -218,7 +218,7 @@ class TunedLora(SystemSpec):
         validation = setup.inputs.rows("validation")
         objective = LanguageObjective(model.get_base_model(), stream, validation)
         spec = setup.config.lora_tuned
-        job = setup.job.part("B")
+        job = setup.context.part("B")
         return {"B": train_at_best_rate(objective, spec.learning_rates, job, spec.max_core_hours)}
 
     def record(self, model: PeftModel, stages: Stages) -> dict[str, Any]:

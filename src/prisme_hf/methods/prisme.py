@@ -71,7 +71,7 @@ class Prisme(SystemSpec):
     def _starting_model(self, setup: Setup) -> PrismeForCausalLM:
         dtype = setup.config.backbone.dtype
         backbone = load_sharded(setup.backbone, dtype) if in_lockstep() else setup.load_backbone()
-        stored = setup.job.folder / STORED_ADAPTER
+        stored = setup.context.folder / STORED_ADAPTER
         start_from = str(stored) if stored.exists() else setup.config.init_from
         if start_from and self.kind is None:  # the controls start from nothing
             start = load_model(start_from, backbone=backbone).editor
@@ -79,7 +79,7 @@ class Prisme(SystemSpec):
             settings |= {name: getattr(start.settings, name) for name in SHAPE_NAMES}
             torch.manual_seed(setup.seed)
             return PrismeForCausalLM.from_editor(backbone, start, **settings)
-        require_makeable(setup.config.editor, setup.job.label)
+        require_makeable(setup.config.editor, setup.context.label)
         return self._attach(setup.config, backbone, setup.seed, setup.inputs.tokenizer)
 
     def train(self, model: PrismeForCausalLM, setup: Setup) -> Stages:
@@ -96,7 +96,7 @@ class Prisme(SystemSpec):
             data = inputs.controller_rows()
             states = stores["controller"]
             objective = ControllerObjective(model, data, recipe, setup.seed, states, sampler)
-            stages["C"] = train(objective, recipe, setup.job.part("C"))
+            stages["C"] = train(objective, recipe, setup.context.part("C"))
         if setup.until == "D":
             stages["D"] = self._calibrate(model, setup, stores["calibration"], sampler)
         model.editor.requires_grad_()
@@ -161,8 +161,8 @@ class Prisme(SystemSpec):
     def _calibrate(
         self, model: PrismeForCausalLM, setup: Setup, rows: StateStore, sampler: HeadSampler
     ) -> dict[str, Any]:
-        clock = Clock(setup.job.part("D").folder)
-        if chosen := stored_thresholds(setup.job.folder):
+        clock = Clock(setup.context.part("D").folder)
+        if chosen := stored_thresholds(setup.context.folder):
             for outcome in chosen.values():
                 model.config.update(outcome["settings"])
         else:
@@ -198,7 +198,7 @@ class Prisme(SystemSpec):
             wanted["buried"] = practice.haystack.sample(context_length(model.backbone))
         wanted |= {part: inputs.rows(part) for part in ("controller", "calibration")}
         cap_gb = setup.config.states_cap_gb
-        work = setup.job.part("states").folder
+        work = setup.context.part("states").folder
         stores = Stores(model.backbone, model.editor.taps, setup.states, cap_gb, work)
         stores.add(wanted)
         return stores
@@ -209,7 +209,7 @@ class Prisme(SystemSpec):
         budgets = model.config.training_budgets
         recipe = setup.config.adapter_training
         stream = Stream(setup.inputs.adapter_rows(), recipe, budgets, setup.seed)
-        stages = train_editor(model, stream, stores, setup.job, practice)
+        stages = train_editor(model, stream, stores, setup.context, practice)
         # Every editor is charged for the states, though only the first computes them.
         costs = [store.cost for store in dict.fromkeys(stores.values())]
         costs += [cost_of_writing(setup.inputs.written)] if "ordinary" in stores else []

@@ -18,7 +18,7 @@ from ..inference.loading import load_lm, merged
 from ..inference.system import NO_DIAL, Dial
 from ..schema import require_choices
 from ..training.language import LanguageObjective
-from ..training.loop import TrainingJob, train
+from ..training.loop import TrainingContext, train
 from ..training.recipe import Recipe
 from ..training.stream import Stream
 from .inputs import Inputs
@@ -37,7 +37,7 @@ class Setup:
     config: StudyConfig
     seed: int
     inputs: Inputs
-    job: TrainingJob
+    context: TrainingContext
     until: str  # the last stage to run
     backbone: str  # the frozen backbone's name or folder
     states: Path  # where its stored states are shared
@@ -126,7 +126,7 @@ class SystemSpec:
         validation = setup.inputs.rows("validation") if recipe.check_every else None
         operations = training_operations(lm, recipe.text_length)
         objective = LanguageObjective(lm, stream, validation, operations)
-        return {"B": train(objective, recipe, setup.job.part("B"))}
+        return {"B": train(objective, recipe, setup.context.part("B"))}
 
 
 SYSTEMS: dict[str, SystemSpec] = {}

@@ -1,6 +1,21 @@
-"""The model in its two forms. Importing this package registers both.
+"""The model, as a transformers model and as a PEFT adapter. Importing this package registers both.
 
-Nothing here imports the rest of prisme-hf, so these files can travel with a Hub checkpoint.
+PRISME is a small recurrent module, the *editor*, between a frozen LM's last hidden state h and its
+head. Every token of a text is encoded once into a *memory*. The token that predicts the next one
+then *thinks*: it takes one *glance* at the text, which is attention, and up to 8 *actions*, each a
+round of message passing between *marks* on the text's tokens. The result is added to h.
+
+Read in this order:
+
+- `editor.py` joins the parts: `reader.py` (fixed inputs and outputs, with `features.py` and
+  `spelling.py`), `glance.py` (with `attention.py`), `marks.py` (with `links.py` and `salience.py`)
+  and `probe.py`. `settings.py` has their sizes, and `memory.py` and `workspace.py` their state.
+- `thinking.py` is the loop over actions, which `routers.py` and `controller.py` stop.
+- `modeling.py` and `adapter.py` are the two forms. They share `forward.py` and `cache.py`.
+- `format_1.py` and `format_2.py` are earlier editors, which only stored models need.
+
+In shapes, d is the backbone's hidden size, and `tokens` counts those that are thinking. Nothing
+here imports the rest of prisme-hf, so these files can travel with a Hub checkpoint.
 """
 
 from transformers import AutoConfig, AutoModelForCausalLM

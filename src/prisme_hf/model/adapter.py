@@ -26,7 +26,7 @@ from .errors import UnsupportedError
 from .formats import make_editor
 from .forward import (
     Parts,
-    RowEditors,
+    SequenceEditors,
     decode,
     forward,
     prepare_inputs_for_generation,
@@ -90,7 +90,7 @@ class PrismeLayer(LayerHooks, nn.Module, BaseTunerLayer):
             return Parts(lm, self.base_layer, None)
         if (names := self._row_adapters()) is not None:
             editors = {name: self._editor(name) for name in names if name != NO_ADAPTER}
-            return Parts(lm, self.base_layer, RowEditors(names, editors))
+            return Parts(lm, self.base_layer, SequenceEditors(names, editors))
         if len(active) > 1:
             raise UnsupportedError(
                 f"one PRISME adapter can be active at a time, not {', '.join(active)}"

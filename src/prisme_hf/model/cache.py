@@ -16,16 +16,25 @@ from .thinking import SHUT_BELOW, Editor, with_open_gate
 
 
 class Tokens(NamedTuple):
-    """Tokens as the backbone left them. All start [batch, columns]."""
+    """Tokens as the backbone left them. All start [batch, positions]."""
 
     ids: Tensor
     features: Features
-    real: Tensor | None = None  # not padding; by default all
+    attention_mask: Tensor | None = None  # not padding; by default all
     starts: Tensor | None = None  # the first of a packed text; by default none
 
     def in_full(self) -> tuple[Tensor, Features, Tensor, Tensor]:
-        real = torch.ones_like(self.ids, dtype=torch.bool) if self.real is None else self.real
-        return self.ids, self.features, real, real & False if self.starts is None else self.starts
+        attention_mask = (
+            torch.ones_like(self.ids, dtype=torch.bool)
+            if self.attention_mask is None
+            else self.attention_mask
+        )
+        return (
+            self.ids,
+            self.features,
+            attention_mask,
+            attention_mask & False if self.starts is None else self.starts,
+        )
 
 
 def _joined(pieces: list[Tokens]) -> list[Tensor]:
@@ -34,19 +43,23 @@ def _joined(pieces: list[Tokens]) -> list[Tensor]:
 
 
 class Share(NamedTuple):
-    """One adapter's rows of a batch that several share."""
+    """One adapter's sequences of a batch that several share."""
 
     adapter: str
-    rows: list[int]
+    sequences: list[int]
 
 
-def row_index(rows: list[int]) -> slice | list[int]:
-    """Of sorted rows. A slice is far quicker than a list."""
-    return slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else rows
+def batch_index(sequences: list[int]) -> slice | list[int]:
+    """Of sorted sequences. A slice is far quicker than a list."""
+    return (
+        slice(sequences[0], sequences[-1] + 1)
+        if sequences[-1] - sequences[0] < len(sequences)
+        else sequences
+    )
 
 
 class EditorCache(DynamicLayer):
-    """The `memory` of the tokens noted so far, and the later ones, which wait.
+    """The `memory` of the tokens encoded so far, and the later ones, which wait.
 
     Tokens wait while the budget is 0, which therefore runs no editor code at all. The layer grows
     even inside a static cache: the editor runs outside the backbone's compiled graph, and a
@@ -87,35 +100,39 @@ class EditorCache(DynamicLayer):
     def postpone(self, tokens: Tokens) -> None:
         if self._in_graph:
             self._hold(self.memory, [])
-        real = None if tokens.real is None else tokens.real.clone()
+        attention_mask = None if tokens.attention_mask is None else tokens.attention_mask.clone()
         # Copies, since a caller may write its next token into the same tensors.
-        self._waiting.append(Tokens(tokens.ids.clone(), tokens.features, real, tokens.starts))
+        self._waiting.append(
+            Tokens(tokens.ids.clone(), tokens.features, attention_mask, tokens.starts)
+        )
         self._length += tokens.ids.shape[1]
 
-    def remember(self, editor: Editor, head_rows: Tensor, *tokens: Tokens) -> Memory:
-        """Note the waiting tokens and these, and return the memory of the whole text."""
+    def remember(self, editor: Editor, head_weight: Tensor, *tokens: Tokens) -> Memory:
+        """Encode the waiting tokens and these, and return the memory of the whole text."""
         memory = self.memory
         if new := [*self._waiting, *tokens]:
-            ids, features, real, starts = _joined(new)
-            memory = editor.encode_tokens(head_rows, ids, features, real, starts, memory)
+            ids, features, attention_mask, starts = _joined(new)
+            memory = editor.encode_tokens(
+                head_weight, ids, features, attention_mask, starts, memory
+            )
             self._hold(memory, [])
         assert memory
         return memory
 
-    def step(self, editor: Editor, head_rows: Tensor, tokens: Tokens) -> None:
+    def step(self, editor: Editor, head_weight: Tensor, tokens: Tokens) -> None:
         """Add one real token to each text."""
-        if self.use_graph(editor, head_rows):
+        if self.use_graph(editor, head_weight):
             self._in_graph.add(tokens.ids, tokens.features)
             self._length += 1
             return
         is_one_text = None if self._waiting else self._is_one_text
-        self.remember(editor, head_rows, tokens)
+        self.remember(editor, head_weight, tokens)
         self._is_one_text = is_one_text
 
-    def use_graph(self, editor: Editor, head_rows: Tensor) -> bool:
+    def use_graph(self, editor: Editor, head_weight: Tensor) -> bool:
         """Hand the memory to the editor's graphs, if they can serve it here and now."""
         if self.graph_memory and self._memory and not self._waiting:
-            self._in_graph = self.graph_memory.of(editor, head_rows, self._memory, self.may_trace)
+            self._in_graph = self.graph_memory.of(editor, head_weight, self._memory, self.may_trace)
             self._memory = None if self._in_graph else self._memory
         return bool(self._in_graph and self._in_graph.serves(editor))
 
@@ -124,35 +141,37 @@ class EditorCache(DynamicLayer):
         hidden: Tensor,
         router: Router,
         budget: int,
-        rows: Sequence[int] | None = None,
+        sequences: Sequence[int] | None = None,
         is_gated: bool = True,
     ) -> tuple[Tensor, Tensor]:
-        """h', [rows, 1, d], and the actions, [rows, 1], of each row's last token."""
+        """h', [sequences, 1, d], and the actions, [sequences, 1], of each one's last token."""
         if self._waiting:  # the budget is 0
             return hidden, torch.zeros(len(hidden), 1, dtype=torch.long, device=hidden.device)
-        rows = range(len(hidden)) if rows is None else rows
+        sequences = range(len(hidden)) if sequences is None else sequences
         last = self._length - 1
         editor = router.editor
         is_in_graph = self._in_graph and self._in_graph.serves(editor)
-        if is_in_graph and (done := self._in_graph.think(rows, hidden, router, budget, is_gated)):
+        if is_in_graph and (
+            done := self._in_graph.think(sequences, hidden, router, budget, is_gated)
+        ):
             return done
         memory = self.memory
         assert memory
-        columns = torch.full((len(rows),), last, device=hidden.device)
-        if hidden.is_cpu or len(memory.positions) > 1 or not self.is_one_text():
-            at = columns.new_tensor(rows), columns
+        positions = torch.full((len(sequences),), last, device=hidden.device)
+        if hidden.is_cpu or len(memory.position_ids) > 1 or not self.is_one_text():
+            at = positions.new_tensor(sequences), positions
             edited, actions = editor.think(memory, *at, hidden[:, 0], router, budget, is_gated)
         else:
-            start = editor.begin(memory, 0 * columns, columns, hidden[:, 0])
+            start = editor.begin(memory, 0 * positions, positions, hidden[:, 0])
             start = start if is_gated else with_open_gate(start)
             is_open = start.relevance > SHUT_BELOW
             edited, actions = editor.spend(memory, start, router, budget, counts=is_open)
         return edited[:, None], actions[:, None]
 
     def is_one_text(self) -> bool:
-        """Whether the first row's memory is one text with no padding. A GPU is asked only once."""
+        """Whether the first sequence is one text with no padding. A GPU is asked only once."""
         if self._is_one_text is None and (memory := self.memory):
-            self._is_one_text = int(memory.positions[0, -1]) == memory.length - 1
+            self._is_one_text = int(memory.position_ids[0, -1]) == memory.length - 1
         return bool(self._is_one_text)
 
     def _hold(self, memory: Memory | None, waiting: list[Tokens]) -> None:
@@ -181,31 +200,39 @@ class EditorCache(DynamicLayer):
     def crop(self, tokens_to_remove: int) -> None:
         kept = max(0, self._length - abs(tokens_to_remove))
         memory = self.memory
-        noted = min(kept, memory.length if memory else 0)
+        encoded = min(kept, memory.length if memory else 0)
         waiting = []
-        if kept > noted:
-            waiting = [Tokens(*(part[:, : kept - noted] for part in _joined(self._waiting)))]
-        self._hold(memory.map(lambda part: part[:, :noted]) if memory and noted else None, waiting)
+        if kept > encoded:
+            waiting = [Tokens(*(part[:, : kept - encoded] for part in _joined(self._waiting)))]
+        self._hold(
+            memory.map(lambda part: part[:, :encoded]) if memory and encoded else None, waiting
+        )
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if self.share:  # a beam's parent has the same prompt, and so the same adapter
-            rows = torch.tensor(self.share.rows, device=beam_idx.device)
-            beam_idx = torch.searchsorted(rows, beam_idx[rows].long())
+            sequences = torch.tensor(self.share.sequences, device=beam_idx.device)
+            beam_idx = torch.searchsorted(sequences, beam_idx[sequences].long())
         self._map(lambda tensor: tensor[beam_idx.to(tensor.device)])
 
     def batch_select_indices(self, indices: Tensor) -> None:
         own: Tensor | list[int] = indices
         if self.share:
-            adapter, rows = self.share
+            adapter, sequences = self.share
             chosen = torch.as_tensor(indices).tolist()
-            own = [rows.index(row) for row in chosen if row in rows]
-            self.share = Share(adapter, [at for at, row in enumerate(chosen) if row in rows])
+            own = [sequences.index(sequence) for sequence in chosen if sequence in sequences]
+            self.share = Share(
+                adapter, [at for at, sequence in enumerate(chosen) if sequence in sequences]
+            )
         self._map(lambda tensor: tensor[own])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.share:
-            rows = [row * repeats + copy for row in self.share.rows for copy in range(repeats)]
-            self.share = self.share._replace(rows=rows)
+            sequences = [
+                sequence * repeats + copy
+                for sequence in self.share.sequences
+                for copy in range(repeats)
+            ]
+            self.share = self.share._replace(sequences=sequences)
         self._map(lambda tensor: tensor.repeat_interleave(repeats, 0))
 
     def offload(self) -> None:

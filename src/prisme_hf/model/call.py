@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .cache import Share, Tokens, row_index
+from .cache import Share, Tokens, batch_index
 from .errors import UnsupportedError
 from .features import Features
 
@@ -19,40 +19,44 @@ class Call(NamedTuple):
     hidden: Tensor
     features: Callable[[int], Features]  # given the number of taps
     mask: Any
-    positions: Tensor | None
+    position_ids: Tensor | None
     logits_to_keep: int | Tensor
     is_generated: bool = False  # the one new token is, so it is real and goes on with its text
     share: Share | None = None
     has_loss: Tensor | None = None  # [batch, positions], if there are labels
 
-    def of_rows(self, adapter: str, rows: list[int]) -> "Call":
+    def of_sequences(self, adapter: str, sequences: list[int]) -> "Call":
         """One adapter's part of a batch that several share."""
-        own = row_index(rows)
+        own = batch_index(sequences)
         kept = self.logits_to_keep
         is_described = not self.is_generated  # or no mask and no positions are needed
-        positions = self._text_positions() if is_described else None
+        position_ids = self._text_position_ids() if is_described else None
         return Call(
             self.ids[own],
             self.hidden[own],
             lambda taps: self.features(taps)[own],
             self._plain_mask()[own] if is_described and self.mask is not None else None,
-            None if positions is None else positions.expand_as(self.ids)[own],
+            None if position_ids is None else position_ids.expand_as(self.ids)[own],
             kept[own] if isinstance(kept, Tensor) and kept.ndim == 2 else kept,
             self.is_generated,
-            Share(adapter, rows),
+            Share(adapter, sequences),
             None if self.has_loss is None else self.has_loss[own],
         )
 
     def tokens(self, taps: int) -> Tokens:
         hidden = self.hidden
-        positions = self._text_positions()
+        position_ids = self._text_position_ids()
         if self.mask is None:
-            real = torch.ones(hidden.shape[:2], dtype=torch.bool, device=hidden.device)
+            attention_mask = torch.ones(hidden.shape[:2], dtype=torch.bool, device=hidden.device)
         else:
-            real = self._plain_mask()[:, -hidden.shape[1] :].to(hidden.device, torch.bool)
-        starts = torch.zeros_like(real) if positions is None else (positions == 0).expand_as(real)
+            attention_mask = self._plain_mask()[:, -hidden.shape[1] :].to(hidden.device, torch.bool)
+        starts = (
+            torch.zeros_like(attention_mask)
+            if position_ids is None
+            else (position_ids == 0).expand_as(attention_mask)
+        )
         ids = self.ids.to(hidden.device)
-        return Tokens(ids, self.features(taps), real, starts.to(hidden.device))
+        return Tokens(ids, self.features(taps), attention_mask, starts.to(hidden.device))
 
     def is_decoding_step(self) -> bool:
         """One real token for each text, which goes on with it, and whose logits are wanted."""
@@ -60,13 +64,15 @@ class Call(NamedTuple):
             return False
         return self.is_generated or (  # which saves waiting for a GPU
             (self.mask is None or bool(self._plain_mask()[:, -1].all()))
-            and (self.positions is None or bool(self.positions.all()))
+            and (self.position_ids is None or bool(self.position_ids.all()))
         )
 
-    def _text_positions(self) -> Tensor | None:
+    def _text_position_ids(self) -> Tensor | None:
         """A multimodal model has further axes, for images."""
-        positions = self.positions
-        return positions[0] if positions is not None and positions.ndim == 3 else positions
+        position_ids = self.position_ids
+        return (
+            position_ids[0] if position_ids is not None and position_ids.ndim == 3 else position_ids
+        )
 
     def _plain_mask(self) -> Tensor:
         if not isinstance(self.mask, Tensor) or self.mask.ndim != 2:

@@ -10,10 +10,10 @@ from .layers import rms
 from .settings import MAX_BUDGET, SLOTS
 from .workspace import Workspace
 
-SIGNALS = 2  # follow a thought: how far its action moved the marks, on average and at most
-# A few telling numbers must be heard among hundreds, by which rows could be learned by heart.
+SIGNALS = 2  # how far an action moved the marks, on average and at most
+# Scale up the mark-movement features, and scale down the state features, on which it overfits.
 SIGNAL_GAIN = 8
-THOUGHT_GAIN = 0.3
+STATE_GAIN = 0.3
 
 
 class Forecast(NamedTuple):
@@ -41,7 +41,7 @@ class Controller(nn.Module):
 
     def __init__(self, inputs: int, steps: int, width: int, size: int) -> None:
         super().__init__()
-        self.width = width  # of a thought, with which a slot starts
+        self.width = width  # of the marks' summary, with which a slot starts
         self.read = nn.Linear(inputs, size, bias=False)
         self.step = nn.Parameter(torch.zeros(steps, size))
         self.mix = nn.Linear(size, size)
@@ -49,7 +49,7 @@ class Controller(nn.Module):
         self.slot_advantage = nn.Linear(width, 2, bias=False)
 
     @torch.no_grad()
-    def start(self) -> None:
+    def reset_parameters(self) -> None:
         """Untrained, it expects no gain from any action."""
         for weight in (*self.predict.parameters(), self.slot_advantage.weight):
             weight.zero_()
@@ -79,7 +79,7 @@ class Controller(nn.Module):
 class MarksController(Controller):
     """It is told whether the marks still change, and not the step.
 
-    A count that was learned on shallow problems would cut deeper ones short.
+    A count of actions that was learned on shallow problems would cut deeper ones short.
     """
 
     def __init__(self, context_size: int, width: int, size: int) -> None:
@@ -91,7 +91,7 @@ class MarksController(Controller):
         both = torch.stack([total, last_edit], 1)
         lengths = both[..., : self.width].norm(dim=-1)
         signals = SIGNAL_GAIN * both[..., self.width : self.width + SIGNALS].flatten(1)
-        # The glance speaks only until the marks do.
-        thoughts = [rms(context) * (lengths[:, :1] == 0), rms(total[:, : self.width])]
-        features = torch.cat([THOUGHT_GAIN * torch.cat(thoughts, -1), lengths.log1p(), signals], -1)
+        # The glance's state is read only before the first action.
+        states = [rms(context) * (lengths[:, :1] == 0), rms(total[:, : self.width])]
+        features = torch.cat([STATE_GAIN * torch.cat(states, -1), lengths.log1p(), signals], -1)
         return self.read(features) + self.step

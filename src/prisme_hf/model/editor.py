@@ -1,21 +1,21 @@
 """The editor, from top to bottom: a glance, a probe, and then actions that write marks.
 
-docs/method.md gives the equations. `thinking.py` has the loop that runs them.
+`encode_tokens` runs once for every token of a text. For a token that thinks, `thinking.py` calls
+`begin`, then `act` for each action, and then `shift`. docs/method.md gives the equations.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .attention import AttentionInputs
 from .controller import SIGNALS, MarksController
 from .features import Features
 from .glance import Glance, GlanceMemory
 from .marks import MarkedText, MarkMemory, Marks
-from .memory import in_order, text_positions, window
+from .memory import in_order, position_ids_of, window
 from .probe import LabelProbe, TrieProbe
 from .reader import Reader, tail_of
 from .settings import SLOTS, EditorSettings
@@ -29,8 +29,26 @@ _NUMBERS_AT_ONCE = 2**23  # in the links and marks of the tokens that think toge
 
 @dataclass(frozen=True)
 class EditorMemory(MarkMemory, GlanceMemory):
-    cues: Tensor  # [..., 2]: a token's evidence for its own gate, and for later tokens'
-    label_scores: Tensor  # [..., labels]
+    own_gate: Tensor  # [..., 1]: a token's term in the logit of its own gate
+    later_gates: Tensor  # [..., 1]: and in those of the next tokens, which average it
+    label_scores: Tensor  # [..., labels]: its term in the probe's logits
+
+
+class Trust(NamedTuple):
+    """t: the weight of each part in h'."""
+
+    backbone: Tensor
+    glance: Tensor
+    marks: Tensor
+    probe: Tensor
+
+
+class Reading(NamedTuple):
+    """What an action reads out of the marks. Side by side, these are what a slot holds."""
+
+    summary: Tensor  # [tokens, reading size]
+    movement: Tensor  # [tokens, 2]: how far the action moved the marks, on average and at most
+    code: Tensor  # [tokens, code size]: of the token that the marks point at
 
 
 class MarksEditor(Editor):
@@ -44,19 +62,19 @@ class MarksEditor(Editor):
         with head_weight.device:
             self.register_buffer("is_centred", torch.zeros(()))
             self.reader = Reader(settings, head_weight)
-            answers = len(self.reader.dual)
+            answers = len(self.reader.answer_directions)
             self.relevance = nn.Linear(2 * settings.taps * d, 1)
             self.glance = Glance(settings, d, answers)
             self.marks = Marks(settings, answers)
-            self.trust = nn.Parameter(torch.ones(4))  # in h, the glance, the marks and the probe
+            self.trust = nn.Parameter(torch.ones(4))  # a `Trust`
             sizes = (settings.width, self.marks.reading_size, settings.controller_size)
             self.controller = MarksController(*sizes)
         self.expect_labels(settings.label_count, settings.label_edges)
         self.float()
         if not self.trust.is_meta:  # or saved weights are on their way
-            self.reader.start(head_weight)
+            self.reader.initialise(head_weight)
             for part in (self.glance, self.marks, self.controller):
-                part.start()
+                part.reset_parameters()
             for weight in self.relevance.parameters():
                 nn.init.zeros_(weight)
 
@@ -77,80 +95,87 @@ class MarksEditor(Editor):
                 self.probe = LabelProbe(taps * d, count) if count else None
 
     def fit_normalisation(
-        self, head_rows: Tensor, ids: Tensor, features: Features, answers: Tensor | None = None
+        self, head_weight: Tensor, ids: Tensor, features: Features, answers: Tensor | None = None
     ) -> None:
         with torch.autocast(features.device.type, enabled=False):
             if not self.is_centred:
-                self.reader.fit_normalisation(head_rows, ids, features)
-            self.reader.add_answers(head_rows, ids if answers is None else answers)
+                self.reader.fit_normalisation(head_weight, ids, features)
+            self.reader.add_answers(head_weight, ids if answers is None else answers)
         self.is_centred.fill_(1)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            # Copy rank 0's results, because each rank computed them from different rows.
+            # Copy rank 0's results, because each rank computed them from different sequences.
             for tensor in self.reader.buffers():
                 torch.distributed.broadcast(tensor, 0)
 
     def encode_tokens(
         self,
-        head_rows: Tensor,
+        head_weight: Tensor,
         ids: Tensor,
         features: Features,
-        real: Tensor,
+        attention_mask: Tensor,
         starts: Tensor | None = None,
         earlier: EditorMemory | None = None,
         kept: Tensor | None = None,
     ) -> EditorMemory:
         tail = None
         if earlier:
-            columns = tail_of(earlier)
-            tail = earlier.map(lambda part: in_order(part, columns))
-        positions = text_positions(real, starts, tail.positions if tail else None)
-        new = self.reader(head_rows, ids, positions, tail)
+            positions = tail_of(earlier)
+            tail = earlier.map(lambda part: in_order(part, positions))
+        position_ids = position_ids_of(attention_mask, starts, tail.position_ids if tail else None)
+        new = self.reader(head_weight, ids, position_ids, tail)
         features = self.reader.standardised(features)
         parts = vars(self.glance.read(new, features, tail))
-        parts = parts | vars(self.marks.read(new, self.reader.digest(features), tail))
-        cues = new.real(F.linear(features, self.relevance.weight.view(2, -1)))
-        scores = new.real(F.linear(features, self.probe.weight)) if self.probe else cues[..., :0]
-        memory = EditorMemory(**parts, cues=cues, label_scores=scores)
+        parts = parts | vars(self.marks.read(new, self.reader.principal_components(features), tail))
+        gates = new.without_padding(F.linear(features, self.relevance.weight.view(2, -1)))
+        own, later = gates.chunk(2, -1)
+        scores = (
+            new.without_padding(F.linear(features, self.probe.weight))
+            if self.probe
+            else gates[..., :0]
+        )
+        memory = EditorMemory(**parts, own_gate=own, later_gates=later, label_scores=scores)
         return earlier.followed_by(memory) if earlier else memory
 
-    def relevance_of(self, memory: EditorMemory, rows: Tensor, columns: Tensor) -> Tensor:
-        positions = memory.positions[rows, columns]
-        cues = window(memory.cues, rows, columns, positions, GATE_WINDOW)
-        pooled = cues[..., 1].sum(1) / (positions + 1).clamp(max=GATE_WINDOW)
-        return cues[:, 0, 0] + pooled + self.relevance.bias
+    def relevance_of(self, memory: EditorMemory, sequences: Tensor, positions: Tensor) -> Tensor:
+        position_ids = memory.position_ids[sequences, positions]
+        recent = window(memory.later_gates, sequences, positions, position_ids, GATE_WINDOW)
+        pooled = recent[..., 0].sum(1) / (position_ids + 1).clamp(max=GATE_WINDOW)
+        return memory.own_gate[sequences, positions, 0] + pooled + self.relevance.bias
 
     def gate_inputs(
-        self, head_rows: Tensor, ids: Tensor, features: Features, real: Tensor
+        self, head_weight: Tensor, ids: Tensor, features: Features, attention_mask: Tensor
     ) -> Tensor:
         own = self.reader.standardised(features)
         sums = own.cumsum(1)
         sums = sums - F.pad(sums, (0, 0, GATE_WINDOW, 0))[:, : sums.shape[1]]
-        return torch.cat([own, sums / real.cumsum(1).clamp(1, GATE_WINDOW)[..., None]], -1)
+        return torch.cat(
+            [own, sums / attention_mask.cumsum(1).clamp(1, GATE_WINDOW)[..., None]], -1
+        )
 
-    def tokens_at_once(self, columns: int) -> int:
-        marked = min(columns, self.settings.window or columns)
-        each = 24 * self.marks.size * marked + (32 + 2 * self.settings.label_count) * columns
+    def tokens_at_once(self, length: int) -> int:
+        marked = min(length, self.settings.window or length)
+        each = 24 * self.marks.size * marked + (32 + 2 * self.settings.label_count) * length
         return max(1, _NUMBERS_AT_ONCE * (1 if self.trust.is_cpu else 16) // each)
 
     def begin(
-        self, memory: EditorMemory, rows: Tensor, columns: Tensor, hidden: Tensor
+        self, memory: EditorMemory, sequences: Tensor, positions: Tensor, hidden: Tensor
     ) -> Workspace:
-        text = AttentionInputs.of(memory, rows, columns)
-        context, shift = self.glance(self.reader, memory, text, rows, columns)
-        prepared = (self.trust[0] - 1) * hidden + self.trust[1] * shift
+        trust = Trust(*self.trust)
+        context, shift = self.glance(self.reader, memory, sequences, positions)
+        prepared = (trust.backbone - 1) * hidden + trust.glance * shift
         if self.probe:
-            prepared = prepared + self.trust[3] * self.probed(memory, rows, columns)
-        relevance = self.relevance_of(memory, rows, columns)
-        empty = self.empty_workspace(memory, rows, columns, hidden)
+            prepared = prepared + trust.probe * self.probed(memory, sequences, positions)
+        relevance = self.relevance_of(memory, sequences, positions)
+        empty = self.empty_workspace(memory, sequences, positions, hidden)
         return replace(empty, prepared=prepared, context=context, relevance=relevance)
 
-    def probed(self, memory: EditorMemory, rows: Tensor, columns: Tensor) -> Tensor:
-        """The probe's own answer, as a final state."""
+    def probed(self, memory: EditorMemory, sequences: Tensor, positions: Tensor) -> Tensor:
+        """The probe's prediction, as a state for the LM head: [tokens, d]."""
         assert self.probe
-        positions = memory.positions[rows, columns]
+        position_ids = memory.position_ids[sequences, positions]
         size = min(memory.length, self.settings.window) if self.settings.window else memory.length
         scores, ids = (
-            window(part, rows, columns, positions, size)
+            window(part, sequences, positions, position_ids, size)
             for part in (memory.label_scores, memory.ids[..., None] + 1)
         )
         end_token, ends_inside = self.probe.turn
@@ -160,37 +185,38 @@ class MarksEditor(Editor):
             return (scores * over).sum(1) / over.sum(1).clamp(min=1)
 
         if isinstance(self.probe, LabelProbe):
-            answers = len(self.reader.dual)
+            answers = len(self.reader.answer_directions)
             return (
-                self.probe(mean(is_pooled), memory.ids[rows, columns], answers) @ self.reader.dual
+                self.probe(mean(is_pooled), memory.ids[sequences, positions], answers)
+                @ self.reader.answer_directions
             )
         written, next_edges = self.probe.locate(ids[..., 0] - 1)
-        is_prompt = torch.arange(size, device=rows.device) >= written[:, None]
+        is_prompt = torch.arange(size, device=sequences.device) >= written[:, None]
         return self.probe(mean(is_pooled & is_prompt[..., None]), next_edges)
 
     def empty_workspace(
-        self, memory: MarkMemory, rows: Tensor, columns: Tensor, hidden: Tensor
+        self, memory: MarkMemory, sequences: Tensor, positions: Tensor, hidden: Tensor
     ) -> Workspace:
         """With no glance taken, and an open gate."""
         size = self.marks.reading_size + SIGNALS + self.settings.code_size
         return Workspace(
             step=0,
-            index=torch.arange(len(rows), device=rows.device),
-            row=rows,
-            column=columns,
-            position=memory.positions[rows, columns],
+            index=torch.arange(len(sequences), device=sequences.device),
+            sequence=sequences,
+            cache_position=positions,
+            position=memory.position_ids[sequences, positions],
             hidden=hidden,
             prepared=hidden[:, :0],
             context=hidden[:, :0],
-            relevance=self.trust.new_zeros(len(rows)),
-            slots=self.trust.new_zeros(len(rows), SLOTS, size),
-            total=self.trust.new_zeros(len(rows), size),
-            last_edit=self.trust.new_zeros(len(rows), size),
+            relevance=self.trust.new_zeros(len(sequences)),
+            slots=self.trust.new_zeros(len(sequences), SLOTS, size),
+            total=self.trust.new_zeros(len(sequences), size),
+            last_edit=self.trust.new_zeros(len(sequences), size),
         )
 
     def fixed_terms(self, memory: MarkMemory, workspace: Workspace) -> MarkedText:
         length = None if workspace.marks is None else workspace.marks.shape[1]
-        return self.marks.text(memory, workspace.row, workspace.column, length)
+        return self.marks.text(memory, workspace.sequence, workspace.cache_position, length)
 
     def act(
         self, workspace: Workspace, fixed: MarkedText, source: Tensor, target: Tensor
@@ -200,21 +226,21 @@ class MarksEditor(Editor):
         slots = workspace.slots
         tokens = torch.arange(len(workspace), device=source.device)
         if kind == "recurrent":
-            read, named = workspace.total, marks.source.mean(0)
+            read, embedded = workspace.total, marks.source.mean(0)
         else:
-            read, named = slots[tokens, source], marks.source[source]
-        condition = marks.read_slot(read[:, : marks.reading_size]) + named
+            read, embedded = slots[tokens, source], marks.source[source]
+        condition = marks.read_slot(self.reading_of(read).summary) + embedded
         openness = marks.target[target] if kind == "sparse" else marks.target.mean(0, keepdim=True)
 
         before = fixed.first if workspace.marks is None else workspace.marks
         after = marks(before, fixed, condition, openness)
         salience = fixed.salience.detach()[..., 0]
         moved = (after - before).detach().square().mean(-1) * salience  # [tokens, positions]
-        signals = torch.stack([moved.sum(1) / salience.sum(1), moved.amax(1)], 1).sqrt()
-        thought, code = marks.reading(after, fixed)
+        movement = torch.stack([moved.sum(1) / salience.sum(1), moved.amax(1)], 1).sqrt()
+        summary, code = marks.reading(after, fixed)
 
         # The slots add up to the latest reading, so an edit is what this action changed in it.
-        total = torch.cat([thought, signals, code], -1).to(slots.dtype)
+        total = torch.cat(Reading(summary, movement, code), -1).to(slots.dtype)
         edit = total - workspace.total
         if kind == "sparse":
             slots = slots.index_put((tokens, target), edit, accumulate=True)
@@ -224,11 +250,12 @@ class MarksEditor(Editor):
         return ActionResult(now, source, target, moved)
 
     def shift(self, workspace: Workspace, total: Tensor) -> Tensor:
-        return workspace.prepared + self.trust[2] * self.marked(total)
+        return workspace.prepared + Trust(*self.trust).marks * self.marked(total)
 
     def marked(self, total: Tensor) -> Tensor:
-        """The marks' own answer, as a final state."""
-        thought, _, code = total.split(
-            [self.marks.reading_size, SIGNALS, self.settings.code_size], -1
-        )
-        return self.reader.written(self.marks.write(thought), code)
+        """The marks' prediction from sum(Z), as a state for the LM head: [tokens, d]."""
+        reading = self.reading_of(total)
+        return self.reader.to_hidden(self.marks.write(reading.summary), reading.code)
+
+    def reading_of(self, slot: Tensor) -> Reading:
+        return Reading(*slot.split([self.marks.reading_size, SIGNALS, self.settings.code_size], -1))

@@ -2,10 +2,10 @@
 
 It reads the final state h alone. With e a token's row of the LM head, and both centred:
 
-    note     m = A rms(e) + 0.3 B rms(h)        key  k = rms(K [the last notes])
-    context  c = 0.3 C rms(h) + X [the last notes]
+    value    m = A rms(e) + 0.3 B rms(h)        key  k = rms(K [the last values])
+    context  c = 0.3 C rms(h) + X [the last values]
     action   u = c + S sum(Z) + step + R [Z_i, Z_j] + source_i + target_j
-             p = softmax(Q u . k + M(u) . likeness of notes + bias),  r = p m
+             p = softmax(Q u . k + M(u) . likeness of values + bias),  r = p m
              Z_j += gate(u) r + O r, and its SwiGLU
     shift    U rms(sum(Z)) + gamma A^T rms(sum(Z))
 """
@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .attention import AttentionInputs, Notes
+from .attention import AttentionInputs, KeyValueMemory
 from .controller import Controller
 from .features import Features
 from .layers import rms, unit
-from .memory import text_positions, window
+from .memory import position_ids_of, window
 from .settings import MAX_BUDGET, SLOTS, EditorSettings
 from .thinking import ActionResult, Editor
 from .workspace import Workspace
@@ -37,9 +37,9 @@ class FixedTerms(NamedTuple):
     """What all the actions of some tokens share."""
 
     text: AttentionInputs
-    unit_notes: Tensor  # [rows, w, columns]
-    likeness: Tensor  # to the recent notes: [tokens, context window * key window, columns]
-    bias: Tensor  # [tokens, heads, columns]; minus infinity where a token cannot see
+    unit_values: Tensor  # [sequences, w, positions]
+    likeness: Tensor  # to the recent values: [tokens, context window * key window, positions]
+    bias: Tensor  # [tokens, heads, positions]; minus infinity where a token cannot see
     head_spans: Tensor  # [heads, heads, 1]: spreads the queries out, and scales them
     tokens: Tensor  # 0, 1, 2, ...
 
@@ -112,70 +112,82 @@ class Format1Editor(Editor):
         of_state = self.note_hidden(self._centred(hidden, self.hidden_mean))
         return of_token.add(of_state, alpha=HIDDEN_WEIGHT)
 
-    def key_of(self, notes: Tensor) -> Tensor:
-        """From each token's last notes, [tokens, key window, w]."""
-        keys = self.key(notes.flatten(1).to(self.hidden_mean.dtype))
+    def key_of(self, values: Tensor) -> Tensor:
+        """From each token's last values, [tokens, key window, w]."""
+        keys = self.key(values.flatten(1).to(self.hidden_mean.dtype))
         return rms(keys.view(-1, self.settings.heads, self.settings.head_size)).flatten(1)
 
     def encode_tokens(
         self,
-        head_rows: Tensor,
+        head_weight: Tensor,
         ids: Tensor,
         features: Features,
-        real: Tensor,
+        attention_mask: Tensor,
         starts: Tensor | None = None,
-        earlier: Notes | None = None,
+        earlier: KeyValueMemory | None = None,
         kept: Tensor | None = None,
-    ) -> Notes:
-        rows, columns = real.nonzero().unbind(1)
-        tokens = head_rows[ids[rows, columns].to(head_rows.device)].to(features.device)
-        new = self.note(tokens, features[rows, columns, -1])
+    ) -> KeyValueMemory:
+        sequences, positions = attention_mask.nonzero().unbind(1)
+        tokens = head_weight[ids[sequences, positions].to(head_weight.device)].to(features.device)
+        new = self.note(tokens, features[sequences, positions, -1])
 
         def on_grid(vectors: Tensor) -> Tensor:
-            grid = vectors.new_zeros(*real.shape, vectors.shape[-1])
-            return grid.index_put_((rows, columns), vectors)
+            grid = vectors.new_zeros(*attention_mask.shape, vectors.shape[-1])
+            return grid.index_put_((sequences, positions), vectors)
 
-        notes = on_grid(new).float()
-        positions = text_positions(real, starts, earlier.positions if earlier else None)
+        values = on_grid(new).float()
+        position_ids = position_ids_of(
+            attention_mask, starts, earlier.position_ids if earlier else None
+        )
         if earlier:
-            notes = torch.cat([earlier.notes, notes], 1)
-            positions = torch.cat([earlier.positions, positions], 1)
-        keyless = Notes(positions, notes[..., :0], notes)
-        text, at = keyless.without_gaps(rows, columns + notes.shape[1] - real.shape[1])
-        last = window(text.notes, rows, at, text.positions[rows, at], self.settings.key_window)
+            values = torch.cat([earlier.values, values], 1)
+            position_ids = torch.cat([earlier.position_ids, position_ids], 1)
+        keyless = KeyValueMemory(position_ids, values[..., :0], values)
+        text, at = keyless.without_gaps(
+            sequences, positions + values.shape[1] - attention_mask.shape[1]
+        )
+        last = window(
+            text.values, sequences, at, text.position_ids[sequences, at], self.settings.key_window
+        )
         keys = on_grid(self.key_of(last))
-        return Notes(positions, torch.cat([earlier.keys, keys], 1) if earlier else keys, notes)
+        return KeyValueMemory(
+            position_ids, torch.cat([earlier.keys, keys], 1) if earlier else keys, values
+        )
 
-    def begin(self, memory: Notes, rows: Tensor, columns: Tensor, hidden: Tensor) -> Workspace:
-        positions = memory.positions[rows, columns]
-        recent = window(memory.notes, rows, columns, positions, self.settings.context_window)
+    def begin(
+        self, memory: KeyValueMemory, sequences: Tensor, positions: Tensor, hidden: Tensor
+    ) -> Workspace:
+        position_ids = memory.position_ids[sequences, positions]
+        recent = window(
+            memory.values, sequences, positions, position_ids, self.settings.context_window
+        )
         states = self._centred(hidden, self.hidden_mean)
         recent = recent.to(states.dtype)
         context = self.context_notes(recent.flatten(1))
         context = context.add(self.context_hidden(states), alpha=HIDDEN_WEIGHT)
         return Workspace(
             step=0,
-            index=torch.arange(len(rows), device=rows.device),
-            row=rows,
-            column=columns,
-            position=positions,
+            index=torch.arange(len(sequences), device=sequences.device),
+            sequence=sequences,
+            cache_position=positions,
+            position=position_ids,
             hidden=hidden,
             prepared=unit(recent),
             context=context,
-            relevance=self.relevance_of(memory, rows, columns),
-            slots=states.new_zeros(len(rows), SLOTS, context.shape[1]),
+            relevance=self.relevance_of(memory, sequences, positions),
+            slots=states.new_zeros(len(sequences), SLOTS, context.shape[1]),
             total=states.new_zeros(context.shape),
             last_edit=states.new_zeros(context.shape),
         )
 
-    def fixed_terms(self, memory: Notes, workspace: Workspace) -> FixedTerms:
-        text = AttentionInputs.of(memory, workspace.row, workspace.column)
+    def fixed_terms(self, memory: KeyValueMemory, workspace: Workspace) -> FixedTerms:
+        text = AttentionInputs.of(memory, workspace.sequence, workspace.cache_position)
         settings = self.settings
         device = text.keys.device
-        unit_notes = unit(text.notes).mT
+        unit_values = unit(text.values).mT
         # Where else does the text mention each recent token? It is never compared with itself.
         back = torch.arange(settings.context_window, device=device)[:, None]
-        likeness = text.times(workspace.prepared, unit_notes) * (text.distance[:, None] != back)
+        likeness = text.times(workspace.prepared, unit_values) * (text.distance[:, None] != back)
         likeness = _shifted(text.masked(likeness), settings.key_window, later=True).flatten(1, 2)
         bias = F.embedding(text.distance.clamp(0, DISTANCES - 1), self.distance_bias).mT
         bias = text.masked(DISTANCE_GAIN * bias, -torch.inf)
@@ -184,7 +196,7 @@ class Format1Editor(Editor):
         head_spans = torch.eye(settings.heads, device=device, dtype=text.keys.dtype)[..., None]
         head_spans = head_spans * (QUERY_GAIN / settings.head_size**0.5)
         tokens = torch.arange(len(workspace), device=device)
-        return FixedTerms(text, unit_notes, likeness, bias, head_spans, tokens)
+        return FixedTerms(text, unit_values, likeness, bias, head_spans, tokens)
 
     def act(
         self, workspace: Workspace, fixed: FixedTerms, source: Tensor, target: Tensor
@@ -218,17 +230,17 @@ class Format1Editor(Editor):
         window = self.settings.key_window
         text = fixed.text
         # Where does the text mention the thing just written?
-        to_edit = text.masked(text.times(unit(last_edit)[:, None], fixed.unit_notes))
+        to_edit = text.masked(text.times(unit(last_edit)[:, None], fixed.unit_values))
         like = torch.cat([fixed.likeness, _shifted(to_edit[:, 0], window, later=True)], 1)
 
         query = rms(self.query(u).view(len(u), 1, heads, -1)) * fixed.head_spans
-        scores = text.times(query.flatten(2), text.keys.mT) + fixed.bias  # [tokens, heads, columns]
+        scores = text.times(query.flatten(2), text.keys.mT) + fixed.bias
         match = self.match(u).view(len(u), heads, -1)
         p = torch.baddbmm(scores, match, like, alpha=MATCH_GAIN).softmax(-1)
 
         # A head may fetch a note from earlier in the window that it attends to.
         attention = text.masked((_shifted(p, window, later=False) * self.offset).sum(2))
-        fetched = text.times(attention, text.notes)  # r: [tokens, heads, w]
+        fetched = text.times(attention, text.values)  # r: [tokens, heads, w]
         edit = (self.gate(u)[..., None] * fetched).sum(1)
         return edit + self.mix_notes(fetched.flatten(1)), attention
 
@@ -245,7 +257,7 @@ class Format1Editor(Editor):
 
 
 def _shifted(scores: Tensor, window: int, later: bool) -> Tensor:
-    """[..., columns] to [..., window, columns]: copies moved 0 to window - 1 columns.
+    """[..., positions] to [..., window, positions]: copies moved 0 to window - 1 positions.
 
     Moved `later`, the copies come in reverse order, which saves a flip.
     """

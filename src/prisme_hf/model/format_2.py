@@ -20,11 +20,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .attention import AttentionInputs, Notes
+from .attention import AttentionInputs, KeyValueMemory
 from .features import Features
 from .format_1 import CountingController
 from .layers import FeedForward, norm, unit
-from .memory import PADDING, has_gaps, in_order, text_positions, window
+from .memory import PADDING, has_gaps, in_order, position_ids_of, window
 from .settings import MAX_BUDGET, SLOTS, EditorSettings
 from .thinking import ActionResult, Editor
 from .workspace import Workspace
@@ -47,7 +47,7 @@ MATCH_GAIN = 4
 
 @dataclass(frozen=True)
 class Rungs:
-    """What later tokens need of earlier ones, at each height. All are [batch, columns, ...]."""
+    """What later tokens need of earlier ones, at each height. All are [batch, positions, ...]."""
 
     inputs: Tensor
     mentions: Tensor  # for each of the echo's heads: a forget gate, a role and a value
@@ -56,23 +56,23 @@ class Rungs:
 
 
 class Span(NamedTuple):
-    """Some new tokens, at the end of the columns that they can look at."""
+    """Some new tokens, at the end of the positions that they can look at."""
 
-    positions: Tensor  # [batch, new]
-    distance: Tensor  # [new, columns]: how far back each column lies
-    visible: Tensor  # [batch, 1, new, columns]
+    position_ids: Tensor  # [batch, new]
+    distance: Tensor  # [new, positions]: how far back each position lies
+    visible: Tensor  # [batch, 1, new, positions]
 
     @classmethod
-    def of(cls, positions: Tensor, columns: int) -> "Span":
-        every = torch.arange(columns, device=positions.device)
-        distance = every[columns - positions.shape[1] :, None] - every
-        furthest = positions.clamp(0, REACH)[:, None, :, None]  # padding sees itself
-        return cls(positions, distance, (distance >= 0) & (distance <= furthest))
+    def of(cls, position_ids: Tensor, positions: int) -> "Span":
+        every = torch.arange(positions, device=position_ids.device)
+        distance = every[positions - position_ids.shape[1] :, None] - every
+        furthest = position_ids.clamp(0, REACH)[:, None, :, None]  # padding sees itself
+        return cls(position_ids, distance, (distance >= 0) & (distance <= furthest))
 
     def last(self, part: Tensor, size: int) -> Tensor:
-        """[batch, columns, x] to [batch, new, size * x]: each new token and those before it."""
-        rows = torch.arange(len(part), device=part.device)[:, None]
-        return window(part, rows, self.distance[:, 0], self.positions, size).flatten(2)
+        """[batch, positions, x] to [batch, new, size * x]: each new token and those before it."""
+        sequences = torch.arange(len(part), device=part.device)[:, None]
+        return window(part, sequences, self.distance[:, 0], self.position_ids, size).flatten(2)
 
 
 class Echo(nn.Module):
@@ -88,7 +88,7 @@ class Echo(nn.Module):
         self.read = nn.Linear(ECHO_WINDOW * ECHO_HEADS * ECHO_SIZE, width, bias=False)
 
     def forward(self, mentions: Tensor, codes: Tensor, span: Span) -> Tensor:
-        """The new tokens' echoes, from every column's `mentions` and `codes`."""
+        """The new tokens' echoes, from every position's `mentions` and `codes`."""
         by_head = torch.unflatten(mentions, -1, (ECHO_HEADS, -1)).transpose(1, 2)
         forget, role, values = by_head.split([1, 1, ECHO_SIZE], -1)
         cosine = codes[:, codes.shape[1] - len(span.distance) :] @ codes.mT
@@ -97,10 +97,10 @@ class Echo(nn.Module):
         same = same * (1 + same.sum(-1, keepdim=True)).rsqrt()
 
         decay = F.logsigmoid(forget.float()).cumsum(2)
-        column = torch.arange(codes.shape[1], device=codes.device)
+        position = torch.arange(codes.shape[1], device=codes.device)
         side = torch.arange(ECHO_HEADS, device=codes.device)[:, None, None] % 2 * 2 - 1
-        is_on_side = side * (column - column[:, None]) > 0
-        nearness = (decay - decay.mT).abs().neg().exp() * is_on_side  # [.., mention, column]
+        is_on_side = side * (position - position[:, None]) > 0
+        nearness = (decay - decay.mT).abs().neg().exp() * is_on_side  # [.., mention, position]
         weights = ((same * role.mT) @ nearness.to(same.dtype)) * span.visible
         return ECHO_WEIGHT * (weights @ values).transpose(1, 2).flatten(2)
 
@@ -157,10 +157,10 @@ class Ladder(nn.Module):
         return Rungs(*(inputs.new_zeros(len(inputs), 0, size) for size in sizes))
 
     def forward(
-        self, inputs: Tensor, codes: Tensor, positions: Tensor, earlier: Rungs
+        self, inputs: Tensor, codes: Tensor, position_ids: Tensor, earlier: Rungs
     ) -> tuple[Tensor, Rungs]:
-        """The new tokens' contexts and rungs. `codes` covers the earlier columns too."""
-        span = Span.of(positions, codes.shape[1])
+        """The new tokens' contexts and rungs. `codes` covers the earlier positions too."""
+        span = Span.of(position_ids, codes.shape[1])
         nearby = span.last(torch.cat([earlier.inputs, inputs], 1), NEIGHBOURS)
         state = inputs + self.neighbours(nearby)
         state = state + self.before_echo(state)
@@ -180,13 +180,13 @@ class Ladder(nn.Module):
 
 
 @dataclass(frozen=True)
-class LadderMemory(Rungs, Notes):
+class LadderMemory(Rungs, KeyValueMemory):
     """A note is a value for each head, and then the token's code."""
 
     contexts: Tensor  # c: [..., w]
 
 
-class Reader(nn.Module):
+class LadderReader(nn.Module):
     token_mean: Tensor
     feature_mean: Tensor
     feature_scale: Tensor
@@ -205,30 +205,34 @@ class Reader(nn.Module):
         self.ladder = Ladder(settings)
         self.key_and_value = nn.Linear(width, 2 * settings.heads * settings.head_size, bias=False)
 
-    def codes_of(self, memory: Notes) -> Tensor:
-        return memory.notes[..., -self.settings.code_size :].detach()
+    def codes_of(self, memory: KeyValueMemory) -> Tensor:
+        return memory.values[..., -self.settings.code_size :].detach()
 
     def forward(
         self,
         tokens: Tensor,
         features: Features,
-        positions: Tensor,
+        position_ids: Tensor,
         earlier: LadderMemory | None,
         kept: Tensor | None,
     ) -> LadderMemory:
         """The memory of these tokens alone, whatever padding lies among and before them."""
         inputs, codes = self.embed(tokens, features, kept)
         # What a backbone leaves at padding need not even be finite.
-        inputs = inputs.where(positions[..., None] != PADDING, 0)
-        if not has_gaps(torch.cat([earlier.positions, positions], 1) if earlier else positions):
-            return self._in_chunks(inputs, codes, positions, earlier)
+        inputs = inputs.where(position_ids[..., None] != PADDING, 0)
+        if not has_gaps(
+            torch.cat([earlier.position_ids, position_ids], 1) if earlier else position_ids
+        ):
+            return self._in_chunks(inputs, codes, position_ids, earlier)
         # Close the gaps: the earlier padding goes to the front, and the new padding to the end.
         if earlier:
-            to_front = (earlier.positions != PADDING).argsort(dim=1, stable=True)
+            to_front = (earlier.position_ids != PADDING).argsort(dim=1, stable=True)
             earlier = earlier.map(lambda part: in_order(part, to_front[:, -REACH:]))
-        order = (positions == PADDING).argsort(dim=1, stable=True)
-        inputs, codes, positions = (in_order(part, order) for part in (inputs, codes, positions))
-        new = self._in_chunks(inputs, codes, positions, earlier)
+        order = (position_ids == PADDING).argsort(dim=1, stable=True)
+        inputs, codes, position_ids = (
+            in_order(part, order) for part in (inputs, codes, position_ids)
+        )
+        new = self._in_chunks(inputs, codes, position_ids, earlier)
         return new.map(lambda part: in_order(part, order.argsort(1)))
 
     def embed(
@@ -248,36 +252,36 @@ class Reader(nn.Module):
         return inputs, unit(nn.functional.linear(tokens, self.coder))
 
     def climb(
-        self, inputs: Tensor, codes: Tensor, positions: Tensor, earlier: LadderMemory | None
+        self, inputs: Tensor, codes: Tensor, position_ids: Tensor, earlier: LadderMemory | None
     ) -> LadderMemory:
         """The memory of tokens that follow the `earlier` ones without a gap."""
         every_code = torch.cat([self.codes_of(earlier), codes], 1) if earlier else codes
         before = earlier or self.ladder.no_rungs(inputs)
-        contexts, rungs = self.ladder(inputs, every_code, positions, before)
+        contexts, rungs = self.ladder(inputs, every_code, position_ids, before)
         keys, values = self.key_and_value(norm(contexts)).chunk(2, -1)
         keys = norm(torch.unflatten(keys, -1, (self.settings.heads, -1))).flatten(2)
-        notes = torch.cat([values, codes], -1)
-        return LadderMemory(positions, keys, notes, **vars(rungs), contexts=contexts)
+        values = torch.cat([values, codes], -1)
+        return LadderMemory(position_ids, keys, values, **vars(rungs), contexts=contexts)
 
     def _in_chunks(
-        self, inputs: Tensor, codes: Tensor, positions: Tensor, earlier: LadderMemory | None
+        self, inputs: Tensor, codes: Tensor, position_ids: Tensor, earlier: LadderMemory | None
     ) -> LadderMemory:
-        """The ladder compares every pair of the columns that it is given."""
+        """The ladder compares every pair of the positions that it is given."""
         earlier = earlier and earlier.map(lambda part: part[:, -REACH:])
         chunks = []
-        for start in range(0, positions.shape[1], REACH):
+        for start in range(0, position_ids.shape[1], REACH):
             at = slice(start, start + REACH)
-            earlier = self.climb(inputs[:, at], codes[:, at], positions[:, at], earlier)
+            earlier = self.climb(inputs[:, at], codes[:, at], position_ids[:, at], earlier)
             chunks.append(earlier)
         return chunks[0].followed_by(*chunks[1:]) if len(chunks) > 1 else chunks[0]
 
 
 class FixedTerms(NamedTuple):
     text: AttentionInputs
-    values: Tensor  # [rows, columns, heads * head size]
-    codes: Tensor  # [rows, columns, code size]
-    likeness: Tensor  # to the recent tokens: [tokens, context window * offsets, columns]
-    bias: Tensor  # [tokens, heads, columns]; minus infinity where a token cannot see
+    values: Tensor  # [sequences, positions, heads * head size]
+    codes: Tensor  # [sequences, positions, code size]
+    likeness: Tensor  # to the recent tokens: [tokens, context window * offsets, positions]
+    bias: Tensor  # [tokens, heads, positions]; minus infinity where a token cannot see
     tokens: Tensor  # 0, 1, 2, ...
 
 
@@ -293,7 +297,7 @@ class Format2Editor(Editor):
         offsets = 2 * settings.key_window - 1
         with head_weight.device:
             self.register_buffer("is_centred", torch.zeros(()))
-            self.reader = Reader(settings, d)
+            self.reader = LadderReader(settings, d)
             self.relevance = nn.Linear(w, 1)
             self.read_total = nn.Linear(w, w, bias=False)  # S
             self.step = nn.Parameter(torch.zeros(MAX_BUDGET, w))
@@ -316,55 +320,57 @@ class Format2Editor(Editor):
 
     def encode_tokens(
         self,
-        head_rows: Tensor,
+        head_weight: Tensor,
         ids: Tensor,
         features: Features,
-        real: Tensor,
+        attention_mask: Tensor,
         starts: Tensor | None = None,
         earlier: LadderMemory | None = None,
         kept: Tensor | None = None,
     ) -> LadderMemory:
-        positions = text_positions(real, starts, earlier.positions if earlier else None)
-        tokens = head_rows[ids.to(head_rows.device)].to(features.device)
-        new = self.reader(tokens, features, positions, earlier, kept)
+        position_ids = position_ids_of(
+            attention_mask, starts, earlier.position_ids if earlier else None
+        )
+        tokens = head_weight[ids.to(head_weight.device)].to(features.device)
+        new = self.reader(tokens, features, position_ids, earlier, kept)
         return earlier.followed_by(new) if earlier else new
 
     def begin(
-        self, memory: LadderMemory, rows: Tensor, columns: Tensor, hidden: Tensor
+        self, memory: LadderMemory, sequences: Tensor, positions: Tensor, hidden: Tensor
     ) -> Workspace:
         settings = self.settings
-        positions = memory.positions[rows, columns]
+        position_ids = memory.position_ids[sequences, positions]
         codes = self.reader.codes_of(memory)
-        context = memory.contexts[rows, columns]
+        context = memory.contexts[sequences, positions]
         size = settings.width + settings.code_size
         return Workspace(
             step=0,
-            index=torch.arange(len(rows), device=rows.device),
-            row=rows,
-            column=columns,
-            position=positions,
+            index=torch.arange(len(sequences), device=sequences.device),
+            sequence=sequences,
+            cache_position=positions,
+            position=position_ids,
             hidden=hidden,
-            prepared=window(codes, rows, columns, positions, settings.context_window),
+            prepared=window(codes, sequences, positions, position_ids, settings.context_window),
             context=context,
-            relevance=self.relevance_of(memory, rows, columns),
-            slots=self.step.new_zeros(len(rows), SLOTS, size),
-            total=self.step.new_zeros(len(rows), size),
-            last_edit=self.step.new_zeros(len(rows), size),
+            relevance=self.relevance_of(memory, sequences, positions),
+            slots=self.step.new_zeros(len(sequences), SLOTS, size),
+            total=self.step.new_zeros(len(sequences), size),
+            last_edit=self.step.new_zeros(len(sequences), size),
         )
 
-    def relevance_of(self, memory: LadderMemory, rows: Tensor, columns: Tensor) -> Tensor:
-        return self.relevance(norm(memory.contexts[rows, columns]))[:, 0]
+    def relevance_of(self, memory: LadderMemory, sequences: Tensor, positions: Tensor) -> Tensor:
+        return self.relevance(norm(memory.contexts[sequences, positions]))[:, 0]
 
     def gate_inputs(
-        self, head_rows: Tensor, ids: Tensor, features: Features, real: Tensor
+        self, head_weight: Tensor, ids: Tensor, features: Features, attention_mask: Tensor
     ) -> Tensor:
-        return norm(self.encode_tokens(head_rows, ids, features, real).contexts)
+        return norm(self.encode_tokens(head_weight, ids, features, attention_mask).contexts)
 
-    def fixed_terms(self, memory: Notes, workspace: Workspace) -> FixedTerms:
-        text = AttentionInputs.of(memory, workspace.row, workspace.column)
+    def fixed_terms(self, memory: KeyValueMemory, workspace: Workspace) -> FixedTerms:
+        text = AttentionInputs.of(memory, workspace.sequence, workspace.cache_position)
         settings = self.settings
         device = text.keys.device
-        values, codes = text.notes.split([text.keys.shape[-1], settings.code_size], -1)
+        values, codes = text.values.split([text.keys.shape[-1], settings.code_size], -1)
         # Codes are never trained. And a compiled loop takes no two views of one tensor.
         codes = codes.detach().contiguous()
         # Where else does the text mention each recent token? It is never compared with itself.
@@ -425,7 +431,7 @@ class Format2Editor(Editor):
         scores = torch.baddbmm(fixed.bias, match[..., :recent], fixed.likeness)
         scores += torch.bmm(match[..., recent:], to_held.contiguous())
         scores += text.dot_keys(query * (QUERY_GAIN / self.settings.head_size**0.5))
-        p = scores.softmax(-1)  # [tokens, heads, columns]
+        p = scores.softmax(-1)  # [tokens, heads, positions]
 
         found = self.mix_values(text.fetch(p, fixed.values))
         take, drop = self.gate(norm(u + found)).split([heads, 1], -1)
@@ -441,6 +447,6 @@ class Format2Editor(Editor):
         return edit.split([self.settings.width, self.settings.code_size], -1)
 
     def _around(self, likeness: Tensor) -> Tensor:
-        """[..., columns] to [..., offsets, columns]: at each column, and at its neighbours."""
+        """[..., positions] to [..., offsets, positions]: at each one, and at its neighbours."""
         side = self.settings.key_window - 1
         return F.pad(likeness, (side, side)).unfold(-1, 2 * side + 1, 1).mT

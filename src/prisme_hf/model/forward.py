@@ -31,10 +31,10 @@ class PrismeOutput(CausalLMOutputWithPast):
     router_logits: tuple[Tensor, ...] | None = None
 
 
-class RowEditors(NamedTuple):
-    """Several adapters in one batch. A row whose name has no editor is left as it is."""
+class SequenceEditors(NamedTuple):
+    """Several adapters in one batch. A sequence whose name has no editor is left as it is."""
 
-    names: Sequence[str]  # one for each row
+    names: Sequence[str]  # one for each sequence
     editors: Mapping[str, Editor]
 
 
@@ -44,10 +44,10 @@ class Parts:
 
     lm: PreTrainedModel
     decoder: nn.Module
-    editor: Editor | RowEditors | None
+    editor: Editor | SequenceEditors | None
 
     def editors(self) -> list[Editor]:
-        if isinstance(self.editor, RowEditors):
+        if isinstance(self.editor, SequenceEditors):
             return list(self.editor.editors.values())
         return [] if self.editor is None else [self.editor]
 
@@ -168,12 +168,12 @@ def decode(
         hidden=hidden,
         features=partial(features_of, parts.lm, decoded),
         mask=kwargs.get("attention_mask") if token_mask is None else token_mask,
-        positions=kwargs.get("position_ids"),
+        position_ids=kwargs.get("position_ids"),
         logits_to_keep=logits_to_keep,
         is_generated=is_generated,
         has_loss=has_loss,
     )
-    edit = _edit_rows if isinstance(parts.editor, RowEditors) else _edit
+    edit = _edit_sequences if isinstance(parts.editor, SequenceEditors) else _edit
     edited, actions = edit(parts, decoded.get(CACHE), past_length, call, budget, router)
     if asked is False:
         decoded.hidden_states = decoded["hidden_states"] = None
@@ -191,11 +191,11 @@ def refuse_continuous_batching(self: Any, *_: Any, **__: Any) -> None:
 
 
 @torch.compiler.disable
-def _edit_rows(
+def _edit_sequences(
     parts: Parts, cache: Cache | None, past_length: int | Tensor, call: Call, *dial: Any
 ) -> tuple[Tensor, Tensor]:
-    """Each editor sees only its own rows, which beams and samples never leave."""
-    assert isinstance(parts.editor, RowEditors)
+    """Each editor sees only its own sequences, which beams and samples never leave."""
+    assert isinstance(parts.editor, SequenceEditors)
     names, editors = parts.editor
     hidden = call.hidden
     if len(names) != len(hidden):
@@ -204,14 +204,14 @@ def _edit_rows(
     edited = list(hidden.split(1))
     actions = list(torch.zeros_like(call.ids, device=hidden.device).split(1))
     for name, editor in editors.items():
-        rows = [row for row, named in enumerate(names) if named == name]
-        own = call.of_rows(name, rows)
+        sequences = [sequence for sequence, named in enumerate(names) if named == name]
+        own = call.of_sequences(name, sequences)
         states, taken = _edit(replace(parts, editor=editor), cache, past_length, own, *dial)
         if taken.shape != states.shape[:2] or not isinstance(own.logits_to_keep, int):
             places = wanted_positions(states, own.logits_to_keep)
             taken = taken.new_zeros(states.shape[:2]).put(places, taken)
-        for row, *results in zip(rows, states.split(1), taken.split(1), strict=True):
-            edited[row], actions[row] = results
+        for sequence, *results in zip(sequences, states.split(1), taken.split(1), strict=True):
+            edited[sequence], actions[sequence] = results
     wanted = wanted_positions(hidden, call.logits_to_keep)
     return torch.cat(edited), torch.cat(actions).take(wanted)
 
@@ -229,43 +229,49 @@ def _edit(
     hidden = call.hidden
     past_length = int(past_length)
     assert isinstance(editor, Editor)
-    head_rows = parts.lm.get_output_embeddings().weight
-    head_rows = head_rows.detach() if torch.is_grad_enabled() else head_rows
+    head_weight = parts.lm.get_output_embeddings().weight
+    head_weight = head_weight.detach() if torch.is_grad_enabled() else head_weight
     router, budget = _read_dial(editor, partial(logits_of, parts.lm), budget, router_name, hidden)
     layer = None if cache is None else EditorCache.within(cache, past_length, call.share)
     is_learning = editor.training and torch.is_grad_enabled()
     if layer and not is_learning and call.is_decoding_step():
         tokens = Tokens(call.ids.to(hidden.device), call.features(editor.taps))
         if budget:
-            layer.step(editor, head_rows, tokens)
+            layer.step(editor, head_weight, tokens)
         else:
             layer.postpone(tokens)
         return layer.think(hidden, router, budget)
 
     tokens = call.tokens(editor.taps)
-    ids, features, real, starts = tokens.in_full()
+    ids, features, attention_mask, starts = tokens.in_full()
     wanted = wanted_positions(hidden, call.logits_to_keep)
     if is_learning and not editor.is_centred:  # in someone else's training loop
-        editor.fit_normalisation(head_rows, ids[real], features[real])
+        editor.fit_normalisation(head_weight, ids[attention_mask], features[attention_mask])
     if budget == 0:
         actions = torch.zeros_like(wanted)
         if layer:
             layer.postpone(tokens)
     else:
         memory = (
-            layer.remember(editor, head_rows, tokens)
+            layer.remember(editor, head_weight, tokens)
             if layer
-            else editor.encode_tokens(head_rows, ids, features, real, starts)
+            else editor.encode_tokens(head_weight, ids, features, attention_mask, starts)
         )
-        if is_learning and call.has_loss is not None and call.has_loss.shape == real.shape:
-            real = real & call.has_loss.to(real.device)
-        real = real.flatten()
+        if (
+            is_learning
+            and call.has_loss is not None
+            and call.has_loss.shape == attention_mask.shape
+        ):
+            attention_mask = attention_mask & call.has_loss.to(attention_mask.device)
+        attention_mask = attention_mask.flatten()
         flat = hidden.flatten(0, 1)
-        at = (torch.zeros_like(real).index_fill_(0, wanted.flatten(), True) & real).nonzero()[:, 0]
-        rows = at // hidden.shape[1]
-        columns = at % hidden.shape[1] + past_length
-        counts = torch.zeros_like(real, dtype=torch.long)
-        edited, counts[at] = editor.think(memory, rows, columns, flat[at], router, budget)
+        at = (
+            torch.zeros_like(attention_mask).index_fill_(0, wanted.flatten(), True) & attention_mask
+        ).nonzero()[:, 0]
+        sequences = at // hidden.shape[1]
+        positions = at % hidden.shape[1] + past_length
+        counts = torch.zeros_like(attention_mask, dtype=torch.long)
+        edited, counts[at] = editor.think(memory, sequences, positions, flat[at], router, budget)
         hidden = flat.index_copy(0, at, edited).view_as(hidden)
         actions = counts[wanted]
     if is_learning:

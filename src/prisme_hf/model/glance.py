@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .attention import AttentionInputs, Notes
+from .attention import AttentionInputs, KeyValueMemory
 from .layers import FeedForward, norm
 from .memory import window
 from .reader import NEIGHBOURS, NewTokens, Reader, TextMemory
@@ -25,15 +25,15 @@ COPY_GAIN = 4
 
 
 @dataclass(frozen=True)
-class GlanceMemory(Notes, TextMemory):
-    glance_inputs: Tensor
-    contexts: Tensor  # c: [..., w]
+class GlanceMemory(KeyValueMemory, TextMemory):
+    glance_inputs: Tensor  # [..., width], which the next three tokens mix in
+    contexts: Tensor  # c: [..., width]
 
 
 class Glance(nn.Module):
-    """One wide look at the text, before any action, which copies, labels and words things.
+    """It copies from the text and chooses wordings, as a short answer or a long one needs.
 
-    It is paid for once a token, so most of the weights are here.
+    It runs once for a token and not once for an action, so most of the weights are here.
     """
 
     def __init__(self, settings: EditorSettings, hidden_size: int, answers: int) -> None:
@@ -51,14 +51,14 @@ class Glance(nn.Module):
         self.distance_bias = nn.Parameter(torch.zeros(DISTANCES, heads))
         self.mix = nn.Linear(inner, w, bias=False)  # O
         self.after_look = FeedForward(w, 2 * w)
-        self.take = nn.Linear(w, 2 * heads)  # of each head's two codes
+        self.take = nn.Linear(w, 2 * heads)  # how much of each head's two codes is copied
         self.write = nn.Linear(w, hidden_size + answers, bias=False)  # U
 
     @torch.no_grad()
-    def start(self) -> None:
+    def reset_parameters(self) -> None:
         """Initialise every second head as an induction head, and all heads to copy a little.
 
-        From few rows, an editor that does not start by copying learns their answers by heart.
+        From few sequences, an editor that does not start by copying learns their answers by heart.
         """
         for layer in (
             self.neighbours,
@@ -75,11 +75,11 @@ class Glance(nn.Module):
     def read(
         self, new: NewTokens, features: Tensor, tail: GlanceMemory | None = None
     ) -> GlanceMemory:
-        """`features` are standardised."""
+        """Encode new tokens. `features`, [batch, new, taps * d], are standardised."""
         inputs = self.read_token(new.vectors).add(
             self.read_features(features), alpha=FEATURE_WEIGHT
         )
-        inputs = new.real(inputs)
+        inputs = new.without_padding(inputs)
         state = inputs + self.neighbours(
             new.neighbourhoods(tail.glance_inputs if tail else None, inputs)
         )
@@ -87,31 +87,29 @@ class Glance(nn.Module):
         keys, values = self.key_and_value(norm(contexts)).chunk(2, -1)
         keys = norm(torch.unflatten(keys, -1, (self.heads, -1))).flatten(2)
         return GlanceMemory(
-            **vars(new.memory), keys=keys, notes=values, glance_inputs=inputs, contexts=contexts
+            **vars(new.memory), keys=keys, values=values, glance_inputs=inputs, contexts=contexts
         )
 
     def forward(
-        self,
-        reader: Reader,
-        memory: GlanceMemory,
-        text: AttentionInputs,
-        rows: Tensor,
-        columns: Tensor,
+        self, reader: Reader, memory: GlanceMemory, sequences: Tensor, positions: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The state u of each token at (`rows`, `columns`), and its change to h."""
+        """The state u of each token at (`sequences`, `positions`), and its change to h."""
+        text = AttentionInputs.of(memory, sequences, positions)
         heads = self.heads
         length = text.keys.shape[1]
-        u = memory.contexts[rows, columns]
+        u = memory.contexts[sequences, positions]
         normed = norm(u)
 
-        # Where else does the text mention each recent word? It is never compared with itself.
+        # For induction heads: whether each of the last 4 words is at, or just before, a position.
         words = memory.words[..., None]
-        recent = window(words, rows, columns, memory.positions[rows, columns], RECENT)
+        recent = window(
+            words, sequences, positions, memory.position_ids[sequences, positions], RECENT
+        )
         back = torch.arange(RECENT, device=u.device)[:, None]
-        same = (recent == memory.words[rows, None, :length]) & (text.distance[:, None] > back)
+        same = (recent == memory.words[sequences, None, :length]) & (text.distance[:, None] > back)
         same = F.pad(text.masked(same.to(u.dtype)), (OFFSETS - 1, 0))
         shifted = [same[..., offset : offset + length] for offset in range(OFFSETS)]
-        likeness = torch.stack(shifted, 2).flatten(1, 2)  # [tokens, 16, columns]
+        likeness = torch.stack(shifted, 2).flatten(1, 2)  # [tokens, 16, positions]
 
         bias = F.embedding(text.distance.clamp(0, DISTANCES - 1), self.distance_bias).mT
         query = norm(self.query(normed).view(len(u), heads, -1))
@@ -120,12 +118,14 @@ class Glance(nn.Module):
         scores = torch.baddbmm(
             scores.add(bias, alpha=DISTANCE_GAIN), match, likeness, alpha=MATCH_GAIN
         )
-        p = text.masked(scores, -torch.inf).softmax(-1)  # [tokens, heads, columns]
+        p = text.masked(scores, -torch.inf).softmax(-1)  # [tokens, heads, positions]
 
-        u = u + self.mix(text.fetch(p, text.notes))
+        u = u + self.mix(text.fetch(p, text.values))
         u = norm(u + self.after_look(u))
         pointers = torch.bmm(self.take(u).view(len(u), 2, heads), p)
-        codes = text.times(pointers, text.rows_of(memory.codes)).view(len(u), 2, 2, -1)
-        free, logits = self.write(u).split([reader.dual.shape[1], len(reader.dual)], -1)
+        codes = text.times(pointers, text.sequences_of(memory.codes)).view(len(u), 2, 2, -1)
+        free, logits = self.write(u).split(
+            [reader.answer_directions.shape[1], len(reader.answer_directions)], -1
+        )
         copied = COPY_GAIN * (codes[:, 0, 0] + codes[:, 1, 1])
-        return u, reader.written(logits, copied) + free * (WRITE_GAIN * reader.head_scale)
+        return u, reader.to_hidden(logits, copied) + free * (WRITE_GAIN * reader.head_scale)

@@ -1,7 +1,10 @@
 """Marks: a short vector on each salient token of the text, all of which an action updates.
 
-Every statement passes on what it knows at once, so one more action is one more hop. Marks belong to
-the token that is thinking, and their positions count back from it: 0 is the token itself.
+An action is one round of message passing: first between the tokens of a statement, and then between
+the mentions of a word. So one more action follows one more link in a chain of facts. Marks belong
+to the token that is thinking, and their positions count back from it: 0 is the token itself.
+
+In shapes, m is the size of a mark, and r that of the state from which the first marks are made.
 """
 
 from dataclasses import dataclass
@@ -18,10 +21,10 @@ from .salience import LEAST_SALIENCE, LOOK_AHEAD, Salience, salience_logits
 from .settings import SLOTS, EditorSettings
 
 QUESTION = 12  # the last tokens, whose marks are read in full
-DISTANCES = 24  # with a bias of their own. The last so many tokens are selected, however faint
+DISTANCES = 24  # the last so many tokens always get marks, and each has its own read-out bias
 READ_HEADS = 4
 PHRASE_WORDS = 3
-# A parameter that is multiplied by a gain learns that much faster.
+# Under Adam, a parameter that is multiplied by a gain learns that much faster.
 DISTANCE_GAIN = 8
 FORGET_GAIN = 3
 COPY_GAIN = 8
@@ -32,24 +35,34 @@ _CHEAP_ON_AN_ACCELERATOR = 1024
 
 @dataclass(frozen=True)
 class MarkMemory(TextMemory):
-    mark_inputs: Tensor  # [..., r]
-    terms: Tensor  # [..., 5 m + links]: a first mark, two gates, a context, and the forget gates
-    votes: Tensor  # [..., 1 + LOOK_AHEAD] on salience; format 3 has none
+    mark_inputs: Tensor  # [..., r], which the next three tokens mix in
+    terms: Tensor  # `TokenTerms`, side by side so that one gather fetches them: [..., 5 m + 4]
+    votes: Tensor  # on salience: [..., 1 + LOOK_AHEAD]. Format 3 has none
+
+
+class TokenTerms(NamedTuple):
+    """What a token brings to every action. It is computed once, when the token is encoded."""
+
+    first: Tensor  # its mark before any action: [..., m]
+    say: Tensor  # a gate on what it sends to its statement: [..., m]
+    hear: Tensor  # a gate on what it receives from other mentions: [..., m]
+    context: Tensor  # a bias of the MLP that mixes its statement in: [..., 2 m]
+    forget: Tensor  # the logarithms of its forget gates: [..., NEAR_LINKS]
 
 
 class MarkedText(NamedTuple):
     """The tokens that get marks, as all actions of a token see them: [tokens, positions, ...]."""
 
     distance: Tensor  # back from the thinking token
-    salience: Tensor  # [..., 1], from 0 to 1; 0 where a position only pads the others
+    salience: Tensor  # [..., 1], from 0 to 1; 0 on padding
     near: Near
     mentions: Mentions
-    first: Tensor  # the marks before any action
-    say: Tensor  # how much of each channel a token tells its statement
-    hear: Tensor  # and how much it hears of other mentions
+    first: Tensor  # these four are as in `TokenTerms`
+    say: Tensor
+    hear: Tensor
     context: Tensor
-    codes: Tensor
-    bias: Tensor  # [..., READ_HEADS], on attention
+    codes: Tensor  # [..., 2 * code size]
+    bias: Tensor  # of the read-out's attention: [..., READ_HEADS]
 
 
 class Marks(nn.Module):
@@ -63,39 +76,39 @@ class Marks(nn.Module):
         def linear(inputs: int, outputs: int) -> nn.Linear:
             return nn.Linear(inputs, outputs, bias=False)
 
-        # Once for a token of the text.
+        # For each token of the text, once: `read`.
         self.read_inputs = linear(2 * settings.code_size, r)
         self.neighbours = linear(NEIGHBOURS * r, r)
         self.expand = nn.Linear(r, 2 * r)
         self.contract = linear(2 * r, r)
         self.terms = nn.Linear(r, 5 * m)
         self.forget = nn.Linear(r, NEAR_LINKS)
-        # For each mark and action.
-        self.say = linear(m, m)
-        self.spread = linear(m, m)
-        self.mix = linear(2 * m, 2 * m)
+        # For each mark, at every action: `forward`.
+        self.say = linear(m, m)  # the message to its statement
+        self.spread = linear(m, m)  # a residual path for what it receives
+        self.mix = linear(2 * m, 2 * m)  # these two are an MLP of the same
         self.settle = linear(2 * m, m)
-        self.send = linear(m, m)
-        self.cross = linear(m, m)
-        self.join = linear(2 * m, 2 * m)
+        self.send = linear(m, m)  # the message to other mentions
+        self.cross = linear(m, m)  # a residual path for what it receives
+        self.join = linear(2 * m, 2 * m)  # these two are an MLP of the same, with an update gate
         self.update = nn.Linear(2 * m, 2 * m)
-        # Once for an action.
+        # At every action, once: the slots' say in it, and then `reading`.
         self.read_slot = linear(self.reading_size, 2 * m)
-        self.source = nn.Parameter(torch.zeros(SLOTS, 2 * m))
-        self.target = nn.Parameter(torch.zeros(SLOTS, m))
+        self.source = nn.Parameter(torch.zeros(SLOTS, 2 * m))  # an embedding of the slot read
+        self.target = nn.Parameter(torch.zeros(SLOTS, m))  # and of the slot written
         self.key = linear(m, READ_HEADS)
         self.distance_bias = nn.Parameter(torch.zeros(DISTANCES, READ_HEADS))
         self.question = linear(QUESTION * m, r)
         self.think = nn.Linear(READ_HEADS * m + r, 2 * r)
-        self.aim = nn.Linear(self.reading_size, m + 2)
-        self.write = nn.Linear(self.reading_size, answers)
+        self.aim = nn.Linear(self.reading_size, m + 2)  # the pointer's query, and its two gains
+        self.write = nn.Linear(self.reading_size, answers)  # logits of the common answer tokens
         # Format 3 has no salience and no phrases, and takes the mean over a word's mentions.
         self.has_phrases = settings.prisme_format > 3
         self.salience = Salience(settings.code_size) if settings.prisme_format > 3 else None
 
     @torch.no_grad()
-    def start(self) -> None:
-        """Links reach about three tokens and twelve, and the output is all but unchanged."""
+    def reset_parameters(self) -> None:
+        """Half of the near links reach about three tokens, and half twelve. h is barely changed."""
         self.forget.weight.mul_(0.1)
         self.forget.bias.copy_(torch.tensor([1.0, 2.5, 1.0, 2.5]) / FORGET_GAIN)
         self.update.bias[self.size :] += 1
@@ -106,7 +119,7 @@ class Marks(nn.Module):
         for weight in self.write.parameters():
             weight.zero_()
         if self.salience:
-            self.salience.start()
+            self.salience.reset_parameters()
 
     @torch.no_grad()
     def ignore_states(self) -> None:
@@ -116,14 +129,17 @@ class Marks(nn.Module):
     def read(
         self,
         new: NewTokens,
-        digest: Tensor,
+        components: Tensor,
         tail: MarkMemory | None = None,
         kept: Tensor | None = None,
     ) -> MarkMemory:
-        """`kept`, [batch, 1, 2 * code size], scales the inputs for dropout."""
-        size = digest.shape[-1]
-        inputs = torch.cat([new.memory.codes[..., :size] * size**0.5, digest], -1)
-        inputs = new.real(self.read_inputs(inputs if kept is None else inputs * kept))
+        """Encode new tokens, given their features' principal `components`, [batch, new, code size].
+
+        `kept`, [batch, 1, 2 * code size], scales the inputs for dropout.
+        """
+        size = components.shape[-1]
+        inputs = torch.cat([new.memory.codes[..., :size] * size**0.5, components], -1)
+        inputs = new.without_padding(self.read_inputs(inputs if kept is None else inputs * kept))
         state = inputs + self.neighbours(
             new.neighbourhoods(tail.mark_inputs if tail else None, inputs)
         )
@@ -132,29 +148,30 @@ class Marks(nn.Module):
             [self.size, 2 * self.size, 2 * self.size], -1
         )
         forget = F.logsigmoid(FORGET_GAIN * self.forget(state))
-        terms = torch.cat([norm(first), gates.sigmoid(), context, forget], -1)
+        say, hear = gates.sigmoid().chunk(2, -1)
+        terms = torch.cat(TokenTerms(norm(first), say, hear, context, forget), -1)
         votes = self.salience(new, tail) if self.salience else inputs[..., :0]
         return MarkMemory(**vars(new.memory), mark_inputs=inputs, terms=terms, votes=votes)
 
     def select(
-        self, memory: MarkMemory, rows: Tensor, columns: Tensor, length: int | None = None
+        self, memory: MarkMemory, sequences: Tensor, positions: Tensor, length: int | None = None
     ) -> tuple[Tensor, Tensor]:
         """The distance and the salience of the tokens that get marks, both [tokens, length].
 
-        Those are the ones that the token at (`rows`, `columns`) can see and that are not too faint,
-        in their order. By default `length` is the fewest whole chunks that hold them all.
+        Those are the ones that the thinking token can see and that are not too faint, in their
+        order. By default `length` is the fewest whole chunks that hold them all.
         """
         reach = min(memory.length, self.window) if self.window else memory.length
-        back = torch.arange(_in_whole_chunks(reach), device=rows.device)
-        is_selected = (back <= memory.positions[rows, columns, None]) & (back < reach)
+        back = torch.arange(_in_whole_chunks(reach), device=sequences.device)
+        is_selected = (back <= memory.position_ids[sequences, positions, None]) & (back < reach)
         salience = is_selected.float()
         if self.salience:
-            at = (columns[:, None] - back).clamp(min=0)
-            learned = salience_logits(memory.votes)[rows[:, None], at].sigmoid()
+            at = (positions[:, None] - back).clamp(min=0)
+            learned = salience_logits(memory.votes)[sequences[:, None], at].sigmoid()
             # The last tokens count in full, since those that would vote on them are yet to come.
             salience = salience * learned.where(back >= LOOK_AHEAD, 1)
             is_selected = is_selected & ((salience > LEAST_SALIENCE) | (back < DISTANCES))
-        if length is None and (rows.is_cpu or reach > _CHEAP_ON_AN_ACCELERATOR):
+        if length is None and (sequences.is_cpu or reach > _CHEAP_ON_AN_ACCELERATOR):
             # `item` and `shape`, unlike `int` and `len`, stay symbolic when this is traced.
             length = _in_whole_chunks(is_selected.sum(1).max().item())
         last_if_unselected = back.where(is_selected, back + back.shape[0])
@@ -163,39 +180,42 @@ class Marks(nn.Module):
         return distance, (salience * is_selected).gather(1, distance)
 
     def text(
-        self, memory: MarkMemory, rows: Tensor, columns: Tensor, length: int | None = None
+        self, memory: MarkMemory, sequences: Tensor, positions: Tensor, length: int | None = None
     ) -> MarkedText:
-        """For the tokens at (`rows`, `columns`). `length` is as in `select`."""
+        """For the tokens at (`sequences`, `positions`). `length` is as in `select`."""
         m = self.size
-        distance, salience = self.select(memory, rows, columns, length)
-        is_there = salience > 0
-        at = rows[:, None] * memory.length + (columns[:, None] - distance).clamp(min=0)
-        terms = F.embedding(at, memory.terms.flatten(0, 1))
-        first, say, hear, context, forget = terms.split([m, m, m, 2 * m, NEAR_LINKS], -1)
-        weight = salience[..., None].to(terms.dtype)
+        distance, salience = self.select(memory, sequences, positions, length)
+        attention_mask = salience > 0
+        at = sequences[:, None] * memory.length + (positions[:, None] - distance).clamp(min=0)
+        packed = F.embedding(at, memory.terms.flatten(0, 1))
+        terms = TokenTerms(*packed.split([m, m, m, 2 * m, NEAR_LINKS], -1))
+        weight = salience[..., None].to(packed.dtype)
         bias = DISTANCE_GAIN * self.distance_bias[distance.clamp(max=DISTANCES - 1)]
-        bias = bias + salience.where(is_there, 1).log()[..., None]
+        bias = bias + salience.where(attention_mask, 1).log()[..., None]
         # Salience scales all that a token does, so leaving out a faint one changes next to nothing.
         return MarkedText(
             distance,
             weight,
-            Near.of(forget * weight),
-            Mentions.of(self._mention_keys(memory, at) * is_there, salience),
-            first,
-            say * (weight / 2),
-            hear * 2,
-            context,
+            Near.of(terms.forget * weight),
+            Mentions.of(self._mention_keys(memory, at) * attention_mask, salience),
+            terms.first,
+            terms.say * (weight / 2),
+            terms.hear * 2,
+            terms.context,
             F.embedding(at, memory.codes.flatten(0, 1)),
-            bias.where(is_there[..., None], -torch.inf),
+            bias.where(attention_mask[..., None], -torch.inf),
         )
 
     def _mention_keys(self, memory: MarkMemory, at: Tensor) -> Tensor:
-        """[kinds, tokens, positions], at indices into the flattened memory."""
+        """Positions with equal keys are linked: [kinds, tokens, positions], in `heard`'s order.
+
+        `at`, [tokens, positions], indexes the flattened memory.
+        """
         words = memory.words.flatten()
         if not self.has_phrases:
             return torch.stack([words[at], memory.ids.flatten()[at] + 1])
         phrase = [words[at]]
-        position = memory.positions.flatten()[at]
+        position = memory.position_ids.flatten()[at]
         for _ in range(PHRASE_WORDS - 1):
             pieces = memory.pieces.flatten()[at]
             position = position - pieces
@@ -221,7 +241,7 @@ class Marks(nn.Module):
         return marks.lerp(norm(local + self.cross(heard) + new).to(marks.dtype), gate)
 
     def heard(self, sent: Tensor, mentions: Mentions) -> Tensor:
-        """Each kind of link between mentions carries its own channels of `sent`."""
+        """What each position receives of `sent`. Each kind of link carries its own channels."""
         values = sent.flatten(0, 1).float()
         if self.has_phrases:
             sixth = self.size // 6
@@ -236,15 +256,15 @@ class Marks(nn.Module):
         return torch.cat([earlier, later, *pooled], -1).view_as(sent).to(sent.dtype)
 
     def reading(self, marks: Tensor, text: MarkedText) -> tuple[Tensor, Tensor]:
-        """What the marks say, [tokens, reading size], and the code of the token pointed at."""
+        """A summary of the marks, [tokens, reading size], and the code of the token pointed at."""
         last = marks[:, :QUESTION] * (text.salience[:, :QUESTION] > 0)
         question = self.question(last.flatten(1))
         found = torch.bmm((self.key(marks) + text.bias).softmax(1).mT, marks).flatten(1)
-        thought = torch.cat([question, F.gelu(self.think(torch.cat([found, question], -1)))], -1)
-        aim, gains = self.aim(thought)[:, None].split([self.size, 2], -1)
+        summary = torch.cat([question, F.gelu(self.think(torch.cat([found, question], -1)))], -1)
+        aim, gains = self.aim(summary)[:, None].split([self.size, 2], -1)
         pointer = torch.baddbmm(text.bias[..., :1].mT, aim, marks.mT, alpha=0.5).softmax(-1)
         codes = torch.bmm(pointer, text.codes).view(len(marks), 2, -1)
-        return thought, COPY_GAIN * torch.bmm(F.softplus(gains), codes)[:, 0]
+        return summary, COPY_GAIN * torch.bmm(F.softplus(gains), codes)[:, 0]
 
 
 def _in_whole_chunks(length: Any) -> int:

@@ -22,7 +22,7 @@ class Salience(nn.Module):
         self.neighbours = nn.Linear(NEIGHBOURS * _WIDTH, 2 * _WIDTH)
         self.vote = nn.Linear(2 * _WIDTH, 1 + LOOK_AHEAD)
 
-    def start(self) -> None:
+    def reset_parameters(self) -> None:
         """Until it is trained, every token counts in full."""
         self._vote_alike(_SURE_LOGIT)
 
@@ -41,7 +41,7 @@ class Salience(nn.Module):
             return norm(self.read_code(text.codes.chunk(2, -1)[1]))
 
         around = new.neighbourhoods(inputs(tail) if tail else None, inputs(new.memory))
-        return new.real(self.vote(F.gelu(self.neighbours(around))))
+        return new.without_padding(self.vote(F.gelu(self.neighbours(around))))
 
 
 def salience_logits(votes: Tensor) -> Tensor:

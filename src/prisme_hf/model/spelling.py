@@ -9,11 +9,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-TABLE_ROWS = 8
 PIECES = 4  # a longer word is known by its last so many
 
 MASK = 2**30 - 1
 _BASE = 0x2F0B4C47  # odd, so that no character drops out of a hash
+
+
+class Spellings(NamedTuple):
+    """The first rows of the table, which have an entry for each token id."""
+
+    hash: Tensor  # of its characters in lower case
+    power: Tensor  # of the hash's base, by which an earlier piece's hash is multiplied
+    alone: Tensor  # its hash as a whole word
+    joins_left: Tensor  # whether it can continue a word
+    joins_right: Tensor  # whether a later token can continue it
+    first_piece: Tensor  # the id with which its text starts when no space is before it
+
+
+_PER_TOKEN = len(Spellings._fields)
+TABLE_ROWS = _PER_TOKEN + 2  # the last two are all hashes `alone`, sorted, and their tokens' ids
 
 
 class Words(NamedTuple):
@@ -23,7 +37,7 @@ class Words(NamedTuple):
 
 
 def spelling_table(tokenizer: Any) -> Tensor:
-    """[TABLE_ROWS, vocabulary]; `words_of` names the rows."""
+    """[TABLE_ROWS, vocabulary]."""
     # After a line break, since a tokenizer may drop or add the space that starts a text.
     anchor = tokenizer.encode("\n", add_special_tokens=False)
     start = len(tokenizer.decode(anchor))
@@ -48,32 +62,34 @@ def spelling_table(tokenizer: Any) -> Tensor:
     return torch.tensor([*zip(*rows, strict=True), *index], dtype=torch.int32)
 
 
-def words_of(table: Tensor, last_ids: Tensor, is_there: Tensor) -> Words:
+def words_of(table: Tensor, last_ids: Tensor, attention_mask: Tensor) -> Words:
     """Each token's word so far.
 
-    `last_ids` is [..., PIECES]: a token, then those before it, where `is_there`. A token that the
-    table lacks is a word of its own.
+    `last_ids` and `attention_mask` are [..., PIECES]: a token, then those before it. A token that
+    the table lacks is a word of its own.
     """
     ids = last_ids[..., :1]
     size = table.shape[1]
     if not size:
         return Words(ids[..., 0] + 1, torch.ones_like(ids[..., 0]), ids.expand(*ids.shape[:-1], 4))
     is_known = last_ids < size
-    facts = table.index_select(1, last_ids.clamp(max=size - 1).flatten())[:6].long()
-    facts = facts.view(6, *last_ids.shape) * (is_known & is_there)
-    hashes, powers, alone, joins_left, joins_right, first_piece = facts
-    is_joined = (joins_left[..., :-1] * joins_right[..., 1:]).cumprod(-1)
+    facts = table.index_select(1, last_ids.clamp(max=size - 1).flatten())[:_PER_TOKEN].long()
+    facts = facts.view(_PER_TOKEN, *last_ids.shape) * (is_known & attention_mask)
+    pieces = Spellings(*facts)
+    is_joined = (pieces.joins_left[..., :-1] * pieces.joins_right[..., 1:]).cumprod(-1)
     # Masked before the sum, which ONNX Runtime takes in floating point.
-    terms = (hashes[..., 1:] * powers[..., :-1].cumprod(-1) * is_joined) & MASK
+    terms = (pieces.hash[..., 1:] * pieces.power[..., :-1].cumprod(-1) * is_joined) & MASK
     earlier = terms.sum(-1, keepdim=True)
-    word = ((hashes[..., :1] + earlier) & MASK).where(is_joined[..., :1] > 0, alone[..., :1])
+    word = ((pieces.hash[..., :1] + earlier) & MASK).where(
+        is_joined[..., :1] > 0, pieces.alone[..., :1]
+    )
     word = word.where(is_known[..., :1], ids + MASK + 1)
 
-    sorted_words, sorted_ids = table[6], table[7]
+    sorted_words, sorted_ids = table[-2], table[-1]
     places = torch.searchsorted(sorted_words, word.int()) + torch.arange(2, device=ids.device)
     places = places.clamp(max=size - 1)
     whole = sorted_ids[places].where(sorted_words[places] == word, ids)
-    first_piece = first_piece[..., :1].where(is_known[..., :1], ids)
+    first_piece = pieces.first_piece[..., :1].where(is_known[..., :1], ids)
     return Words(word[..., 0] + 1, 1 + is_joined.sum(-1), torch.cat([ids, first_piece, whole], -1))
 
 

@@ -18,7 +18,7 @@ from .workspace import Workspace
 # token is the task's, and doubt leaves the gate open.
 SHUT_BELOW = -1.5
 OPEN_ABOVE = 0.0
-_PAIRS_AT_ONCE = 2**17  # of a token and a column that it looks at
+_PAIRS_AT_ONCE = 2**17  # of a token and a position that it attends to
 
 
 class Route(NamedTuple):
@@ -37,15 +37,15 @@ class ActionResult(NamedTuple):
     workspace: Workspace  # afterwards
     source: Tensor
     target: Tensor
-    work: Tensor  # [tokens, columns]: how much it did at each; for one token, the last is its own
-    counts: Tensor | None = None  # for which tokens it does, where stopped ones go on acting
+    work: Tensor  # [tokens, positions]: how much it did at each, for traces
+    counts: Tensor | None = None  # which tokens' actions count, where stopped ones go on acting
 
 
 class Editor(nn.Module):
     """A subclass gives the equations, as the methods up to `shift`."""
 
     taps: int  # how many of the backbone's layers it reads
-    is_centred: Tensor
+    is_centred: Tensor  # 1 once `fit_normalisation` has run
     controller: Controller
     learns_in_parts = False  # or stage B trains it as a whole
 
@@ -54,7 +54,7 @@ class Editor(nn.Module):
         self.settings = settings
 
     def fit_normalisation(
-        self, head_rows: Tensor, ids: Tensor, features: Features, answers: Tensor | None = None
+        self, head_weight: Tensor, ids: Tensor, features: Features, answers: Tensor | None = None
     ) -> None:
         """Fix the inputs' statistics, once, from a sample of training tokens and their features.
 
@@ -66,35 +66,35 @@ class Editor(nn.Module):
 
     def encode_tokens(
         self,
-        head_rows: Tensor,
+        head_weight: Tensor,
         ids: Tensor,
         features: Features,
-        real: Tensor,
+        attention_mask: Tensor,
         starts: Tensor | None = None,
         earlier: Any = None,
         kept: Tensor | None = None,
     ) -> Memory:
-        """The `earlier` memory and these tokens, [batch, columns]. `head_rows` is the LM head.
+        """The `earlier` memory, followed by these tokens. `ids` is [batch, new].
 
         `kept`, [batch, 1, taps, d], scales the features' channels for dropout.
         """
         raise NotImplementedError
 
-    def relevance_of(self, memory: Any, rows: Tensor, columns: Tensor) -> Tensor:
+    def relevance_of(self, memory: Any, sequences: Tensor, positions: Tensor) -> Tensor:
         """The log-odds that the editor was trained for each of these tokens."""
-        return torch.zeros(len(rows), device=rows.device)
+        return torch.zeros(len(sequences), device=sequences.device)
 
     def gate_inputs(
-        self, head_rows: Tensor, ids: Tensor, features: Features, real: Tensor
+        self, head_weight: Tensor, ids: Tensor, features: Features, attention_mask: Tensor
     ) -> Tensor | None:
-        """What `relevance` is a linear layer of, in right-padded rows; None if there is no gate."""
+        """What `relevance` is a linear layer of, in a right-padded batch; None without a gate."""
 
-    def tokens_at_once(self, columns: int) -> int:
+    def tokens_at_once(self, length: int) -> int:
         """How many may think together in a text of this length, which bounds memory."""
-        return max(1, _PAIRS_AT_ONCE // columns)
+        return max(1, _PAIRS_AT_ONCE // length)
 
-    def begin(self, memory: Any, rows: Tensor, columns: Tensor, hidden: Tensor) -> Workspace:
-        """The workspaces of the tokens at (`rows`, `columns`), whose final states are `hidden`."""
+    def begin(self, memory: Any, sequences: Tensor, positions: Tensor, hidden: Tensor) -> Workspace:
+        """The workspaces of the tokens at (`sequences`, `positions`), whose h is `hidden`."""
         raise NotImplementedError
 
     def fixed_terms(self, memory: Any, workspace: Workspace) -> Any:
@@ -119,12 +119,17 @@ class Editor(nn.Module):
         return (hidden + _gated(self.shift(workspace, total), workspace.relevance)).to(hidden.dtype)
 
     def in_chunks(
-        self, memory: Memory, rows: Tensor, columns: Tensor, hidden: Tensor, most: int | None = None
+        self,
+        memory: Memory,
+        sequences: Tensor,
+        positions: Tensor,
+        hidden: Tensor,
+        most: int | None = None,
     ) -> Iterator[Workspace]:
         """`begin`, for as many tokens at a time as fit, and at `most` so many."""
-        size = min(self.tokens_at_once(memory.length), most or len(rows))
-        for index in torch.arange(len(rows), device=rows.device).split(size):
-            start = self.begin(memory, rows[index], columns[index], hidden[index])
+        size = min(self.tokens_at_once(memory.length), most or len(sequences))
+        for index in torch.arange(len(sequences), device=sequences.device).split(size):
+            start = self.begin(memory, sequences[index], positions[index], hidden[index])
             yield replace(start, index=index)
 
     def actions(
@@ -163,27 +168,27 @@ class Editor(nn.Module):
     def think(
         self,
         memory: Memory,
-        rows: Tensor,
-        columns: Tensor,
+        sequences: Tensor,
+        positions: Tensor,
         hidden: Tensor,
         router: Routing,
         budget: int,
         is_gated: bool = True,
     ) -> tuple[Tensor, Tensor]:
-        """h' and the number of actions, for the tokens at (`rows`, `columns`); `rows` is sorted.
+        """h' and the number of actions, for the tokens at (`sequences`, `positions`), in order.
 
         A token whose gate is shut takes no action, except in training, which may open it.
         Tokens that are known to be the task's are not gated.
         """
-        memory, columns = memory.without_gaps(rows, columns)
-        thinking = torch.arange(len(rows), device=rows.device)
+        memory, positions = memory.without_gaps(sequences, positions)
+        thinking = torch.arange(len(sequences), device=sequences.device)
         if is_gated and not (self.training and torch.is_grad_enabled()):
-            thinking = thinking[self.relevance_of(memory, rows, columns) > SHUT_BELOW]
+            thinking = thinking[self.relevance_of(memory, sequences, positions) > SHUT_BELOW]
         if not len(thinking):
-            return hidden, torch.zeros_like(rows)
+            return hidden, torch.zeros_like(sequences)
 
         def spend(index: Tensor) -> tuple[Tensor, Tensor]:
-            start = self.begin(memory, rows[index], columns[index], hidden[index])
+            start = self.begin(memory, sequences[index], positions[index], hidden[index])
             start = start if is_gated else with_open_gate(start)
             return self.spend(memory, replace(start, index=index), router, budget)
 
@@ -193,7 +198,7 @@ class Editor(nn.Module):
         else:
             spent = [spend(chunk) for chunk in chunks]
         edited, actions = (torch.cat(parts) for parts in zip(*spent, strict=True))
-        counts = torch.zeros_like(rows).index_copy(0, thinking, actions)
+        counts = torch.zeros_like(sequences).index_copy(0, thinking, actions)
         return hidden.index_copy(0, thinking, edited), counts
 
     def spend(

@@ -11,17 +11,17 @@ class Workspace:
 
     step: int  # actions taken so far
     index: Tensor  # each token's place among those that started together
-    row: Tensor  # where each token is in the memory
-    column: Tensor
+    sequence: Tensor  # each token's index in the memory's batch
+    cache_position: Tensor  # and its index along that sequence, padding included
     position: Tensor  # each token's place in its own text
     hidden: Tensor  # h: [tokens, d]
-    prepared: Tensor  # what the editor worked out before any action; today, the glance's h' - h
-    context: Tensor  # [tokens, w]
-    relevance: Tensor  # the log-odds that the editor was trained for such a token
-    slots: Tensor  # Z, each a thought and then a code: [tokens, 16, size]
+    prepared: Tensor  # the part of h' - h that needs no action: the glance's and the probe's
+    context: Tensor  # u, the state after the glance: [tokens, width]
+    relevance: Tensor  # the gate's logit: the log-odds that the token is one of the task's
+    slots: Tensor  # Z: [tokens, 16, size]. Each is laid out as the editor's `Reading`
     total: Tensor  # sum(Z): [tokens, size]
-    last_edit: Tensor  # the same
-    marks: Tensor | None = None  # [tokens, columns, mark size], from the first action on
+    last_edit: Tensor  # what the last action added to it: [tokens, size]
+    marks: Tensor | None = None  # [tokens, positions, mark size], from the first action on
 
     def __len__(self) -> int:
         return len(self.index)

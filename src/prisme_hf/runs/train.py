@@ -24,7 +24,7 @@ from ..ranks import claimed, on_first_rank
 from ..storage import replacing, write_json, write_text
 from ..training.checkpoint import CHECKPOINT
 from ..training.clock import Cap
-from ..training.loop import TrainingJob
+from ..training.loop import TrainingContext
 from ..training.peak_memory import PeakMemory
 from .card import local_card
 from .environment import environment
@@ -77,7 +77,7 @@ def _setup(run: Run, job: Job, until: str) -> Setup:
     hours = config.caps.stage_a if is_stage_a else config.caps.stages_b_to_d
     sharing = [job] if is_stage_a else [j for j in run.jobs if j.spec.stages != ("A",)]
     cap = Cap(hours, tuple(map(run.work, sharing))) if hours else None
-    training = TrainingJob(run.work(job), str(job), cap, config.precision, config.trackers)
+    training = TrainingContext(run.work(job), str(job), cap, config.precision, config.trackers)
 
     def stages_of(system: str) -> Stages:
         if record := run.training(Job(system, job.seed)):

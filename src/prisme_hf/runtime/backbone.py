@@ -25,8 +25,7 @@ from .weights import session_with
 
 logger = logging.getLogger(__name__)
 
-_LOG = logging.getLogger(__name__)
-_SPARE_COLUMNS = 128
+_SPARE_POSITIONS = 128
 _SAMPLED_WEIGHTS = 8  # of each tensor, to notice a change that PyTorch does not count
 _TOLERANCE = 1e-3  # of a state's length
 _STEP_OPTIONS = {"attention_mask", "position_ids", "use_cache", "output_hidden_states"}
@@ -123,7 +122,7 @@ class Sessions:
                 self._open()
             except Exception as error:  # tracing runs through many libraries
                 name = type(self.lm).__name__
-                _LOG.warning("%s has no fast path, and runs as usual: %s", name, reason_of(error))
+                logger.warning("%s has no fast path, and runs as usual: %s", name, reason_of(error))
         return self.decoder is not None
 
     def _open(self) -> None:
@@ -159,7 +158,7 @@ class _Buffer:
         depth = (len(session.get_outputs()) - 1) // 2
         parts = [part for layer in cache.layers[:depth] for part in (layer.keys, layer.values)]
         texts, heads, _, size = parts[0].shape
-        room = self.length + max(_SPARE_COLUMNS, self.length // 8)
+        room = self.length + max(_SPARE_POSITIONS, self.length // 8)
         self.whole = torch.empty(len(parts), texts, heads, room, size)
         self.binding = session.io_binding()
         self.binding.bind_output("new.states")
@@ -222,7 +221,7 @@ class _StandIn(nn.Module):
 
 class FastDecoder(_StandIn):
     @property
-    def keeps_every_column(self) -> bool:
+    def keeps_every_position(self) -> bool:
         """Even in sliding layers, which it turns into whole ones."""
         return self.sessions.decoder is not None
 

@@ -20,8 +20,8 @@ from ..model.private import has_hooks
 from ..model.thinking import Editor
 from . import store
 from .sessions import (
-    DIAL_SETTINGS,
-    LEAST_COLUMNS,
+    LEAST_POSITIONS,
+    ROUTER_SETTINGS,
     Arrays,
     arrays_of,
     is_plain_inference,
@@ -36,15 +36,14 @@ ROUTERS += [routers.ValueRouter, routers.ValueStopRouter]
 LEAST_WIDTH = 256  # a narrower backbone is a toy, on which a graph would never repay its making
 _MOST_TEXTS = 4  # a graph takes one at a time, so PyTorch is quicker on more
 _OTHER_SETTINGS = {"budget", "router", "entropy_threshold", "norm_threshold", "training_budgets"}
-_OTHER_SETTINGS |= DIAL_SETTINGS.keys()
-_SPARE_COLUMNS = 128
+_OTHER_SETTINGS |= ROUTER_SETTINGS.keys()
+_SPARE_POSITIONS = 128
 
-_LOG = logging.getLogger(__name__)
 _SESSIONS: dict[Path, Any] = {}  # None for a graph that could not be made
 _KNOWN: "weakref.WeakKeyDictionary[Editor, tuple[Any, EditorGraphs]]" = weakref.WeakKeyDictionary()
 
 
-def is_traceable(editor: Editor, head_rows: Tensor) -> bool:
+def is_traceable(editor: Editor, head_weight: Tensor) -> bool:
     """In float32 on a CPU, and with no hook, replaced layer or patched method."""
     modules = list(editor.modules())
     members = (vars(owner).values() for owner in (*modules, *set(map(type, modules))))
@@ -56,7 +55,7 @@ def is_traceable(editor: Editor, head_rows: Tensor) -> bool:
         and not any(map(has_hooks, modules))
         and all(
             type(each) in (Tensor, nn.Parameter) and each.is_cpu and each.dtype == torch.float32
-            for each in (head_rows, *editor.parameters())
+            for each in (head_weight, *editor.parameters())
         )
     )
 
@@ -64,21 +63,21 @@ def is_traceable(editor: Editor, head_rows: Tensor) -> bool:
 class EditorGraphs:
     """The graphs of editors of one shape, and this editor's weights, which are not copied."""
 
-    def __init__(self, editor: Editor, head_rows: Tensor) -> None:
+    def __init__(self, editor: Editor, head_weight: Tensor) -> None:
         self.editor = weakref.ref(editor)
-        self.head_rows = head_rows
-        self.weights = arrays_of(editor) | {"head_rows": head_rows.numpy(force=True)}
+        self.head_weight = head_weight
+        self.weights = arrays_of(editor) | {"head_weight": head_weight.numpy(force=True)}
         shapes = [(name, weight.shape, weight.dtype.char) for name, weight in self.weights.items()]
         self.path = store.path_of(_traced_settings(editor), shapes)
         self._runners: dict[Any, Any] = {}
 
     @classmethod
-    def of(cls, editor: Editor, head_rows: Tensor) -> "EditorGraphs":
+    def of(cls, editor: Editor, head_weight: Tensor) -> "EditorGraphs":
         """The same as last time, unless a weight has moved or a setting has changed."""
-        tensors = (head_rows, *editor.parameters(), *editor.buffers())
+        tensors = (head_weight, *editor.parameters(), *editor.buffers())
         state = _traced_settings(editor), [(each.data_ptr(), each.shape) for each in tensors]
         if editor not in _KNOWN or _KNOWN[editor][0] != state:
-            _KNOWN[editor] = state, cls(editor, head_rows)
+            _KNOWN[editor] = state, cls(editor, head_weight)
         return _KNOWN[editor][1]
 
     def graph(self, router: type[routers.Router] | None) -> bytes:
@@ -90,9 +89,9 @@ class EditorGraphs:
             editor = self.editor()
             assert editor
             if router:
-                return think_graph(editor, self.head_rows, router, self.path)
+                return think_graph(editor, self.head_weight, router, self.path)
             logger.info("Tracing the editor for ONNX Runtime. It takes about half a minute, once.")
-            return read_graph(editor, self.head_rows)
+            return read_graph(editor, self.head_weight)
 
         return store.load_or_make(self._path_of(router), make)
 
@@ -109,7 +108,7 @@ class EditorGraphs:
                 _SESSIONS[path] = session_of(self.graph(router))
             except Exception as error:  # tracing runs through many libraries
                 _SESSIONS[path] = None
-                _LOG.warning("the editor thinks in PyTorch: %s", reason_of(error))
+                logger.warning("the editor thinks in PyTorch: %s", reason_of(error))
         return _SESSIONS.get(path)
 
     def _path_of(self, router: type[routers.Router] | None) -> Path:
@@ -136,20 +135,22 @@ class GraphMemory:
         self.may_trace = may_trace
         self.memory_type = type(memory)
         self.parts = {f"memory.{n}": part.numpy(force=True) for n, part in vars(memory).items()}
-        self.begin = 0  # the columns of `parts` that the memory has
+        self.begin = 0  # the positions of `parts` that the memory has
         self.end = memory.length
-        self._make_room(LEAST_COLUMNS)
-        self.firsts = (self.parts["memory.positions"] != PADDING).argmax(1).tolist()
+        self._make_room(LEAST_POSITIONS)
+        self.firsts = (self.parts["memory.position_ids"] != PADDING).argmax(1).tolist()
 
     @classmethod
-    def of(cls, editor: Editor, head_rows: Tensor, memory: Memory, may_trace: bool) -> Self | None:
+    def of(
+        cls, editor: Editor, head_weight: Tensor, memory: Memory, may_trace: bool
+    ) -> Self | None:
         """None where PyTorch has to run the equations."""
-        is_wanted = head_rows.shape[1] >= LEAST_WIDTH and not os.environ.get("PRISME_NO_GRAPHS")
-        is_wanted = is_wanted and len(memory.positions) <= _MOST_TEXTS
-        if not (is_wanted and is_plain_inference() and is_traceable(editor, head_rows)):
+        is_wanted = head_weight.shape[1] >= LEAST_WIDTH and not os.environ.get("PRISME_NO_GRAPHS")
+        is_wanted = is_wanted and len(memory.position_ids) <= _MOST_TEXTS
+        if not (is_wanted and is_plain_inference() and is_traceable(editor, head_weight)):
             return None
-        graphs = EditorGraphs.of(editor, head_rows)
-        if has_gaps(memory.positions) or not graphs.runner(None, may_trace):
+        graphs = EditorGraphs.of(editor, head_weight)
+        if has_gaps(memory.position_ids) or not graphs.runner(None, may_trace):
             return None
         return cls(graphs, memory, may_trace)
 
@@ -162,43 +163,48 @@ class GraphMemory:
 
     def add(self, ids: Tensor, features: Tensor) -> None:
         """One real token for each text."""
-        if self.end == self.parts["memory.positions"].shape[1]:
+        if self.end == self.parts["memory.position_ids"].shape[1]:
             self._make_room(0)
         read = self.graphs.runner(None, self.may_trace)
-        for row, (token, states) in enumerate(
+        for sequence, (token, states) in enumerate(
             zip(ids.numpy(), features.numpy(force=True), strict=True)
         ):
-            tail = self._text(row, self.end)  # reading looks back only a few tokens
+            tail = self._text(sequence, self.end)  # reading looks back only a few tokens
             new = read(tail | {"ids": token[None], "features": states[None]})
-            for part, column in zip(self.parts.values(), new, strict=True):
-                part[row, self.end] = column[0, 0]
+            for part, entry in zip(self.parts.values(), new, strict=True):
+                part[sequence, self.end] = entry[0, 0]
         self.end += 1
 
     def think(
-        self, rows: Sequence[int], hidden: Tensor, router: Any, budget: int, is_gated: bool
+        self, sequences: Sequence[int], hidden: Tensor, router: Any, budget: int, is_gated: bool
     ) -> tuple[Tensor, Tensor] | None:
         """As `EditorCache.think`; None if this router has no graph."""
         is_traced = type(router) in ROUTERS and getattr(router, "seeds", None) is None
         if not (is_traced and (think := self.graphs.runner(type(router), self.may_trace))):
             return None
-        dial = {n: np.array(getattr(router.settings, n), kind) for n, kind in DIAL_SETTINGS.items()}
+        dial = {
+            n: np.array(getattr(router.settings, n), kind) for n, kind in ROUTER_SETTINGS.items()
+        }
         dial |= {"budget": np.array(budget, np.int64), "is_gated": np.array(is_gated)}
-        states = zip(rows, hidden.numpy(force=True), strict=True)
-        texts = (self._text(row, self.firsts[row]) | {"hidden": state} for row, state in states)
+        states = zip(sequences, hidden.numpy(force=True), strict=True)
+        texts = (
+            self._text(sequence, self.firsts[sequence]) | {"hidden": state}
+            for sequence, state in states
+        )
         thoughts = [think(text | dial) for text in texts]
         edited, actions = (torch.from_numpy(np.stack(each)) for each in zip(*thoughts, strict=True))
         return edited, actions[:, None]
 
-    def _text(self, row: int, first: int) -> Arrays:
-        columns = slice(min(first, self.end - LEAST_COLUMNS), self.end)
-        return {name: part[row, None, columns] for name, part in self.parts.items()}
+    def _text(self, sequence: int, first: int) -> Arrays:
+        positions = slice(min(first, self.end - LEAST_POSITIONS), self.end)
+        return {name: part[sequence, None, positions] for name, part in self.parts.items()}
 
     def _make_room(self, before: int) -> None:
         """In new arrays, so that no tensor of anyone else's is written."""
-        size = before + self.end + max(_SPARE_COLUMNS, self.end // 4)
+        size = before + self.end + max(_SPARE_POSITIONS, self.end // 4)
         for name, part in self.parts.items():
             self.parts[name] = longer = np.zeros((len(part), size, *part.shape[2:]), part.dtype)
             longer[:, before : before + self.end] = part[:, : self.end]
-        self.parts["memory.positions"][:, :before] = PADDING
+        self.parts["memory.position_ids"][:, :before] = PADDING
         self.begin += before
         self.end += before

@@ -21,23 +21,23 @@ from ..model.routers import Router
 from ..model.thinking import SHUT_BELOW, Editor, with_open_gate
 from ..model.workspace import Workspace
 from . import store
-from .sessions import DIAL_SETTINGS
+from .sessions import ROUTER_SETTINGS
 from .tracing import Tensors, trace
 
 _SAMPLE_LENGTHS = (83, 150)  # a dimension that differs between two texts may have any size
 
 
-def read_graph(editor: Editor, head_rows: Tensor) -> bytes:
-    """From `memory.*`, `ids`, `features` and `head_rows` to the token's own `new.memory.*`."""
-    return _Steps(editor, head_rows).traced("read")
+def read_graph(editor: Editor, head_weight: Tensor) -> bytes:
+    """From `memory.*`, `ids`, `features` and `head_weight` to the token's own `new.memory.*`."""
+    return _Steps(editor, head_weight).traced("read")
 
 
-def think_graph(editor: Editor, head_rows: Tensor, router: type[Router], path: Path) -> bytes:
+def think_graph(editor: Editor, head_weight: Tensor, router: type[Router], path: Path) -> bytes:
     """From `memory.*`, `hidden` and the dial to `edited` and `actions`, of the last token.
 
     The steps that all routers share are kept beside `path`.
     """
-    steps = _Steps(editor, head_rows, router)
+    steps = _Steps(editor, head_weight, router)
 
     def shared(name: str) -> onnx.ModelProto:
         graph = store.load_or_make(path.with_suffix(f".{name}"), lambda: steps.traced(name))
@@ -50,9 +50,9 @@ def think_graph(editor: Editor, head_rows: Tensor, router: type[Router], path: P
 class _Steps:
     """Each step takes the named tensors so far, and returns those that it adds or changes."""
 
-    def __init__(self, editor: Editor, head_rows: Tensor, router: type[Router] = Router) -> None:
+    def __init__(self, editor: Editor, head_weight: Tensor, router: type[Router] = Router) -> None:
         self.editor = copy.deepcopy(editor)  # tracing swaps its weights, which threads may share
-        self.head_rows = head_rows.detach()
+        self.head_weight = head_weight.detach()
         self.router = router
         self.memory_type: Any = None
         self.fixed: Any = None
@@ -64,26 +64,32 @@ class _Steps:
 
         earlier = WithoutEarlier(**_under("memory", given))
         token = given["ids"], given["features"], torch.ones(1, 1, dtype=torch.bool)
-        new = self.editor.encode_tokens(given["head_rows"], *token, None, earlier)
+        new = self.editor.encode_tokens(given["head_weight"], *token, None, earlier)
         return _named("memory", vars(new))
 
     def start(self, given: Tensors) -> Tensors:
         memory = self.memory_type(**_under("memory", given))
-        row = torch.zeros(1, dtype=torch.long)
-        workspace = self.editor.begin(memory, row, row + (memory.length - 1), given["hidden"])
+        sequence = torch.zeros(1, dtype=torch.long)
+        workspace = self.editor.begin(
+            memory, sequence, sequence + (memory.length - 1), given["hidden"]
+        )
         relevance = workspace.relevance.where(
             given["is_gated"], with_open_gate(workspace).relevance
         )
         fixed = self.editor.fixed_terms(memory, workspace)
         self.fixed = self.fixed or fixed
-        parts = vars(workspace) | {"step": row[0], "relevance": relevance, "marks": fixed.first}
+        parts = vars(workspace) | {
+            "step": sequence[0],
+            "relevance": relevance,
+            "marks": fixed.first,
+        }
         return _named("workspace", parts) | dict(_leaves("fixed", fixed))
 
     def route(self, given: Tensors) -> Tensors:
         workspace = _workspace(given)
         router = self.router(self.editor, None)  # type: ignore[arg-type]
         router.settings = copy.copy(router.settings)
-        vars(router.settings).update({name: given[name] for name in DIAL_SETTINGS})
+        vars(router.settings).update({name: given[name] for name in ROUTER_SETTINGS})
         source, target, acts = router.route(workspace, given["budget"])  # type: ignore[arg-type]
         goes_on = (workspace.relevance > SHUT_BELOW) & (True if acts is None else acts)
         return {"source": source, "target": target, "goes_on": goes_on[0]}
@@ -110,7 +116,7 @@ class _Steps:
         step: Callable[[Tensors], Tensors] = getattr(self, name)
         is_early = name in ("read", "start")
         own = {k: v for k, v in first.items() if k.startswith(("workspace", "fixed")) != is_early}
-        dial = {key: first[key] for key in ("source", "target", "budget", *DIAL_SETTINGS)}
+        dial = {key: first[key] for key in ("source", "target", "budget", *ROUTER_SETTINGS)}
         return trace(self.editor, step, own | dial, varying)
 
     @cached_property
@@ -119,15 +125,15 @@ class _Steps:
         return [self._sample(length) for length in _SAMPLE_LENGTHS]
 
     def _sample(self, length: int) -> Tensors:
-        ids = torch.arange(length)[None] % len(self.head_rows)
-        features = self.head_rows[ids][:, :, None].repeat(1, 1, self.editor.taps, 1)
-        memory = self.editor.encode_tokens(self.head_rows, ids, features, ids >= 0)
+        ids = torch.arange(length)[None] % len(self.head_weight)
+        features = self.head_weight[ids][:, :, None].repeat(1, 1, self.editor.taps, 1)
+        memory = self.editor.encode_tokens(self.head_weight, ids, features, ids >= 0)
         memory = memory.map(torch.abs)  # so that every token is salient
         self.memory_type = type(memory)
-        given = _named("memory", vars(memory)) | {"head_rows": self.head_rows}
+        given = _named("memory", vars(memory)) | {"head_weight": self.head_weight}
         given |= {"ids": ids[:, -1:], "features": features[:, -1:], "hidden": features[:, -1, -1]}
         given |= {"is_gated": torch.tensor(True), "budget": torch.tensor(1)}
-        given |= {name: torch.tensor(kind(0)) for name, kind in DIAL_SETTINGS.items()}
+        given |= {name: torch.tensor(kind(0)) for name, kind in ROUTER_SETTINGS.items()}
         given |= self.start(given)
         return given | self.route(given)
 

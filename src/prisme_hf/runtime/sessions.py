@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import nn
 
 # Inputs of an editor's graph, since calibration gives each adapter its own.
-DIAL_SETTINGS = {"value_lambda": np.float32, "value_kappa": np.float32, "route_seed": np.int64}
+ROUTER_SETTINGS = {"value_lambda": np.float32, "value_kappa": np.float32, "route_seed": np.int64}
 
-LEAST_COLUMNS = 16  # of the memory that such a graph takes; a shorter text is padded
+LEAST_POSITIONS = 16  # of the memory that such a graph takes; a shorter text is padded
 
 # These fusions were measured to cost time.
 _SLOWER = {"SkipLayerNormFusion", "GatherSliceToSplitFusion"}

@@ -15,7 +15,7 @@ from huggingface_hub import constants
 from ..errors import PrismeError
 from ..storage import replacing
 
-_LOG = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 _HERE = Path(__file__).parent
 _LIBRARIES = ("torch", "transformers", "onnx", "onnxscript")
 _DIGEST_BYTES = 32
@@ -53,5 +53,7 @@ def load_or_make(path: Path, make: Callable[[], bytes]) -> bytes:
             with replacing(path) as scratch:
                 scratch.write_bytes(hashlib.sha256(graph).digest() + graph)
         except (OSError, PrismeError) as error:
-            _LOG.warning("a graph could not be kept, so the next process makes it again: %s", error)
+            logger.warning(
+                "a graph could not be kept, so the next process makes it again: %s", error
+            )
     return graph

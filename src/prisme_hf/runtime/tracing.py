@@ -14,7 +14,7 @@ from onnx import TensorProto
 from onnxscript import opset23 as op
 from torch import Tensor, nn
 
-from .sessions import LEAST_COLUMNS
+from .sessions import LEAST_POSITIONS
 
 OPSET = 23
 _ONE_AT_A_TIME = threading.Lock()
@@ -81,7 +81,7 @@ def _require_any_size(exported: Any) -> None:
     """The tracer takes a branch on a size as a bound on that size, which a graph would ignore."""
     for size, bounds in exported.range_constraints.items():
         is_of_input = str(size).startswith("s")  # and not one that depends on the data
-        if is_of_input and (bounds.lower > LEAST_COLUMNS or bounds.upper < 2**31):
+        if is_of_input and (bounds.lower > LEAST_POSITIONS or bounds.upper < 2**31):
             raise ValueError(f"its code holds only for sizes of {bounds.lower} to {bounds.upper}")
 
 

@@ -44,17 +44,17 @@ class DrillObjective(MarksObjective):
         self.reads_states = False
         self.ahead.requires_grad_(False)
         tokens = np.union1d(stream.data.examples.ids, checked.ids)
-        head_rows = model.backbone.get_output_embeddings().weight
+        head_weight = model.backbone.get_output_embeddings().weight
         self.tokens = torch.from_numpy(tokens).long().to(model.device)
-        self.head_rows = head_rows.detach()[tokens].float().to(model.device)
+        self.head_weight = head_weight.detach()[tokens].float().to(model.device)
 
     def trains(self, name: str) -> bool:
         return super().trains(name) and not name.startswith("marks.write.")
 
     def answer_loss(
-        self, batch: TokenBatch, columns: Tensor, totals: list[Tensor], part: EditorBatch
+        self, batch: TokenBatch, positions: Tensor, totals: list[Tensor], part: EditorBatch
     ) -> Tensor:
-        wanted = self._wanted(batch, columns).repeat(len(totals))
+        wanted = self._wanted(batch, positions).repeat(len(totals))
         losses = F.cross_entropy(self._logits(torch.cat(totals)), wanted, reduction="none")
         return (losses * action_weights(totals)).sum()
 
@@ -62,11 +62,11 @@ class DrillObjective(MarksObjective):
     def validate(self) -> tuple[float, float]:
         """On the first token of each answer."""
         batch = self.checked.batch(np.arange(len(self.checked))).to(self.tokens.device)
-        columns = batch.scored.int().argmax(1)
+        positions = batch.scored.int().argmax(1)
         logits = self._logits(
-            self.totals(self.memory(None, batch), columns, max(DRILL_BUDGETS))[-1]
+            self.totals(self.memory(None, batch), positions, max(DRILL_BUDGETS))[-1]
         )
-        wanted = self._wanted(batch, columns)
+        wanted = self._wanted(batch, positions)
         is_right = logits.argmax(-1) == wanted
         return float(is_right.float().mean()), float(F.cross_entropy(logits, wanted))
 
@@ -83,9 +83,9 @@ class DrillObjective(MarksObjective):
     def _answer_tokens(self) -> Tensor:
         return torch.zeros(0, dtype=torch.long)
 
-    def _wanted(self, batch: TokenBatch, columns: Tensor) -> Tensor:
-        return torch.searchsorted(self.tokens, batch.targets.gather(1, columns[:, None])[:, 0])
+    def _wanted(self, batch: TokenBatch, positions: Tensor) -> Tensor:
+        return torch.searchsorted(self.tokens, batch.targets.gather(1, positions[:, None])[:, 0])
 
     def _logits(self, total: Tensor) -> Tensor:
-        code = total[:, -self.editor.settings.code_size :]
-        return F.linear(self.editor.reader.copied(code), self.head_rows)
+        code = self.editor.reading_of(total).code
+        return F.linear(self.editor.reader.copied(code), self.head_weight)

@@ -12,10 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from ..data.rows import TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
-from ..model.attention import AttentionInputs
 from ..model.backbone import logits_of
 from ..model.features import Features
-from ..model.memory import Memory, round_length, text_positions
+from ..model.memory import Memory, position_ids_of, round_length
 from ..model.reader import NewTokens
 from ..model.routers import RandomRouter, Router, mix_bits
 from .loop import Objective
@@ -146,9 +145,9 @@ class EditorObjective(Objective):
         kept = dropout(seeds, features[0, 0].numel(), self.stream.recipe.feature_dropout)
         kept = None if kept is None else kept.view(len(kept), 1, *features.shape[2:])
         memory = encode_tokens(lm, self.editor, batch, features, kept)
-        rows, columns, hidden = scored_places(batch, features)
-        router = self.router(None if seeds is None else seeds[rows])
-        return self.editor.think(memory, rows, columns, hidden, router, budget)[0]
+        sequences, positions, hidden = scored_places(batch, features)
+        router = self.router(None if seeds is None else seeds[sequences])
+        return self.editor.think(memory, sequences, positions, hidden, router, budget)[0]
 
     def router(self, seeds: Tensor | None) -> Router:
         head = partial(logits_of, *self.frozen)
@@ -158,11 +157,11 @@ class EditorObjective(Objective):
 
     def read(self, batch: TokenBatch, inputs: Tensor, part: Callable[[NewTokens, Tensor], M]) -> M:
         """One part's memory of a batch. It computes as the backbone does, like a LoRA."""
-        head_rows = self.frozen[0].get_output_embeddings().weight
+        head_weight = self.frozen[0].get_output_embeddings().weight
         more = round_length(inputs.shape[1]) - inputs.shape[1]
-        ids, real = (F.pad(tensor, (0, more)) for tensor in (batch.input_ids, batch.mask))
+        ids, attention_mask = (F.pad(tensor, (0, more)) for tensor in (batch.input_ids, batch.mask))
         with self.precision():
-            new = self.editor.reader(head_rows, ids, text_positions(real))
+            new = self.editor.reader(head_weight, ids, position_ids_of(attention_mask))
             return part(new, F.pad(inputs, (0, 0, 0, more)))
 
     def precision(self) -> AbstractContextManager[Any]:
@@ -180,9 +179,9 @@ class EditorObjective(Objective):
             batch = store.rows.batch(group).to(lm.device)
             ids.append(batch.input_ids[batch.mask])
             features.append(store[batch][batch.mask])
-        head_rows = lm.get_output_embeddings().weight
+        head_weight = lm.get_output_embeddings().weight
         self.editor.fit_normalisation(
-            head_rows, torch.cat(ids), torch.cat(features), self._answer_tokens()
+            head_weight, torch.cat(ids), torch.cat(features), self._answer_tokens()
         )
 
     def _answer_tokens(self) -> Tensor:
@@ -223,16 +222,15 @@ class GlanceObjective(PartObjective):
         inputs = inputs if kept is None else inputs.mul_(kept.to(inputs.dtype))
         memory = self.read(batch, inputs, editor.glance.read)
         memory = memory.map(lambda part: part.float() if part.is_floating_point() else part)
-        rows, columns, hidden = scored_places(batch, features)
+        sequences, positions, hidden = scored_places(batch, features)
 
-        def shift(rows: Tensor, columns: Tensor) -> Tensor:
-            text = AttentionInputs.of(memory, rows, columns)
-            return editor.glance(editor.reader, memory, text, rows, columns)[1]
+        def shift(sequences: Tensor, positions: Tensor) -> Tensor:
+            return editor.glance(editor.reader, memory, sequences, positions)[1]
 
         # Attention is recomputed for the gradient, so that memory is linear in an answer's length.
-        size = max(1, _PAIRS_AT_ONCE * (1 if rows.is_cpu else 16) // memory.length)
-        chunks = zip(rows.split(size), columns.split(size), strict=True)
-        if len(rows) > size and torch.is_grad_enabled():
+        size = max(1, _PAIRS_AT_ONCE * (1 if hidden.is_cpu else 16) // memory.length)
+        chunks = zip(sequences.split(size), positions.split(size), strict=True)
+        if len(hidden) > size and torch.is_grad_enabled():
             return hidden + torch.cat([checkpoint(shift, *c, use_reentrant=False) for c in chunks])
         return hidden + torch.cat([shift(*chunk) for chunk in chunks])
 

@@ -75,11 +75,11 @@ def _sharing(total: float, kinds: Sequence[Tensor]) -> list[tuple[float, Tensor]
 def _inputs(model: PrismeForCausalLM, store: StateStore) -> list[Tensor]:
     """What the gate reads, on the CPU, at some of the scored tokens and at some of the others."""
     lm = model.backbone
-    head_rows = lm.get_output_embeddings().weight
+    head_weight = lm.get_output_embeddings().weight
     kinds: tuple[list[Tensor], ...] = ([], [])
     for group in store.rows.sample(_READ_TOKENS, batch_tokens(lm)):
         batch = store.rows.batch(group).to(lm.device)
-        inputs = model.editor.gate_inputs(head_rows, batch.input_ids, store[batch], batch.mask)
+        inputs = model.editor.gate_inputs(head_weight, batch.input_ids, store[batch], batch.mask)
         for kind, wanted in zip(kinds, (batch.scored, batch.mask & ~batch.scored), strict=True):
             kind.append(inputs[wanted].cpu())
     return [

@@ -9,10 +9,10 @@ from torch.nn import functional as F
 
 from ..model import PrismeForCausalLM
 from ..model.probe import LEAST_CHANCE, TrieProbe
+from ..model.reader import ridged, sample_of_head
 
 Label = Sequence[int]  # its tokens, the stop token included
 
-_SAMPLED_HEAD_ROWS = 16_384
 # Where a node has too many children for each to get an exact direction, every vote also moves its
 # siblings' logits. There only the likely children vote, and their votes count double.
 _CROWDED_FLOOR = 1e-2
@@ -74,7 +74,7 @@ def _key(start: Label, multipliers: Sequence[int]) -> int:
 
 
 def _fill_trie(
-    probe: TrieProbe, nodes: dict[tuple[int, ...], dict[int, list[int]]], head_rows: Tensor
+    probe: TrieProbe, nodes: dict[tuple[int, ...], dict[int, list[int]]], head_weight: Tensor
 ) -> None:
     draws = torch.Generator().manual_seed(0)
     probe.multipliers.copy_(torch.randint(2**31, probe.multipliers.shape, generator=draws))
@@ -85,16 +85,16 @@ def _fill_trie(
     probe.ranges.copy_(torch.tensor([(below[0], below[-1] + 1) for _, below in edges]))
 
     # The algebra is done on the CPU, since not every device has it.
-    vocabulary = head_rows[:: 1 + len(head_rows) // _SAMPLED_HEAD_ROWS].float().cpu()
+    vocabulary = sample_of_head(head_weight)
     tokens = [token for children in nodes.values() for token in children]
-    rows = head_rows[tokens].float().cpu() - vocabulary.mean(0)  # [edges, d]
-    whitened = torch.linalg.solve(_ridged(vocabulary.T.cov(), 1e-3), rows.T).T
+    rows = head_weight[tokens].float().cpu() - vocabulary.mean(0)  # [edges, d]
+    whitened = torch.linalg.solve(ridged(vocabulary.T.cov(), 1e-3), rows.T).T
     sizes = [len(children) for children in nodes.values()]
     directions = []
     floors = []
     for own, across in zip(rows.split(sizes), whitened.split(sizes), strict=True):
         # Of the changes to h that raise one child alone, the one that moves other tokens least.
-        dual = torch.linalg.solve(_ridged(across @ own.T, 0.01), across)
+        dual = torch.linalg.solve(ridged(across @ own.T, 0.01), across)
         is_crowded = len(own) > own.shape[1] // 2
         gain = (dual * own).sum(1, keepdim=True).clamp(min=1e-3)
         directions.append(dual / gain * (2 if is_crowded else 1))
@@ -108,7 +108,3 @@ def _implied_means(weight: Tensor, bias: Tensor) -> Tensor:
     gaps = _IMPLIED_MARGIN * torch.eye(len(bias)) - bias.cpu()
     inverse = torch.linalg.pinv((weight - weight.mean(0)).float().cpu(), rtol=1e-3)
     return F.linear(gaps - gaps.mean(1, keepdim=True), inverse)
-
-
-def _ridged(matrix: Tensor, share: float) -> Tensor:
-    return matrix + (share * matrix.diag().mean() + 1e-12) * torch.eye(len(matrix))

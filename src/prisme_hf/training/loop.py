@@ -73,7 +73,7 @@ class Objective(nn.Module):
 
 
 @dataclass(frozen=True)
-class TrainingJob:
+class TrainingContext:
     """Where one job keeps its checkpoints and logs, and under what conditions it runs."""
 
     folder: Path
@@ -85,46 +85,46 @@ class TrainingJob:
     allowed_core_seconds: float | None = None
     deadline: float | None = None  # in `time.monotonic`; the rate decays in time to end by then
 
-    def part(self, name: str, deadline: float | None = None) -> "TrainingJob":
+    def part(self, name: str, deadline: float | None = None) -> "TrainingContext":
         label = f"{self.label} {name}"
         return replace(self, folder=self.folder / name, label=label, deadline=deadline)
 
 
 def train(
-    objective: Objective, recipe: Recipe, job: TrainingJob, pause_at: int | None = None
+    objective: Objective, recipe: Recipe, context: TrainingContext, pause_at: int | None = None
 ) -> dict[str, Any]:
     """Train from the checkpoint, if there is one, to the last step, the cap or `pause_at`.
 
     Returns the stage's record. If the recipe has checks, the weights end as the best check's.
     """
-    accelerator = _accelerator(job)
+    accelerator = _accelerator(context)
     if not accelerator.verify_device_map(objective):
         objective.to(accelerator.device)
-    state = _starting_state(objective, recipe, job.folder / CHECKPOINT)
+    state = _starting_state(objective, recipe, context.folder / CHECKPOINT)
     progress = state.progress
     module = accelerator.prepare_model(objective)
     accelerator.init_trackers("trackers")
-    monitor = Monitor(accelerator, job.folder, progress, objective.flops_per_token)
-    clock = Clock(job.folder, job.cap)
+    monitor = Monitor(accelerator, context.folder, progress, objective.flops_per_token)
+    clock = Clock(context.folder, context.cap)
     on_first_rank(clock.save)
     capped = on_first_rank(clock.is_up)
     started = saved_at = time.monotonic()
-    allowed = job.deadline - started if job.deadline else math.inf
+    allowed = context.deadline - started if context.deadline else math.inf
 
     def goes_on() -> bool:
         return not capped and progress.steps < min(progress.last_step, pause_at or recipe.steps)
 
     def save() -> None:
         progress.peak_memory_mb = max(progress.peak_memory_mb, memory.megabytes)
-        state.save(job.folder / CHECKPOINT)
+        state.save(context.folder / CHECKPOINT)
         clock.save()
 
-    _end_within(job.allowed_core_seconds, recipe, progress)
+    _end_within(context.allowed_core_seconds, recipe, progress)
     if goes_on():
         if progress.steps:
-            logger.info(f"{job.label}: resuming after step {progress.steps}")
+            logger.info(f"{context.label}: resuming after step {progress.steps}")
         objective.prepare()
-    bar = progress_bar(job.label, total=progress.last_step, initial=progress.steps)
+    bar = progress_bar(context.label, total=progress.last_step, initial=progress.steps)
     precision = _in_tf32() if objective.allows_tf32 else nullcontext()
     with (
         _noting_signals() as signalled,
@@ -135,7 +135,7 @@ def train(
     ):
         while goes_on():
             step = objective.draw(progress.steps)
-            loss = _accumulate(module, step, accelerator, job.precision)
+            loss = _accumulate(module, step, accelerator, context.precision)
             norm = nn.utils.clip_grad_norm_(state.weights.values(), MAX_GRADIENT_NORM)
             # One exchange settles the loss and every decision, so that no rank acts alone.
             now = time.monotonic()
@@ -146,7 +146,7 @@ def train(
             shared = accelerator.reduce(torch.cat([loss[None], votes]), "sum")
             if not (shared[0] + norm).isfinite():
                 raise DivergedError(
-                    f"{job.label}: the loss is not finite at step {progress.steps + 1}; "
+                    f"{context.label}: the loss is not finite at step {progress.steps + 1}; "
                     "the last checkpoint is untouched. Try a lower learning rate"
                 )
             total_loss, stopping, capped, due, is_late, is_over = shared.tolist()
@@ -163,7 +163,7 @@ def train(
             ):
                 with state.averaged():
                     _check(objective, recipe, state, clock)
-                _end_within(job.allowed_core_seconds, recipe, progress)
+                _end_within(context.allowed_core_seconds, recipe, progress)
             if monitor.observe(total_loss, rate) and accelerator.is_main_process:
                 clock.save()
             bar.total = progress.last_step
@@ -174,7 +174,7 @@ def train(
                 saved_at = time.monotonic()
             if stopping:
                 raise InterruptedRunError(
-                    f"{job.label}: stopped and saved after step {progress.steps}; "
+                    f"{context.label}: stopped and saved after step {progress.steps}; "
                     "the same command goes on from there"
                 )
     for tracker in accelerator.trackers:
@@ -183,7 +183,7 @@ def train(
     complete = progress.steps == progress.last_step
     if capped and not complete:
         logger.warning(
-            f"{job.label}: incomplete; the time cap was reached after step {progress.steps}"
+            f"{context.label}: incomplete; the time cap was reached after step {progress.steps}"
         )
     return (
         asdict(progress)
@@ -193,14 +193,14 @@ def train(
     )
 
 
-def _accelerator(job: TrainingJob) -> Accelerator:
+def _accelerator(context: TrainingContext) -> Accelerator:
     """Without mixed precision, of which Accelerate keeps one setting for the whole process.
 
-    So another trainer's setting neither conflicts with `job.precision` nor overrides it.
+    So another trainer's setting neither conflicts with `context.precision` nor overrides it.
     """
     is_cpu = world().device.type == "cpu"
     accelerator = Accelerator(
-        cpu=is_cpu, log_with=list(job.trackers) or None, project_dir=job.folder
+        cpu=is_cpu, log_with=list(context.trackers) or None, project_dir=context.folder
     )
     accelerator.native_amp = False
     accelerator.scaler = None

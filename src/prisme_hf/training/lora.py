@@ -20,7 +20,7 @@ from ..model.backbone import decoder_name, decoder_of
 from ..ranks import on_first_rank
 from .clock import time_spent
 from .language import LanguageObjective
-from .loop import TrainingJob, train
+from .loop import TrainingContext, train
 from .recipe import Recipe
 from .validation import has_stalled
 
@@ -67,7 +67,7 @@ def until_it_stalls(
 def train_at_best_rate(
     objective: LanguageObjective,
     rates: Sequence[float],
-    job: TrainingJob,
+    context: TrainingContext,
     core_hours: float | None = None,
 ) -> dict[str, Any]:
     """Try each rate up to the first check; the one with the lowest validation loss trains on.
@@ -77,7 +77,7 @@ def train_at_best_rate(
     recipe = objective.stream.recipe
     weights = objective.trained_weights()
     start = {name: weight.detach().clone() for name, weight in weights.items()}
-    jobs = {rate: job.part(f"rate-{rate:g}") for rate in rates}
+    contexts = {rate: context.part(f"rate-{rate:g}") for rate in rates}
 
     def run(rate: float, pause_at: int | None = None) -> dict[str, Any]:
         objective.zero_grad()
@@ -86,7 +86,7 @@ def train_at_best_rate(
                 weight.copy_(start[name])
         at_rate = recipe.model_copy(update={"learning_rate": rate})
         with without_casts(objective.lm):
-            return train(objective, at_rate, jobs[rate], pause_at)
+            return train(objective, at_rate, contexts[rate], pause_at)
 
     losses = {}
     for rate in rates:
@@ -94,13 +94,13 @@ def train_at_best_rate(
             if checks := run(rate, recipe.check_every)["checks"]:  # none, if the cap came first
                 losses[rate] = checks[0]["loss"]
         except DivergedError:
-            logger.warning(f"{job.label}: diverged at a learning rate of {rate:g}")
+            logger.warning(f"{context.label}: diverged at a learning rate of {rate:g}")
     chosen = min(losses, key=losses.__getitem__, default=min(rates))
     trials = [{"learning_rate": rate, "loss": loss} for rate, loss in losses.items()]
     if core_hours:
-        others = [own.folder for rate, own in jobs.items() if rate != chosen]
+        others = [own.folder for rate, own in contexts.items() if rate != chosen]
         spent = on_first_rank(lambda: sum(time_spent(own)["core_seconds"] for own in others))
-        jobs[chosen] = replace(jobs[chosen], allowed_core_seconds=3600 * core_hours - spent)
+        contexts[chosen] = replace(contexts[chosen], allowed_core_seconds=3600 * core_hours - spent)
     record = run(chosen)
     checks = record["checks"]
     stalled = any(has_stalled(checks[: n + 1], recipe.patience) for n in range(len(checks)))

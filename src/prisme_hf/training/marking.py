@@ -21,7 +21,7 @@ from ..data.burying import Haystack
 from ..data.rows import TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
 from ..model.marks import MarkMemory
-from ..model.memory import text_positions
+from ..model.memory import position_ids_of
 from ..model.routers import mix_bits
 from ..model.salience import LOOK_AHEAD, salience_logits
 from .editing import ALL_RIGHT, RECALLED_ROWS, EditorBatch, PartObjective, dropout
@@ -116,7 +116,7 @@ class MarksObjective(PartObjective):
         self.places: Tensor = places.to(model.device)  # of each token among the known answers
         self.is_worked_out = worked_out(rows, size).to(model.device)
         self.doubts = doubts_after(rows, size).to(model.device)
-        self.digests: dict[StateStore, dict[int, Tensor]] = {}
+        self.components: dict[StateStore, dict[int, Tensor]] = {}
         write = self.editor.marks.write
         if write.weight.requires_grad and not write.weight.any():
             # New marks start with the answers at their shares, far above all other tokens.
@@ -141,9 +141,9 @@ class MarksObjective(PartObjective):
         memory = self.memory(store, batch, seeds)
         if is_warming_up:
             memory = replace(memory, votes=torch.ones_like(memory.votes))  # every token counts
-        columns = self._sampled_targets(batch, seeds)
-        totals = self.totals(memory, columns, micro.budget, seeds)
-        loss = self.answer_loss(batch, columns, totals, part)
+        positions = self._sampled_targets(batch, seeds)
+        totals = self.totals(memory, positions, micro.budget, seeds)
+        loss = self.answer_loss(batch, positions, totals, part)
         if buried:
             votes = memory.votes if is_buried else self._votes(buried.batch)
             loss = loss + salience_loss(votes, buried, part.step)
@@ -158,16 +158,16 @@ class MarksObjective(PartObjective):
         return BuriedBatch(buried.batch(np.arange(len(buried))).to(device), is_prose.to(device))
 
     def _votes(self, batch: TokenBatch) -> Tensor:
-        head_rows = self.frozen[0].get_output_embeddings().weight
-        new = self.editor.reader(head_rows, batch.input_ids, text_positions(batch.mask))
+        head_weight = self.frozen[0].get_output_embeddings().weight
+        new = self.editor.reader(head_weight, batch.input_ids, position_ids_of(batch.mask))
         return self.editor.marks.salience(new)
 
     def answer_loss(
-        self, batch: TokenBatch, columns: Tensor, totals: list[Tensor], part: EditorBatch
+        self, batch: TokenBatch, positions: Tensor, totals: list[Tensor], part: EditorBatch
     ) -> Tensor:
-        """Summed over rows. `totals` has sum(Z) after each action, of the tokens at `columns`."""
+        """Summed over rows. `totals` has sum(Z) after each action, of the tokens at `positions`."""
         (lm,) = self.frozen
-        later = columns[:, None] + torch.arange(1 + _AHEAD, device=lm.device)
+        later = positions[:, None] + torch.arange(1 + _AHEAD, device=lm.device)
         targets, is_scored = (
             F.pad(tensor, (0, _AHEAD)).gather(1, later) for tensor in (batch.targets, batch.scored)
         )
@@ -179,9 +179,9 @@ class MarksObjective(PartObjective):
 
     def _naming_loss(self, total: Tensor, wanted: Tensor) -> Tensor:
         """`wanted` is [tokens, 3]: places among the known answers, or -100."""
-        thought = total[:, : self.ahead.in_features]
-        foreseen = self.ahead(thought).view(len(thought), -1, _AHEAD)
-        named = self.editor.marks.write(thought)[:, : foreseen.shape[1], None]
+        summary = self.editor.reading_of(total).summary
+        foreseen = self.ahead(summary).view(len(summary), -1, _AHEAD)
+        named = self.editor.marks.write(summary)[:, : foreseen.shape[1], None]
         losses = F.cross_entropy(torch.cat([named, foreseen], -1), wanted, reduction="none")
         return (losses * losses.new_tensor(_NAMING_WEIGHTS)).sum()
 
@@ -206,8 +206,10 @@ class MarksObjective(PartObjective):
         actions = budget or max(self.editor.settings.training_budgets)
 
         def marked(batch: TokenBatch) -> Tensor:
-            columns = batch.scored.nonzero()[:, 1]
-            return self.editor.marked(self.totals(self.memory(store, batch), columns, actions)[-1])
+            positions = batch.scored.nonzero()[:, 1]
+            return self.editor.marked(
+                self.totals(self.memory(store, batch), positions, actions)[-1]
+            )
 
         return self._sampled_scores(rows, marked)
 
@@ -261,19 +263,19 @@ class MarksObjective(PartObjective):
         return (reach < drawn[:, None] * reach[:, -1:]).sum(1)
 
     @torch.no_grad()
-    def _digests(self, store: StateStore, batch: TokenBatch) -> Tensor:
-        """Those of stored rows are kept, being a small part of their states' size."""
-        kept = self.digests.setdefault(store, {})
+    def _components(self, store: StateStore, batch: TokenBatch) -> Tensor:
+        """The states' principal components. Those of stored rows are small, and are kept."""
+        kept = self.components.setdefault(store, {})
         rows = batch.rows.tolist()
         if all(row in kept for row in rows):
             return pad_sequence([kept[row] for row in rows], True).to(batch.mask.device).float()
         reader = self.editor.reader
         with self.precision():
-            digests = reader.digest(reader.standardised(store[batch])).half()
-        for row, digest in zip(rows, digests.cpu(), strict=True):
+            components = reader.principal_components(reader.standardised(store[batch])).half()
+        for row, own in zip(rows, components.cpu(), strict=True):
             if row < store.stored_rows:
-                kept[row] = digest[: store.rows.lengths[row] - 1].clone()
-        return digests.float()
+                kept[row] = own[: store.rows.lengths[row] - 1].clone()
+        return components.float()
 
     def memory(
         self, store: StateStore | None, batch: TokenBatch, seeds: Tensor | None = None
@@ -284,18 +286,18 @@ class MarksObjective(PartObjective):
         rates = torch.tensor([_CODE_DROPOUT, self.stream.recipe.feature_dropout], device=device)
         kept = dropout(seeds, 2 * size, rates.repeat_interleave(size))
         if store is None:
-            digests = torch.zeros(*batch.mask.shape, size, device=device)
+            components = torch.zeros(*batch.mask.shape, size, device=device)
         else:
-            digests = self._digests(store, batch)
-        return self.read(batch, digests, partial(self.editor.marks.read, kept=kept))
+            components = self._components(store, batch)
+        return self.read(batch, components, partial(self.editor.marks.read, kept=kept))
 
     def totals(
-        self, memory: MarkMemory, columns: Tensor, budget: int, seeds: Tensor | None = None
+        self, memory: MarkMemory, positions: Tensor, budget: int, seeds: Tensor | None = None
     ) -> list[Tensor]:
         """sum(Z) after each action."""
-        rows = torch.arange(len(columns), device=columns.device)
-        no_states = memory.terms.new_zeros(len(rows), 0)  # the marks never read h
-        start = self.editor.empty_workspace(memory, rows, columns, no_states)
+        sequences = torch.arange(len(positions), device=positions.device)
+        no_states = memory.codes.new_zeros(len(positions), 0)  # the marks never read h
+        start = self.editor.empty_workspace(memory, sequences, positions, no_states)
         results = self.editor.actions(memory, start, self.router(seeds), budget)
         with self.precision():
             return [result.workspace.total for result in results]

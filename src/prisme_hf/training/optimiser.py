@@ -8,6 +8,7 @@ from torch import Tensor
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
+_WORTH_THE_GRAM = 128  # columns; a smaller matrix is quick either way
 _MOMENTUM = 0.95
 _ADAMW_UPDATE_RMS = 0.2
 
@@ -19,7 +20,7 @@ def orthogonalise(matrices: Tensor, in_16_bits: bool = False) -> Tensor:
     a, b, c = _NEWTON_SCHULZ
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     x = x.bfloat16() if x.is_cuda or in_16_bits else x
-    if x.dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1]:
+    if x.dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1] >= _WORTH_THE_GRAM:
         return _inverse_root(x @ x.mT) @ x
     for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT

@@ -57,8 +57,9 @@ def roll_out(
         features = store[batch] if store else read_features(lm, batch, model.editor.taps)
         memory, chunks = scored_workspaces(lm, model.editor, batch, features)
         numbers = batch.rows[batch.scored.nonzero()[:, 0]]
-        sampled = sampler and sampler(rows[group])
-        routers = [make(sampled or partial(logits_of, lm), numbers) for make, _ in routes]
+        sampled = sampler(rows[group]) if sampler else None
+        head: Head = sampled.logits if sampled else partial(logits_of, lm)
+        routers = [make(head, numbers) for make, _ in routes]
         return [
             [
                 _follow(model, batch, memory, chunk, router, observe, sampled)
@@ -86,7 +87,7 @@ def _follow(
     head: SampledHead | None,
 ) -> Rollout:
     editor = model.editor
-    targets = batch.targets[start.row, start.column]
+    targets = batch.targets[start.sequence, start.cache_position]
     by_step: dict[str, list[Tensor]] = defaultdict(list)
     workspaces = [start]
     for result in editor.actions(memory, start, _Unstopping(router), MAX_BUDGET):
@@ -98,7 +99,7 @@ def _follow(
         by_step["loss"].append(loss)
         by_step["right"].append(right)
     rollout = {key: torch.stack(values, 1) for key, values in by_step.items()}
-    is_last = start.column == batch.mask.sum(1)[start.row] - 1
-    rollout |= {"row": batch.rows[start.row], "is_last": is_last, "context": start.context}
+    is_last = start.cache_position == batch.mask.sum(1)[start.sequence] - 1
+    rollout |= {"row": batch.rows[start.sequence], "is_last": is_last, "context": start.context}
     rollout["is_open"] = start.relevance > SHUT_BELOW
     return {key: value.cpu() for key, value in rollout.items()}

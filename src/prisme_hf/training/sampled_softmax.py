@@ -30,8 +30,8 @@ class SampledHead(NamedTuple):
     ids: Tensor  # sorted; the last may be repeated, at no weight
     log_weights: Tensor  # of how many tokens each stands for
 
-    def __call__(self, states: Tensor) -> Tensor:
-        """Logits whose softmax estimates that over the whole vocabulary."""
+    def logits(self, states: Tensor) -> Tensor:
+        """Their softmax estimates that over the whole vocabulary."""
         return logits_of(self.lm, states).float() + self.log_weights
 
     def places(self, tokens: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from .clock import Clock
 from .drilling import CHECKED_DRILLS, DRILL_BUDGETS, DrillObjective, drill_recipe
 from .editing import EditorObjective, GlanceObjective
 from .gating import fit_gate
-from .loop import TrainingJob, train
+from .loop import TrainingContext, train
 from .marking import MarksObjective, marks_recipe
 from .probe import teach_labels
 from .recipe import Recipe
@@ -60,7 +60,11 @@ def _first_tokens(rows: TokenRows, tokens: int) -> TokenRows:
 
 
 def train_editor(
-    model: PrismeForCausalLM, stream: Stream, stores: Stores, job: TrainingJob, practice: Practice
+    model: PrismeForCausalLM,
+    stream: Stream,
+    stores: Stores,
+    context: TrainingContext,
+    practice: Practice,
 ) -> Records:
     """Returns each part's record.
 
@@ -70,16 +74,16 @@ def train_editor(
     editor = model.editor
     has_parts = editor.learns_in_parts
     if has_parts:
-        marks, records = _train_marks(model, stream, stores, job, practice)
-        records = {"B": _train_glance(model, stream, stores, job, marks)} | records
+        marks, records = _train_marks(model, stream, stores, context, practice)
+        records = {"B": _train_glance(model, stream, stores, context, marks)} | records
     else:
         whole = EditorObjective(
             model, stream, stores.among("examples", "text"), stores.get("validation")
         )
-        records = {"B": train(whole, stream.recipe, job.part("B", timetable.begin("the glance")))}
+        records = {"B": train(whole, stream.recipe, context.part("B"))}
 
     timetable.begin("the gate")
-    clock = Clock(job.part("settling").folder)
+    clock = Clock(context.part("settling").folder)
     unseen = stores.get("validation") or stores["controller"]
     if has_parts and editor.probe and teach_labels(editor, stores["examples"], unseen):
         editor.trust.data.copy_(editor.trust.new_tensor([0, 0, 0, 1]))  # the probe alone
@@ -93,7 +97,11 @@ def train_editor(
 
 
 def _train_marks(
-    model: PrismeForCausalLM, glance: Stream, stores: Stores, job: TrainingJob, practice: Practice
+    model: PrismeForCausalLM,
+    glance: Stream,
+    stores: Stores,
+    context: TrainingContext,
+    practice: Practice,
 ) -> tuple[MarksObjective, Records]:
     marks = model.editor.marks
     recipe = marks_recipe(glance.recipe, len(glance.data.examples))
@@ -107,15 +115,15 @@ def _train_marks(
         rows = TrainingRows(practice.drills[CHECKED_DRILLS:])
         drills = Stream(rows, drill_recipe(recipe), DRILL_BUDGETS, glance.seed)
         drilling = DrillObjective(model, drills, states, practice.drills[:CHECKED_DRILLS])
-        drilling_job = job.part("drills", timetable.begin("drills"))
-        records["drills"] = train(drilling, drills.recipe, drilling_job)
+        drills_context = context.part("drills", timetable.begin("drills"))
+        records["drills"] = train(drilling, drills.recipe, drills_context)
 
     deadline = timetable.begin("the marks")
 
     def learn(name: str, pause_at: int | None = None) -> tuple[MarksObjective, dict[str, Any]]:
         """From the checkpoint of this name, if there is one, and else from the present weights."""
         own = MarksObjective(model, stream, states, stores.get("validation"), practice.haystack)
-        return own, train(own, recipe, job.part(name, deadline), pause_at)
+        return own, train(own, recipe, context.part(name, deadline), pause_at)
 
     chosen = "marks"
     if practice.drills:
@@ -147,7 +155,7 @@ def _train_glance(
     model: PrismeForCausalLM,
     stream: Stream,
     stores: Stores,
-    job: TrainingJob,
+    context: TrainingContext,
     marks: MarksObjective,
 ) -> dict[str, Any]:
     """It first has the backbone read the rest of the rows, unless the marks need no help."""
@@ -168,4 +176,4 @@ def _train_glance(
     glance = GlanceObjective(model, stream, states, stores.get("validation"))
     if marks.haystack and (exact_match := marks.validate()[0]) >= _MOSTLY_RIGHT:
         glance.to_beat = exact_match
-    return train(glance, stream.recipe, job.part("B", timetable.begin("the glance")))
+    return train(glance, stream.recipe, context.part("B", timetable.begin("the glance")))

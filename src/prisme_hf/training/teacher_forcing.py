@@ -51,14 +51,14 @@ def encode_tokens(
     features: Features,
     kept: Tensor | None = None,
 ) -> Memory:
-    head_rows = lm.get_output_embeddings().weight
-    return editor.encode_tokens(head_rows, batch.input_ids, features, batch.mask, kept=kept)
+    head_weight = lm.get_output_embeddings().weight
+    return editor.encode_tokens(head_weight, batch.input_ids, features, batch.mask, kept=kept)
 
 
 def scored_places(batch: TokenBatch, features: Features) -> tuple[Tensor, Tensor, Tensor]:
-    """The scored tokens' rows, their columns, and h at each."""
-    rows, columns = batch.scored.nonzero().unbind(1)
-    return rows, columns, features[rows, columns, -1].float()
+    """The scored tokens' sequences, their positions, and h at each."""
+    sequences, positions = batch.scored.nonzero().unbind(1)
+    return sequences, positions, features[sequences, positions, -1].float()
 
 
 def scored_workspaces(
@@ -106,7 +106,7 @@ def weighted_loss(
         targets = head.places(targets)
 
     def loss_of(states: Tensor, wanted: Tensor, weight: Tensor) -> Tensor:
-        logits = head(states) if head else logits_of(lm, states).float()
+        logits = head.logits(states) if head else logits_of(lm, states).float()
         return (F.cross_entropy(logits, wanted, reduction="none") * weight).sum()
 
     size = tokens_at_once(lm)

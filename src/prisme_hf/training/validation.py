@@ -42,7 +42,7 @@ def validation_scores(
 
     def run(group: Indices) -> tuple[int, float, int]:
         batch = narrow(rows.batch(group).to(lm.device))
-        head = sampler and sampler(rows[group])
+        head = sampler(rows[group]) if sampler else None
         losses, right = score_tokens(lm, scored_states(batch), batch.targets[batch.scored], head)
         wrong_rows = batch.scored.nonzero()[~right, 0].unique()
         return len(group) - len(wrong_rows), float(losses.sum()), len(losses)

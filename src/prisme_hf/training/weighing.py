@@ -66,10 +66,10 @@ def _votes(
         *_, last = editor.actions(memory, start, Router(editor, head), budget)
         states = [start.hidden, start.hidden + start.prepared, editor.marked(last.workspace.total)]
         if editor.probe:
-            states.append(editor.probed(memory, start.row, start.column))
+            states.append(editor.probed(memory, start.sequence, start.cache_position))
         logits = torch.unflatten(head(torch.cat(states)), 0, (len(states), -1)).transpose(0, 1)
         likeliest = logits.topk(min(_RIVALS, len(bias))).indices.flatten(1)
-        targets = batch.targets[start.row, start.column, None]
+        targets = batch.targets[start.sequence, start.cache_position, None]
         ids = torch.cat([targets, likeliest, sample.expand(len(start), -1)], 1)
         votes = logits.gather(2, ids[:, None].expand(-1, len(states), -1)).mT - bias[ids, None]
         votes[..., 1] -= votes[..., 0]  # the glance adds to h

@@ -108,7 +108,7 @@ def test_the_editors_graphs_think_as_the_equations_do(base, router):
     def check(length, budget):
         ids = torch.cat([some_ids(2, length), words.expand(2, -1)], 1)
         ids[1, : length // 2] = 0
-        with mock.patch.object(editor, "_SPARE_COLUMNS", 3), torch.inference_mode():
+        with mock.patch.object(editor, "_SPARE_POSITIONS", 3), torch.inference_mode():
             taken = assert_steps_match(model, ids, length, router=router, budget=budget)
         counts.update(taken[:, length:].flatten().tolist())
 
@@ -197,7 +197,7 @@ def test_stored_graphs_follow_the_code_and_survive_damage_and_a_read_only_disk(
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2"])
 def test_the_fast_path_gives_the_stock_logits_in_any_batch(architecture, base, monkeypatch):
-    monkeypatch.setattr(backbone, "_SPARE_COLUMNS", 2)
+    monkeypatch.setattr(backbone, "_SPARE_POSITIONS", 2)
     layers = 1 if architecture == "gpt2" else 2
     is_shared = architecture == "llama"
     lm = read_lm(base) if is_shared else tiny_lm(architecture, num_hidden_layers=layers)

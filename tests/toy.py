@@ -82,7 +82,7 @@ def main(folder):
     if fault == "second-rank" and rank == 1:
         toy.at_step(4, lambda: os.kill(os.getpid(), signal.SIGKILL))
     weights = toy.train()
-    generation.BATCH_TOKENS = 300  # three batches, for two ranks
+    generation.batch_tokens = lambda _: 30  # three batches, for two ranks
     (predictions,) = predict(toy.system, toy.examples, [Dial("uniform", 2)]).values()
     result = toy.record | {"predictions": [(p.id, p.text) for p in predictions]}
     on_first_rank(lambda: save_file(weights, folder / "final.safetensors"))

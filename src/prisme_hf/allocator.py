@@ -1,6 +1,7 @@
 """glibc's allocator, which by default hands large blocks back to the system at every step."""
 
 import ctypes
+import gc
 import platform
 
 # mallopt's numbers for its settings.
@@ -15,6 +16,12 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_TRIM_THRESHOLD, 256 << 20)
+
+
+def release_unused_models() -> None:
+    """An adapter and its backbone refer to each other, so only the garbage collector frees them."""
+    gc.collect()
+    release_free_memory()
 
 
 def release_free_memory() -> None:

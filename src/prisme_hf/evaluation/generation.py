@@ -19,7 +19,8 @@ from ..ranks import map_shared
 from ..training.teacher_forcing import batch_tokens, tokens_at_once
 from .prediction import Prediction
 
-BATCH_TOKENS = 32_768  # of prompts and the longest answers, if every dial wrote another
+# A batch holds the tokens of so many passes of the backbone, if every dial writes a long answer.
+PASSES_IN_A_BATCH = 10
 # Many dials mostly agree. Room for each would leave batches too small to be worth a call.
 _MOST_TEXTS = 24
 
@@ -30,7 +31,8 @@ def batches_of(system: System, rows: TokenRows, answerers: int = 1) -> list[Indi
     """All rows, in groups of similar length whose answers fit in memory."""
     longest = rows.prompt_lengths + rows.answer_lengths.clip(min=system.prompting.max_new_tokens)
     texts = min(max(2, answerers), _MOST_TEXTS)
-    groups = replace(rows, lengths=longest).by_length(BATCH_TOKENS // texts)
+    tokens = PASSES_IN_A_BATCH * batch_tokens(system.backbone)
+    groups = replace(rows, lengths=longest).by_length(tokens // texts)
     size = tokens_at_once(system.backbone)
     return [group[at : at + size] for group in groups for at in range(0, len(group), size)]
 

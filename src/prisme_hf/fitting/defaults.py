@@ -71,6 +71,7 @@ def default_sections(
             "average_steps": steps // 4,
             "feature_dropout": 0.3,
             "sampled_tokens": 1536,
+            "glance_in_16_bits": True,
             "drill_steps": 2 * min(steps, FEWEST_STEPS) * has_chains,  # at most
             "buries": has_chains,
         },

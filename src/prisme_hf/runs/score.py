@@ -10,6 +10,7 @@ from itertools import product
 
 from transformers import PreTrainedModel
 
+from ..allocator import release_unused_models
 from ..data.examples import Example, canonical
 from ..data.rows import TokenRows
 from ..errors import PrismeError
@@ -69,6 +70,7 @@ def score_systems(run: Run, jobs: Sequence[Job], protocol: Protocol | None = Non
     unasked = on_first_rank(lambda: [job for job in jobs if _lacks_unrelated(run, job)])
     groups = [*pending.values(), unasked]
     if wanted := [job for job in jobs if any(job in group for group in groups)]:
+        release_unused_models()
         is_shared = jobs[0].spec.reads_frozen_states
         backbone = load_lm(run.backbone, run.config.backbone.dtype) if is_shared else None
         systems = with_confidence(run, {job: open_system(run, job, backbone) for job in wanted})
@@ -159,6 +161,7 @@ def scored_jobs(run: Run) -> list[Job]:
 
 def _fit_and_ask_probe(run: Run, splits: Sequence[str]) -> None:
     inputs = run.inputs
+    release_unused_models()
     lm = load_lm(run.backbone, run.config.backbone.dtype)
     labels = [canonical(label) for label in inputs.prompting.labels]
     number_of = {label: number for number, label in enumerate(labels)}

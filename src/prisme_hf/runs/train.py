@@ -1,6 +1,5 @@
 """Training one system of a run, as its spec says, and saving it."""
 
-import gc
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from ..data.prompting import greedy_config
+from ..allocator import release_unused_models
 from ..errors import PrismeError
 from ..inference.loading import identify
 from ..methods.registry import Job, Setup, Stages
@@ -41,7 +41,7 @@ def train_system(run: Run, job: Job, until: str, wait_seconds: float = 0) -> Non
             return
         spec = job.spec
         setup = _setup(run, job, until)
-        gc.collect()  # or an earlier system's model could count in this one's peak
+        release_unused_models()  # or an earlier system's model could count in this one's peak
         with PeakMemory() as memory:
             torch.manual_seed(job.seed)
             model = spec.build(setup)

@@ -30,6 +30,7 @@ RECALLED_ROWS = 128  # of training, on which a part is scored to see if it has t
 _BY_HEART = 0.5  # their loss, as a share of the validation loss
 _STEPS_TO_CATCH_UP = 50
 _FAR_BEHIND = 0.25  # in exact match
+_WIDE = 128  # channels
 _PAIRS_AT_ONCE = 2**19  # of a token and a position that it attends to
 # These set scales or read the vocabulary, which an orthogonal update does badly.
 _ADAMW_LAYERS = (
@@ -73,7 +74,7 @@ class EditorObjective(Objective):
         self.states = states
         self.validation = validation
         self.frozen = (model.backbone,)  # in a tuple, so that it is no submodule to synchronise
-        self.is_16_bit = model.backbone.dtype == torch.bfloat16
+        self.is_16_bit = self.computes_in_16_bits()
         others = stream.recipe.sampled_tokens
         self.sampler = HeadSampler(model.backbone, stream.data.examples, others)
         for name, weight in self.editor.named_parameters():
@@ -83,6 +84,9 @@ class EditorObjective(Objective):
     def trains(self, name: str) -> bool:
         """Whether it trains the editor's parameter of this name."""
         return not name.startswith(("controller.", "relevance.", "probe."))
+
+    def computes_in_16_bits(self) -> bool:
+        return self.frozen[0].dtype == torch.bfloat16
 
     def draw(self, step: int) -> Step[EditorBatch]:
         drawn = self.stream[step]
@@ -156,7 +160,7 @@ class EditorObjective(Objective):
         )
 
     def read(self, batch: TokenBatch, inputs: Tensor, part: Callable[[NewTokens, Tensor], M]) -> M:
-        """One part's memory of a batch. It computes as the backbone does, like a LoRA."""
+        """One part's memory of a batch. In 16 bits if the backbone is, like a LoRA."""
         head_weight = self.frozen[0].get_output_embeddings().weight
         more = round_length(inputs.shape[1]) - inputs.shape[1]
         ids, attention_mask = (F.pad(tensor, (0, more)) for tensor in (batch.input_ids, batch.mask))
@@ -204,6 +208,16 @@ class GlanceObjective(PartObjective):
 
     def trains(self, name: str) -> bool:
         return name.startswith("glance.")
+
+    def computes_in_16_bits(self) -> bool:
+        """Unlike the marks, a wide glance spends its time in large matrix products."""
+        is_quicker = (
+            self.frozen[0].device.type == "cpu"
+            and self.editor.settings.width >= _WIDE
+            and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        )
+        is_allowed = self.stream.recipe.glance_in_16_bits
+        return (is_allowed and is_quicker) or super().computes_in_16_bits()
 
     def is_finished(self, checks: Sequence[Check]) -> bool:
         exact_match = checks[-1]["exact_match"]

@@ -45,7 +45,7 @@ def fit_gate(
 
     # In units of its own spread, a mean over many tokens weighs as much as one token's features.
     # The gate then goes by the whole request, and holds steady through an answer.
-    scale = (torch.cat([kind for _, kind in open_on + shut_on]).var(0) + 1e-3).rsqrt()
+    scale = (_pooled_variance([kind for _, kind in open_on + shut_on]) + 1e-3).rsqrt()
     weight = answers.new_zeros(answers.shape[1], requires_grad=True)
     bias = answers.new_zeros((), requires_grad=True)
 
@@ -72,16 +72,25 @@ def _sharing(total: float, kinds: Sequence[Tensor]) -> list[tuple[float, Tensor]
     return [(total / len(present), kind) for kind in present]
 
 
+def _pooled_variance(kinds: Sequence[Tensor]) -> Tensor:
+    """That of `torch.cat(kinds)`, which would double the memory."""
+    count = sum(map(len, kinds))
+    mean = torch.stack([kind.sum(0) for kind in kinds]).sum(0) / count
+    return torch.stack([(kind - mean).square_().sum(0) for kind in kinds]).sum(0) / count
+
+
 def _inputs(model: PrismeForCausalLM, store: StateStore) -> list[Tensor]:
     """What the gate reads, on the CPU, at some of the scored tokens and at some of the others."""
     lm = model.backbone
     head_weight = lm.get_output_embeddings().weight
     kinds: tuple[list[Tensor], ...] = ([], [])
-    for group in store.rows.sample(_READ_TOKENS, batch_tokens(lm)):
-        batch = store.rows.batch(group).to(lm.device)
+    batches = list(map(store.rows.batch, store.rows.sample(_READ_TOKENS, batch_tokens(lm))))
+    scored = sum(int(batch.scored.sum()) for batch in batches)
+    counts = (scored, sum(int(batch.mask.sum()) for batch in batches) - scored)
+    for batch in (batch.to(lm.device) for batch in batches):
         inputs = model.editor.gate_inputs(head_weight, batch.input_ids, store[batch], batch.mask)
-        for kind, wanted in zip(kinds, (batch.scored, batch.mask & ~batch.scored), strict=True):
-            kind.append(inputs[wanted].cpu())
-    return [
-        (every := torch.cat(kind))[:: 1 + len(every) // _SAMPLE_TOKENS].clone() for kind in kinds
-    ]
+        masks = (batch.scored, batch.mask & ~batch.scored)
+        for kind, wanted, count in zip(kinds, masks, counts, strict=True):
+            places = wanted.nonzero()[:: 1 + count // _SAMPLE_TOKENS]
+            kind.append(inputs[places.unbind(1)].cpu())
+    return [torch.cat(kind) for kind in kinds]

@@ -46,6 +46,7 @@ class Recipe(Section):
     least_gain: float = Field(0, ge=0, le=1)
     # For stories, if not 0: the backbone reads at most so many tokens of the training rows.
     state_tokens: int = Field(0, ge=0)
+    glance_in_16_bits: bool = False  # on a CPU that is quicker so, whatever the backbone's dtype
     micro_tokens: int = Field(8192, ge=1)  # per forward pass; the rest is accumulated
     checkpoint_seconds: float = Field(60, ge=0)
 

@@ -16,8 +16,8 @@ from ..model.thinking import Editor
 from ..model.workspace import Workspace
 from .sampled_softmax import SampledHead
 
-LOGITS_AT_ONCE = 2**24  # 64 MiB in float32
-_GPU_FACTOR = 8  # a GPU needs larger pieces to be kept busy
+LOGITS_AT_ONCE = 2**23  # 32 MiB in float32
+_GPU_FACTOR = 16  # a GPU needs larger pieces to be kept busy
 
 
 def batch_tokens(lm: PreTrainedModel) -> int:

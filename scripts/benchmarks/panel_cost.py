@@ -16,6 +16,7 @@ from panel_table import LORA, markdown, read_tasks
 
 from prisme_hf.inference.loading import load_lm
 from prisme_hf.methods.registry import SUBJECT, SYSTEMS, Job
+from prisme_hf.products import quick_products
 from prisme_hf.runs.environment import hardware
 from prisme_hf.runs.folder import Run
 from prisme_hf.storage import read_json, write_json
@@ -28,7 +29,7 @@ STEPS = 8  # one pool of batches, from the shortest to the longest
 PARTS = {
     "the backbone's states": ("states",),
     "the glance": ("B",),
-    "the marks": ("marks",),
+    "the marks and their drills": ("drills", "discarded-marks", "marks"),
     "probe, trust, gate and controller": ("settling", "C", "D"),
 }
 
@@ -43,7 +44,7 @@ def lora_pace(run: Run) -> float:
     objective = LanguageObjective(lm, Stream(TrainingRows(rows), recipe, [1], 0))
     optimiser = make_optimiser(objective, recipe)
     steps = [objective.draw(number) for number in range(STEPS)]
-    with flushing_denormals(), without_casts(lm):
+    with flushing_denormals(), quick_products(), without_casts(lm):
         objective(steps[0].parts[-1]).backward()  # a warm-up
         started = time.process_time()
         for step in steps:
@@ -69,7 +70,9 @@ def table(folder: Path) -> str:
     columns = {}
     for name, task in read_tasks(folder).items():
         cost = read_json(folder / "cost" / f"{name}.json")
-        spent = {part: sum(cost["core_seconds"][s] for s in own) for part, own in PARTS.items()}
+        spent = {
+            part: sum(cost["core_seconds"].get(s, 0) for s in own) for part, own in PARTS.items()
+        }
         column = columns[f"`{name}`"] = {part: f"{seconds:,.0f}" for part, seconds in spent.items()}
         for lora in task["systems"].get(LORA[0], ())[:1]:
             stage = lora["stages"]["B"]

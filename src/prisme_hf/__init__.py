@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from .terminal import start_logging
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 _HOMES = {
     "ExactMatch": "evaluation.exact_match",

@@ -150,6 +150,8 @@ def fit(
     In Python, `model` may be a loaded model, whose tokenizer `tokenizer` replaces. `data` may be a
     list of rows or a `Dataset`, and `eval_data` one of those, or several by name. `metrics` may
     hold functions. Other keywords are settings of the editor.
+
+    The result has `adapter`, the folder to share, and `rows`, the held-out scores.
     """
     given = dict(locals())
     from ..fitting.run import run_fit

@@ -110,7 +110,10 @@ def trace(
     router: str | None = None,
     max_new_tokens: int | None = None,
 ) -> Trace:
-    """`model` is a folder or a Hub name; or a PRISME model in either form, with its `tokenizer`."""
+    """What each token of an answer did with its budget. The result displays itself in a notebook.
+
+    `model` is a folder or a Hub name; or a PRISME model in either form, with its `tokenizer`.
+    """
     if max_new_tokens is not None and not 1 <= max_new_tokens <= MAX_TOKENS:
         raise PrismeError(f"a trace covers 1 to {MAX_TOKENS} new tokens, not {max_new_tokens}")
     if isinstance(model, str | os.PathLike):

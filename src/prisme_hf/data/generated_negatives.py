@@ -15,6 +15,7 @@ from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..model.backbone import context_length
 from ..model.versions import CACHE
+from ..products import quick_products
 from ..storage import FORMAT, replacing
 from .prompting import Prompting
 from .rows import TokenRows
@@ -30,6 +31,7 @@ _PLAIN_FORMS = ("{}", "Question: {}\nAnswer:", "{}\nAnswer:", "Q: {}\nA:")
 
 
 @torch.no_grad()
+@quick_products()
 def write_ordinary_text(
     path: Path, lm: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompting: Prompting
 ) -> None:

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from ..model.backbone import logits_of
 from ..model.routers import Router
 from ..model.thinking import Editor
+from ..products import quick_products
 from ..training.teacher_forcing import tokens_at_once
 from .decoding import Generation, measured
 from .occlusion import sentence_weights
@@ -227,7 +228,8 @@ class Group:
     def _logits(self, states: Tensor) -> Iterator[tuple[Tensor, int]]:
         """Each state's logits and their argmax, without ever holding all the logits."""
         for chunk in states.split(tokens_at_once(self.lm)):
-            logits = logits_of(self.lm, chunk)
+            with quick_products(len(chunk)):
+                logits = logits_of(self.lm, chunk)
             yield from zip(logits, logits.argmax(-1).tolist(), strict=True)
 
 

@@ -21,6 +21,7 @@ from ..model.memory import PADDING, Memory, in_order
 from ..model.routers import Router, router_class
 from ..model.thinking import SHUT_BELOW, Editor
 from ..model.versions import CACHE
+from ..products import quick_products
 from . import padding
 from .prefixes import BLOCK_TOKENS, Block
 
@@ -146,14 +147,15 @@ class Texts:
         # Padding after a text is invisible to it, and attention is quicker without a mask.
         needs_mask = not self.mask[:, 0].all()
         taps = {editor.taps for editor in self._remembered}
-        decoded = decoder_of(self.lm)(
-            input_ids=ids,
-            attention_mask=self.mask.long() if needs_mask else None,
-            position_ids=(self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
-            use_cache=True,
-            output_hidden_states=layers_for(self.lm, taps),
-            **{CACHE: self.cache},
-        )
+        with quick_products(ids.numel()):
+            decoded = decoder_of(self.lm)(
+                input_ids=ids,
+                attention_mask=self.mask.long() if needs_mask else None,
+                position_ids=(self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
+                use_cache=True,
+                output_hidden_states=layers_for(self.lm, taps),
+                **{CACHE: self.cache},
+            )
         features = {count: features_of(self.lm, decoded, count) for count in taps}
         head_weight = self.lm.get_output_embeddings().weight
         for editor, (sequences, cache) in self._remembered.items():

@@ -87,9 +87,11 @@ class SystemSpec:
         return setup.load_backbone()
 
     def recipe(self, config: StudyConfig) -> Recipe:
+        """Its steps, batches and optimiser."""
         return config.adapter_training
 
     def train(self, model: Any, setup: Setup) -> Stages:
+        """Train `model` in place, and return each stage's record."""
         return self.fine_tune(model, setup, self.recipe(setup.config))
 
     def export(self, model: Any, setup: Setup) -> Any:
@@ -110,6 +112,7 @@ class SystemSpec:
         return examples
 
     def cost(self, config: StudyConfig) -> Cost:
+        """What `--dry-run` estimates."""
         recipe = self.recipe(config)
         tokens = planned_tokens(recipe)
         added = editor_parameters(config, config.backbone.width)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..data.prompting import greedy_config
 from ..allocator import release_unused_models
+from ..data.prompting import greedy_config
 from ..errors import PrismeError
 from ..inference.loading import identify
 from ..methods.registry import Job, Setup, Stages
@@ -128,7 +128,8 @@ def _write_system(folder: Path, run: Run, model: Any, record: dict[str, Any]) ->
         is_ours = isinstance(getattr(model, "active_peft_config", None), PrismeAdapterConfig)
         if is_ours:
             model.active_peft_config.stop_token_ids = stops
-        model.save_pretrained(folder)
+        # Otherwise PEFT asks the Hub whether the embeddings were resized, and warns if offline.
+        model.save_pretrained(folder, **({"save_embedding_layers": False} if is_ours else {}))
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank form
         if is_ours:
             write_text(folder / "README.md", local_card(prompting))

@@ -17,6 +17,7 @@ from ..model.features import Features
 from ..model.memory import Memory, position_ids_of, round_length
 from ..model.reader import NewTokens
 from ..model.routers import RandomRouter, Router, mix_bits
+from ..products import has_bfloat16
 from .loop import Objective
 from .sampled_softmax import HeadSampler, SampledHead, answer_tokens
 from .states import StateStore
@@ -211,11 +212,8 @@ class GlanceObjective(PartObjective):
 
     def computes_in_16_bits(self) -> bool:
         """Unlike the marks, a wide glance spends its time in large matrix products."""
-        is_quicker = (
-            self.frozen[0].device.type == "cpu"
-            and self.editor.settings.width >= _WIDE
-            and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-        )
+        is_wide = self.editor.settings.width >= _WIDE
+        is_quicker = is_wide and self.frozen[0].device.type == "cpu" and has_bfloat16()
         is_allowed = self.stream.recipe.glance_in_16_bits
         return (is_allowed and is_quicker) or super().computes_in_16_bits()
 

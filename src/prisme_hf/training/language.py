@@ -18,6 +18,8 @@ _PLAIN_ATTENTION_TOKENS = 256
 class LanguageObjective(Objective):
     """Trains whichever weights of `lm` are not frozen. Dropout stays off, so a resume is exact."""
 
+    runs_backbone = True
+
     def __init__(
         self,
         lm: PreTrainedModel,

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..errors import DivergedError, InterruptedRunError, PrismeError
 from ..migrate import hashed_recipes
+from ..products import quick_products
 from ..ranks import on_first_rank, world
 from ..storage import sha256_json
 from ..terminal import progress as progress_bar
@@ -41,6 +42,7 @@ class Objective(nn.Module):
     flops_per_token: float | None = None
     is_16_bit = False  # if so, Muon works in bfloat16 on a CPU too
     allows_tf32 = False  # for the products of float32 matrices
+    runs_backbone = False  # whose large products repay a kernel for each shape
 
     def draw(self, step: int) -> Step[Any]:
         raise NotImplementedError
@@ -125,7 +127,8 @@ def train(
             logger.info(f"{context.label}: resuming after step {progress.steps}")
         objective.prepare()
     bar = progress_bar(context.label, total=progress.last_step, initial=progress.steps)
-    precision = _in_tf32() if objective.allows_tf32 else nullcontext()
+    precision = quick_products() if objective.runs_backbone else nullcontext()
+    precision = _in_tf32() if objective.allows_tf32 else precision
     with (
         _noting_signals() as signalled,
         flushing_denormals(),

@@ -14,6 +14,7 @@ from ..model.features import Features, features_of, layers_for
 from ..model.memory import Memory
 from ..model.thinking import Editor
 from ..model.workspace import Workspace
+from ..products import quick_products
 from .sampled_softmax import SampledHead
 
 LOGITS_AT_ONCE = 2**23  # 32 MiB in float32
@@ -38,9 +39,10 @@ def final_states(lm: PreTrainedModel, batch: TokenBatch) -> Tensor:
 def read_features(lm: PreTrainedModel, batch: TokenBatch, taps: int) -> Features:
     """[batch, positions, taps, d]."""
     layers = layers_for(lm, [taps])
-    decoded = decoder_of(lm)(
-        input_ids=batch.input_ids, use_cache=False, output_hidden_states=layers
-    )
+    with quick_products():
+        decoded = decoder_of(lm)(
+            input_ids=batch.input_ids, use_cache=False, output_hidden_states=layers
+        )
     return features_of(lm, decoded, taps)
 
 
@@ -86,7 +88,8 @@ def score_tokens(
     right = []
     size = tokens_at_once(lm)
     for states, wanted in zip(hidden.split(size), targets.split(size), strict=True):
-        logits = logits_of(lm, states).float()
+        with quick_products(len(states)):
+            logits = logits_of(lm, states).float()
         right.append(logits.argmax(-1) == wanted)
         logits = logits + head.log_weights if head else logits
         losses.append(F.cross_entropy(logits, wanted, reduction="none"))

@@ -16,8 +16,16 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from panel_table import DEFAULT, markdown, read_tasks
 
 from prisme_hf.storage import read_json, read_json_if_any, write_json
+
+_DECIMALS = {
+    "core-seconds in all": 0,
+    "of training, without the backbone's states": 0,
+    "peak memory, GB": 1,
+    "exact match": 1,
+}
 
 
 def run_measured(command: list[str], source: Path) -> dict[str, float]:
@@ -61,6 +69,28 @@ def measure(task: Path, out: Path, options: argparse.Namespace) -> dict[str, Any
             {key: row[key] for key in kept} for row in read_json(out / "results.json")["rows"]
         ],
     }
+
+
+def table(results: Path) -> str:
+    """Each cell has this release's figure, and the other one's in brackets."""
+    columns = {}
+    for name, task in read_tasks(results).items():
+        now = _figures(task["now"])
+        (before,) = (_figures(task[key]) for key in task.keys() - {"now", "format"})
+        cells = {row: f"{now[row]:,.{d}f} ({before[row]:,.{d}f})" for row, d in _DECIMALS.items()}
+        columns[f"`{name}`"] = cells
+    return markdown(columns)
+
+
+def _figures(run: dict[str, Any]) -> dict[str, float]:
+    training = sum(seconds for stage, seconds in run["stages"].items() if stage != "states")
+    (exact_match,) = (
+        100 * row["exact_match"]
+        for row in run["scores"]
+        if (row["system"], row["router"], row["budget"]) == DEFAULT and row["split"] != "deeper"
+    )
+    figures = (run["core_seconds"], training, run["peak_memory_mb"] / 1e3, exact_match)
+    return dict(zip(_DECIMALS, figures, strict=True))
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ ON_A_CPU += ("trainer", "corpus", "sharding")
 ON_A_GPU = ("gpu_decoding", "gpu_fit", "gpu_compiled", "gpu_training")
 NAMES = ON_A_CPU + ON_A_GPU
 
-# By a row's label: its `value`, perhaps `low` and `high`, and a target `at_most` or `at_least`.
+# By a row's label: its `value`, and perhaps `low` and `high`.
 Figures = dict[str, dict[str, Any]]
 
 
@@ -24,11 +24,11 @@ class Options(NamedTuple):
         return tiny if self.is_tiny else full
 
 
-def summary(turns: ArrayLike, **more: float | None) -> dict[str, Any]:
+def summary(turns: ArrayLike) -> dict[str, Any]:
     """The median and its 95 % interval. Under six turns have none, and get the mean's."""
     interval = median_interval(turns)
     if interval.low is None:
         interval = seed_interval(turns)
-    figure = {"value": interval.mean, "low": interval.low, "high": interval.high} | more
+    figure = {"value": interval.mean, "low": interval.low, "high": interval.high}
     rounded = {name: round(value, 4) for name, value in figure.items() if value is not None}
     return rounded | {"turns": interval.count}

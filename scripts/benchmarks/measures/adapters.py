@@ -49,7 +49,4 @@ def measure(options: Options) -> Figures:
     for name, dial in DIALS.items():
         require_actions(torch.cat(decoders[name].actions), dial)
     bare = seconds.pop(BARE)
-    return {
-        name: summary(times / bare, at_most=1.15 if name in DIALS else None)
-        for name, times in seconds.items()
-    }
+    return {name: summary(times / bare) for name, times in seconds.items()}

@@ -12,16 +12,16 @@ from . import Figures, Options, pretrained, summary
 from .subjects import BUDGET_4, CONTROLLER, require_actions
 from .turns import BARE, Decoder, take_turns, token_by_token
 
-# By the text's length: a row's label, its dial, whether every token is marked, and its target.
+# By the text's length: a row's label, its dial, and whether every token is marked.
 ROWS = {
     40: [
-        ("budget 0", Dial("uniform", 0), True, 1.03),
-        ("the controller at two actions", CONTROLLER, True, None),
-        ("budget 4", BUDGET_4, True, 1.07),
+        ("budget 0", Dial("uniform", 0), True),
+        ("the controller at two actions", CONTROLLER, True),
+        ("budget 4", BUDGET_4, True),
     ],
     1000: [
-        ("budget 4 with 32 marks", BUDGET_4, False, 1.10),
-        ("budget 4 with every token marked", BUDGET_4, True, 1.10),
+        ("budget 4 with 32 marks", BUDGET_4, False),
+        ("budget 4 with every token marked", BUDGET_4, True),
     ],
 }
 TOKENS = 11  # of a continuation
@@ -36,15 +36,15 @@ def measure(options: Options) -> Figures:
         start = length - TOKENS // 2  # the timed tokens lie on both sides of `length`
         (text,) = pretrained.prose(1, start + options.size(6, 1) * TOKENS)
         decoders = {BARE: Decoder(backbone)}
-        for name, dial, marks_all, _ in rows:
+        for name, dial, marks_all in rows:
             decoders[name] = Decoder(systems[marks_all].model, **dial.keywords())
         for decoder in decoders.values():
             decoder.read(text[None, :start])
         seconds = token_by_token(decoders, text[start:].view(-1, 1, TOKENS))
-        for name, dial, _, target in rows:
+        for name, dial, _ in rows:
             require_actions(torch.cat(decoders[name].actions), dial)
             ratios = seconds[name] / seconds[BARE]
-            figures[f"{name}, after {length:,}"] = summary(ratios, at_most=target)
+            figures[f"{name}, after {length:,}"] = summary(ratios)
         figures[f"{BARE}'s milliseconds, after {length:,}"] = summary(1000 * seconds[BARE])
     return figures | _editor_alone(systems[False], options)
 
@@ -68,6 +68,6 @@ def _editor_alone(system: System, options: Options) -> Figures:
     short, long = take_turns(works, options.size(60, 6)).values()
     label = "the editor alone with 32 marks"
     return {
-        f"{label}, after 8,000 over after 256": summary(long / short, at_most=2),
+        f"{label}, after 8,000 over after 256": summary(long / short),
         f"{label}, milliseconds after 256": summary(1000 * short),
     }

@@ -22,10 +22,10 @@ from . import Figures, Options, pretrained, summary
 from .subjects import BUDGET_4, CONTROLLER, require_actions
 
 SHORT_PROMPT = 40
-ROWS = {  # a dial and its target
-    "budget 0": (Dial("uniform", 0), None),
-    "the controller at two actions": (CONTROLLER, 0.6),
-    "budget 4": (BUDGET_4, None),
+ROWS = {
+    "budget 0": Dial("uniform", 0),
+    "the controller at two actions": CONTROLLER,
+    "budget 4": BUDGET_4,
 }
 
 
@@ -34,7 +34,7 @@ def measure(options: Options) -> Figures:
     stock = pretrained.system_on(pretrained.backbone(options))
     if (system := stock.on_fast_path(int8=True)) is stock:
         raise SystemExit("there is no fast path to time")
-    for dial, _ in ROWS.values():  # to open the editor's graphs
+    for dial in ROWS.values():  # to open the editor's graphs
         _ours(system, [1, 2], dial, 1)
     ratios = defaultdict(list)
     theirs = []
@@ -42,13 +42,13 @@ def measure(options: Options) -> Figures:
         write_gguf(stock.backbone, path := Path(scratch) / "backbone.gguf")
         for prompt in pretrained.prose(turns, long_prompt).tolist():
             theirs.append(_theirs(path, "-p", 0, "-d", SHORT_PROMPT, "-n", tokens) / tokens)
-            for name, (dial, _) in ROWS.items():
+            for name, dial in ROWS.items():
                 _, each = _ours(system, prompt[:SHORT_PROMPT], dial, tokens)
                 ratios[name].append(each / theirs[-1])
             first, _ = _ours(system, prompt, CONTROLLER, 1)
             ratios["first"].append(first / _theirs(path, "-p", long_prompt, "-n", 0))
-    figures = {f"a token, {n}": summary(ratios[n], at_most=goal) for n, (_, goal) in ROWS.items()}
-    figures[f"the first token after {long_prompt}"] = summary(ratios["first"], at_most=0.5)
+    figures = {f"a token, {n}": summary(ratios[n]) for n in ROWS}
+    figures[f"the first token after {long_prompt}"] = summary(ratios["first"])
     return figures | {"llama.cpp's milliseconds for a token": summary(1000 * np.array(theirs))}
 
 

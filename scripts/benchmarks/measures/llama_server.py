@@ -43,14 +43,14 @@ def measure(options: Options) -> Figures:
 
     figures = {}
     with started(lm, 1, "--fast-int8") as ours, _llama_server(lm) as theirs:
-        for clients, name, target in ((1, "one client", 1.5), (CLIENTS, "eight clients", 2)):
+        for clients, name in ((1, "one client"), (CLIENTS, "eight clients")):
             works = {
                 "ours": partial(together, ours, clients),
                 "theirs": partial(together, theirs, clients, ignore_eos=True),
             }
             own, other = take_turns(works, turns).values()
             label = f"requests a second for {name}"
-            figures[f"{label}, over llama-server's"] = summary(other / own, at_least=target)
+            figures[f"{label}, over llama-server's"] = summary(other / own)
             figures[label] = summary(clients / own)
     return figures
 

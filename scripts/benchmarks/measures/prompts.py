@@ -41,7 +41,7 @@ def _second_question(options: Options) -> Figures:
         first, second = (seconds(document + question, prefixes) for question in questions)
         ratios.append(second / first)
     label = f"a second question about {length:,} tokens, over the first"
-    return {label: summary(ratios, at_most=0.1)}
+    return {label: summary(ratios)}
 
 
 def _mixed_lengths(options: Options) -> Figures:
@@ -60,4 +60,4 @@ def _mixed_lengths(options: Options) -> Figures:
     works = {"mixed": partial(answer, prompts), "apart": partial(answer, *apart)}
     mixed, grouped = take_turns(works, options.size(6, 2), warm_ups=0).values()
     label = "rows of 100 to 2,000 tokens mixed, over the same in groups of one length"
-    return {label: summary(mixed / grouped, at_most=1.1)}
+    return {label: summary(mixed / grouped)}

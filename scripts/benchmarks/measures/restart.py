@@ -14,7 +14,7 @@ def measure(options: Options) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         (adapter,) = save_adapters(pretrained.backbone(options), Path(folder), 1)
         _, *later = (_seconds(adapter) for _ in range(1 + options.size(3, 2)))
-    return {"seconds from a second process's start to a fast token": summary(later, at_most=8)}
+    return {"seconds from a second process's start to a fast token": summary(later)}
 
 
 def _seconds(adapter: str) -> float:

@@ -28,7 +28,7 @@ def measure(options: Options) -> Figures:
         for end in range(part, count + 1, part):
             list(pool.map(partial(_ask, server), range(end - part, end)))
             megabytes[end] = server.process.memory_info().rss / 1e6
-    growth = summary([megabytes[count] / megabytes[part]], at_most=1.02)
+    growth = summary([megabytes[count] / megabytes[part]])
     return {f"memory after {count:,} requests, over that after {part:,}": growth} | {
         f"MB after {end:,}": summary([round(size)]) for end, size in megabytes.items()
     }

@@ -1,5 +1,6 @@
-"""Figures as the manual shows them, each beside its target."""
+"""Figures as the manual shows them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,34 +11,18 @@ from prisme_hf.storage import read_json
 from . import Figures
 
 
-def stored_table(path: Path) -> str:
-    if not path.exists():
-        return markdown({"measured": {f"`--only {path.stem}`": "not yet"}})
-    return table_of(read_json(path)["figures"])
+def stored_table(folder: Path, names: Sequence[str]) -> str:
+    stored = (read_json(folder / f"{name}.json")["figures"] for name in names)
+    return table_of({label: figure for figures in stored for label, figure in figures.items()})
 
 
 def table_of(figures: Figures) -> str:
-    columns: dict[str, dict[str, str]] = {"measured": {}, "target": {}, "met": {}}
-    for label, figure in figures.items():
-        columns["measured"][label] = _measured(figure)
-        for key, sign in (("at_most", "≤"), ("at_least", "≥")):
-            if key in figure:
-                columns["target"][label] = f"{sign} {figure[key]:g}"
-                columns["met"][label] = verdict(figure)
-    return markdown({title: cells for title, cells in columns.items() if cells})
-
-
-def verdict(figure: dict[str, Any]) -> str:
-    """By the whole interval, where there is one."""
-    ends = (figure.get(end, figure["value"]) for end in ("low", "high"))
-    met = [figure.get("at_least", end) <= end <= figure.get("at_most", end) for end in ends]
-    return "yes" if all(met) else "undecided" if any(met) else "no"
+    return markdown({"measured": {label: _measured(figure) for label, figure in figures.items()}})
 
 
 def _measured(figure: dict[str, Any]) -> str:
-    """A figure that was kept with fewer digits is shown with those."""
     if "low" not in figure:
         return f"{figure['value']:,.4g}"
-    digits = 3 if figure["value"] < 2 else 1
+    digits = 2 if figure["value"] < 5 else 1
     value, low, high = (f"{figure[key]:.{digits}f}" for key in ("value", "low", "high"))
     return f"{value} [{low}, {high}]"

@@ -24,6 +24,7 @@ from prisme_hf.protocol.seal import Protocol
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
 FORMAT_2 = ROOT / "tests/fixtures/format-2"
 FORMAT_3 = ROOT / "tests/fixtures/format-3"
+FORMAT_4 = ROOT / "tests/fixtures/format-4"
 PUBLIC = json.loads((ROOT / "tests/fixtures/public.json").read_text())
 EXPECTED = json.loads((FORMAT_1 / "expected-more.json").read_text())
 
@@ -220,6 +221,20 @@ def test_format_3_weights_give_the_logits_that_they_gave(format_3, name):
     model = load_system(format_3 / name).model
     for text, ids in expected["texts"].items():
         assert_gives_with_and_without_a_cache(model, ids, expected[name][text])
+
+
+def test_format_4_weights_give_the_logits_that_they_gave():
+    expected = json.loads((FORMAT_4 / "expected.json").read_text())
+    model = AutoModelForCausalLM.from_pretrained(FORMAT_4 / "model")
+    for router, logits in expected["logits"].items():
+        found = model(torch.tensor([expected["ids"]]), budget=4, router=router).logits[0, -1]
+        torch.testing.assert_close(found, torch.tensor(logits), atol=1e-3, rtol=0)
+
+
+def test_the_present_format_has_a_fixture():
+    assert (
+        ROOT / f"tests/fixtures/format-{prisme_hf.PrismeAdapterConfig().prisme_format}"
+    ).is_dir()
 
 
 @pytest.mark.parametrize("fixture", [FORMAT_2, FORMAT_3], ids=lambda path: path.name)

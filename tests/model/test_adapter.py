@@ -128,8 +128,8 @@ def test_a_checkpoint_that_lacks_a_weight_or_is_too_new_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"lacks 1 weights, such as editor\.reader\.token_mean"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"prisme_format": 5}))
-    with pytest.raises(ValueError, match="format 5"):
+    (tmp_path / "config.json").write_text(json.dumps(config | {"prisme_format": 99}))
+    with pytest.raises(ValueError, match="format 99"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
 

@@ -97,6 +97,8 @@ def test_one_action_is_one_hop(model):
         marks = [model.editor.marks(m, text, torch.zeros(1, 16), torch.zeros(1, 8)) for m in marks]
         differs = (marks[0] - marks[1])[0, :11].flip(0).abs().amax(-1) > 1e-7
         reached.append(int(memory.ids[0, differs & (memory.ids[0] < 10)].max()))
+        # Disturb anew what was reached: over four hops, one disturbance fades into rounding.
+        marks[1][0, :11] += torch.randn(11, 8) * differs.flip(0)[:, None]
     assert reached == [2, 3, 4, 5]
 
 
@@ -139,7 +141,7 @@ def test_a_phrase_is_of_words_whatever_their_pieces(speller):
     tokenizer, model = speller
     ids = tokenizer(" met,marie met, Marie Mario Marie", return_tensors="pt").input_ids
     memory = memory_of(model, ids)
-    words, pairs, _ = marked_text(model, memory).mentions.groups
+    words, pairs, *_ = marked_text(model, memory).mentions.groups
     last, middle, first = (words == words[0]).nonzero()[:, 0]
     assert memory.pieces[0].flip(0)[first] != memory.pieces[0].flip(0)[middle]
     assert pairs[first] == pairs[middle] != pairs[last]

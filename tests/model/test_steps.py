@@ -114,7 +114,7 @@ def test_stopping_by_flags_equals_stopping(name):
     columns = torch.arange(13)
     start = editor.begin(memory, 0 * columns, columns, torch.randn(13, 32))
     expected, counts = editor.spend(memory, start, router, 8)
-    edited, actions = editor.spend(memory, start, router, 8, counts=columns >= 0)
+    edited, actions = editor.spend(memory, start, router, 8, is_active=columns >= 0)
     assert torch.equal(actions, counts)
     assert_close(edited, expected)
     assert len(counts.unique()) > 1 or name in ("random", "uniform", "fixed")

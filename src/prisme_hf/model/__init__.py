@@ -3,7 +3,12 @@
 PRISME is a small recurrent module, the *editor*, between a frozen LM's last hidden state h and its
 head. Every token of a text is encoded once into a *memory*. The token that predicts the next one
 then *thinks*: it takes one *glance* at the text, which is attention, and up to 8 *actions*, each a
-round of message passing between *marks* on the text's tokens. The result is added to h.
+round of message passing between *marks*, short vectors on the text's tokens. Then
+
+    h' = h + gate * ((t0 - 1) h + t1 glance + t2 marks + t3 probe)
+
+where the gate shuts on text that is not the task's, and the probe is a linear classifier of the
+task's labels, if it has any. With no action, h' = h: the glance is dropped too.
 
 Read in this order:
 
@@ -13,6 +18,7 @@ Read in this order:
 - `thinking.py` is the loop over actions, which `routers.py` and `controller.py` stop.
 - `modeling.py` and `adapter.py` are the two forms. They share `forward.py` and `cache.py`.
 - `format_1.py` and `format_2.py` are earlier editors, which only stored models need.
+  `formats.py` picks the class.
 
 In shapes, d is the backbone's hidden size, and `tokens` counts those that are thinking. Nothing
 here imports the rest of prisme-hf, so these files can travel with a Hub checkpoint.

@@ -67,8 +67,10 @@ class EditorCache(DynamicLayer):
     """
 
     is_compileable = True
-    graph_memory: ClassVar[Any] = None  # set by `runtime/`, where the package is installed
-    may_trace = True  # whether a graph that is not yet stored is worth making
+    # Where the package is installed, `runtime/` sets this class, which runs the editor as an ONNX
+    # graph. Without it, the editor runs in PyTorch.
+    graph_memory: ClassVar[Any] = None
+    may_trace = True  # whether an ONNX graph that is not yet stored is worth making
     _memory: Memory | None
     _in_graph: Any  # holds the memory instead, for as long as tokens come one at a time
     _is_one_text: bool | None
@@ -165,7 +167,7 @@ class EditorCache(DynamicLayer):
             start = editor.begin(memory, 0 * positions, positions, hidden[:, 0])
             start = start if is_gated else with_open_gate(start)
             is_open = start.relevance > SHUT_BELOW
-            edited, actions = editor.spend(memory, start, router, budget, counts=is_open)
+            edited, actions = editor.spend(memory, start, router, budget, is_active=is_open)
         return edited[:, None], actions[:, None]
 
     def is_one_text(self) -> bool:

@@ -21,7 +21,7 @@ class Call(NamedTuple):
     mask: Any
     position_ids: Tensor | None
     logits_to_keep: int | Tensor
-    is_generated: bool = False  # the one new token is, so it is real and goes on with its text
+    is_generated: bool = False  # a step of `generate`: one token, which goes on with its text
     share: Share | None = None
     has_loss: Tensor | None = None  # [batch, positions], if there are labels
 
@@ -29,7 +29,7 @@ class Call(NamedTuple):
         """One adapter's part of a batch that several share."""
         own = batch_index(sequences)
         kept = self.logits_to_keep
-        is_described = not self.is_generated  # or no mask and no positions are needed
+        is_described = not self.is_generated  # a generated token needs no mask and no position ids
         position_ids = self._text_position_ids() if is_described else None
         return Call(
             self.ids[own],

@@ -30,14 +30,14 @@ class Forecast(NamedTuple):
         return pair // SLOTS, pair % SLOTS, advantage
 
     def worth(self, advantage: Tensor, horizon: int, cost: float, caution: float) -> Tensor:
-        """The best net gain within `horizon` more actions, at lambda `cost` and kappa `caution`."""
+        """[tokens]: the largest `mean - caution * spread - cost * n`, for n up to `horizon`."""
         actions = torch.arange(1, MAX_BUDGET + 1, device=self.mean.device)
         net = self.mean - caution * self.spread - cost * actions
         return net.masked_fill(actions > horizon, -torch.inf).amax(-1) + advantage
 
 
 class Controller(nn.Module):
-    """It sees neither the target nor the logits."""
+    """It sees neither the right next token nor the logits."""
 
     def __init__(self, inputs: int, steps: int, width: int, size: int) -> None:
         super().__init__()

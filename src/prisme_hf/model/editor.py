@@ -170,7 +170,7 @@ class MarksEditor(Editor):
         return replace(empty, prepared=prepared, context=context, relevance=relevance)
 
     def probed(self, memory: EditorMemory, sequences: Tensor, positions: Tensor) -> Tensor:
-        """The probe's prediction, as a state for the LM head: [tokens, d]."""
+        """The probe's term of h', before trust and the gate: [tokens, d]."""
         assert self.probe
         position_ids = memory.position_ids[sequences, positions]
         size = min(memory.length, self.settings.window) if self.settings.window else memory.length
@@ -230,12 +230,12 @@ class MarksEditor(Editor):
         else:
             read, embedded = slots[tokens, source], marks.source[source]
         condition = marks.read_slot(self.reading_of(read).summary) + embedded
-        openness = marks.target[target] if kind == "sparse" else marks.target.mean(0, keepdim=True)
+        gate_bias = marks.target[target] if kind == "sparse" else marks.target.mean(0, keepdim=True)
 
         before = fixed.first if workspace.marks is None else workspace.marks
-        after = marks(before, fixed, condition, openness)
+        after = marks(before, fixed, condition, gate_bias)
         salience = fixed.salience.detach()[..., 0]
-        moved = (after - before).detach().square().mean(-1) * salience  # [tokens, positions]
+        moved = (after - before).detach().square().mean(-1) * salience  # [tokens, marked]
         movement = torch.stack([moved.sum(1) / salience.sum(1), moved.amax(1)], 1).sqrt()
         summary, code = marks.reading(after, fixed)
 
@@ -253,7 +253,7 @@ class MarksEditor(Editor):
         return workspace.prepared + Trust(*self.trust).marks * self.marked(total)
 
     def marked(self, total: Tensor) -> Tensor:
-        """The marks' prediction from sum(Z), as a state for the LM head: [tokens, d]."""
+        """The marks' term of h', from their reading, before trust and the gate: [tokens, d]."""
         reading = self.reading_of(total)
         return self.reader.to_hidden(self.marks.write(reading.summary), reading.code)
 

@@ -8,9 +8,10 @@ from .format_2 import Format2Editor
 from .settings import EditorSettings
 from .thinking import Editor
 
-_FORMATS = {1: Format1Editor, 2: Format2Editor, 3: MarksEditor, 4: MarksEditor}
+_BEFORE_MARKS = {1: Format1Editor, 2: Format2Editor}
 
 
 def make_editor(settings: EditorSettings, head_weight: Tensor) -> Editor:
     """`head_weight` is the LM head's, [vocabulary, d]."""
-    return _FORMATS[settings.prisme_format](settings, head_weight)
+    kind = MarksEditor if settings.has_marks() else _BEFORE_MARKS[settings.prisme_format]
+    return kind(settings, head_weight)

@@ -1,7 +1,7 @@
-"""The two kinds of link along which marks travel, in time and memory linear in the text.
+"""The two ways in which marks travel, in time and memory linear in the text.
 
-Both take tensors of [tokens, positions, ...], with one text for each thinking token. Positions run
-backwards from that token, and their number is a multiple of `CHUNK`.
+Both take tensors of [tokens, positions, ...], with one text for each thinking token. Its positions
+are those of the marked tokens alone, newest first, and their number is a multiple of `CHUNK`.
 """
 
 from typing import NamedTuple

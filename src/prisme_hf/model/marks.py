@@ -1,10 +1,12 @@
 """Marks: a short vector on each salient token of the text, all of which an action updates.
 
-An action is one round of message passing: first between the tokens of a statement, and then between
-the mentions of a word. So one more action follows one more link in a chain of facts. Marks belong
-to the token that is thinking, and their positions count back from it: 0 is the token itself.
+An action is one round of message passing: first between nearby tokens, and then between the
+mentions of a word. So one more action follows one more link in a chain of facts. Nothing splits the
+text into statements: learned forget gates decide how far "nearby" reaches.
 
-In shapes, m is the size of a mark, and r that of the state from which the first marks are made.
+Marks belong to the token that is thinking. In shapes, `marked` counts the tokens that get them,
+newest first, with padding up to a multiple of `CHUNK`. m is the size of a mark, and r that of the
+state from which the first marks are made.
 """
 
 from dataclasses import dataclass
@@ -46,12 +48,12 @@ class TokenTerms(NamedTuple):
     first: Tensor  # its mark before any action: [..., m]
     say: Tensor  # a gate on what it sends to its statement: [..., m]
     hear: Tensor  # a gate on what it receives from other mentions: [..., m]
-    context: Tensor  # a bias of the MLP that mixes its statement in: [..., 2 m]
+    mix_bias: Tensor  # of the MLP that mixes its statement in: [..., 2 m]
     forget: Tensor  # the logarithms of its forget gates: [..., NEAR_LINKS]
 
 
 class MarkedText(NamedTuple):
-    """The tokens that get marks, as all actions of a token see them: [tokens, positions, ...]."""
+    """The tokens that get marks, as all actions of a token see them: [tokens, marked, ...]."""
 
     distance: Tensor  # back from the thinking token
     salience: Tensor  # [..., 1], from 0 to 1; 0 on padding
@@ -60,7 +62,7 @@ class MarkedText(NamedTuple):
     first: Tensor  # these four are as in `TokenTerms`
     say: Tensor
     hear: Tensor
-    context: Tensor
+    mix_bias: Tensor
     codes: Tensor  # [..., 2 * code size]
     bias: Tensor  # of the read-out's attention: [..., READ_HEADS]
 
@@ -144,22 +146,22 @@ class Marks(nn.Module):
             new.neighbourhoods(tail.mark_inputs if tail else None, inputs)
         )
         state = norm(state + self.contract(F.gelu(self.expand(norm(state)))))
-        first, gates, context = self.terms(state).split(
+        first, gates, mix_bias = self.terms(state).split(
             [self.size, 2 * self.size, 2 * self.size], -1
         )
         forget = F.logsigmoid(FORGET_GAIN * self.forget(state))
         say, hear = gates.sigmoid().chunk(2, -1)
-        terms = torch.cat(TokenTerms(norm(first), say, hear, context, forget), -1)
+        terms = torch.cat(TokenTerms(norm(first), say, hear, mix_bias, forget), -1)
         votes = self.salience(new, tail) if self.salience else inputs[..., :0]
         return MarkMemory(**vars(new.memory), mark_inputs=inputs, terms=terms, votes=votes)
 
     def select(
         self, memory: MarkMemory, sequences: Tensor, positions: Tensor, length: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The distance and the salience of the tokens that get marks, both [tokens, length].
+        """The distance and the salience of the tokens that get marks, both [tokens, marked].
 
         Those are the ones that the thinking token can see and that are not too faint, in their
-        order. By default `length` is the fewest whole chunks that hold them all.
+        order. By default their number, `length`, is the fewest chunks that hold them all.
         """
         reach = min(memory.length, self.window) if self.window else memory.length
         back = torch.arange(_in_whole_chunks(reach), device=sequences.device)
@@ -201,15 +203,15 @@ class Marks(nn.Module):
             terms.first,
             terms.say * (weight / 2),
             terms.hear * 2,
-            terms.context,
+            terms.mix_bias,
             F.embedding(at, memory.codes.flatten(0, 1)),
             bias.where(attention_mask[..., None], -torch.inf),
         )
 
     def _mention_keys(self, memory: MarkMemory, at: Tensor) -> Tensor:
-        """Positions with equal keys are linked: [kinds, tokens, positions], in `heard`'s order.
+        """Positions with equal keys are linked: [kinds, tokens, marked], in `heard`'s order.
 
-        `at`, [tokens, positions], indexes the flattened memory.
+        Words come first, and 0 links nothing. `at`, [tokens, marked], indexes the flattened memory.
         """
         words = memory.words.flatten()
         if not self.has_phrases:
@@ -224,26 +226,27 @@ class Marks(nn.Module):
         return torch.stack(phrase_keys(phrase))
 
     def forward(
-        self, marks: Tensor, text: MarkedText, condition: Tensor, openness: Tensor
+        self, marks: Tensor, text: MarkedText, condition: Tensor, gate_bias: Tensor
     ) -> Tensor:
         """One hop: marks spread through their statements, and cross to other mentions.
 
-        `condition`, [tokens, 2 m], comes from the slot that is read, and `openness`, [tokens, m],
-        from the one that is written.
+        `marks` is [tokens, marked, m]. `condition`, [tokens, 2 m], comes from the slot that is
+        read. `gate_bias`, [tokens, m], comes from the one that is written, and biases the update.
         """
         told = text.near(self.say(marks) * text.say)
-        context = text.context + condition[:, None].to(marks.dtype)
-        mixed = self.mix(torch.cat([marks, told], -1)) + context
+        bias = text.mix_bias + condition[:, None].to(marks.dtype)
+        mixed = self.mix(torch.cat([marks, told], -1)) + bias
         local = norm(marks + self.spread(told) + self.settle(F.gelu(mixed)))
         heard = self.heard(self.send(local), text.mentions) * text.hear
         new, gate = self.update(F.gelu(self.join(torch.cat([local, heard], -1)))).chunk(2, -1)
-        gate = (gate + openness[:, None].to(gate.dtype)).sigmoid().to(marks.dtype)
+        gate = (gate + gate_bias[:, None].to(gate.dtype)).sigmoid().to(marks.dtype)
         return marks.lerp(norm(local + self.cross(heard) + new).to(marks.dtype), gate)
 
     def heard(self, sent: Tensor, mentions: Mentions) -> Tensor:
-        """What each position receives of `sent`. Each kind of link carries its own channels."""
+        """What each position receives of `sent`. Each kind of mention has its own channels."""
         values = sent.flatten(0, 1).float()
         if self.has_phrases:
+            # The previous mention and the next; then the same word, two words and three words.
             sixth = self.size // 6
             sizes = [sixth, sixth, self.size - 4 * sixth, sixth, sixth]
             earlier, later, *others = values.split(sizes, -1)

@@ -33,7 +33,9 @@ class TextMemory(Memory):
     ids: Tensor
     words: Tensor  # a hash of the word so far: equal for mentions of one word, and never 0
     pieces: Tensor  # how many tokens the word has so far
-    codes: Tensor  # a: [..., 2 * code size]. Unit vectors for the token, and for its word
+    # a: [..., 2 * code size]. A code is an LM-head row, projected to a short unit vector; projected
+    # back, it raises that token's logit. These are the token's own, and its whole word's.
+    codes: Tensor
 
 
 class NewTokens(NamedTuple):
@@ -99,7 +101,7 @@ class Reader(nn.Module):
 
     @property
     def answer_directions(self) -> Tensor:
-        """D, [answers, d]: adding a row to h raises an answer token's logit by 1, and few more."""
+        """D, [answers, d]: adding row i to h raises the logit of `answer_ids[i]` alone."""
         return self.get_buffer("dual")
 
     def forward(

@@ -52,6 +52,8 @@ def check_budget(budget: Any) -> int:
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class EditorSettings:
+    # How an action uses the slots. `sparse` reads one and writes one, `dense` reads one and writes
+    # all alike, and `recurrent` reads the latest reading and writes none.
     editor: str = "sparse"
     width: int = 0  # of the glance; 0: a third of the backbone's, from 64 to 256
     heads: int = 8
@@ -111,6 +113,8 @@ class EditorSettings:
             )
         if self.mark_size % 4:
             raise UnsupportedError(f"mark_size must be a multiple of 4, not {self.mark_size}")
+        if self.prisme_format > FIRST_WITH_MARKS and self.mark_size < 8:
+            raise UnsupportedError("mark_size must be at least 8, so that every link has a channel")
         if type(self.route_seed) is not int or abs(self.route_seed) >= 2**40:
             raise UnsupportedError(f"route_seed must be a whole number, not {self.route_seed!r}")
         for name in _THRESHOLDS:

@@ -38,7 +38,7 @@ class ActionResult(NamedTuple):
     source: Tensor
     target: Tensor
     work: Tensor  # [tokens, positions]: how much it did at each, for traces
-    counts: Tensor | None = None  # which tokens' actions count, where stopped ones go on acting
+    is_active: Tensor | None = None  # [tokens]; None where stopped tokens have left the batch
 
 
 class Editor(nn.Module):
@@ -138,19 +138,20 @@ class Editor(nn.Module):
         workspace: Workspace,
         router: Routing,
         budget: int,
-        counts: Tensor | None = None,
+        is_active: Tensor | None = None,
     ) -> Iterator[ActionResult]:
         """Action after action. A token that stops leaves the batch, and costs nothing more.
 
-        An accelerator works ahead of Python, and every decision read back makes it wait. So given
-        `counts`, a flag for each token, only the first is read; later a token's flag just drops.
+        Reading a decision back would make an accelerator wait. So given `is_active`, [tokens], the
+        loop can end early only before the first action. After that it runs the whole budget, and
+        a token that stops has its flag cleared, so that its later results are discarded.
         """
         fixed = None
         while workspace.step < budget:
             source, target, acts = router.route(workspace, budget)
-            if acts is not None and counts is not None:
-                counts = counts & acts
-                if workspace.step == 0 and not counts.any():
+            if acts is not None and is_active is not None:
+                is_active = is_active & acts
+                if workspace.step == 0 and not is_active.any():
                     return
             elif acts is not None and not acts.all():
                 going = acts.nonzero()[:, 0]
@@ -163,7 +164,7 @@ class Editor(nn.Module):
             fixed = fixed or self.fixed_terms(memory, workspace)
             result = self.act(workspace, fixed, source, target)
             workspace = result.workspace
-            yield result._replace(counts=counts)
+            yield result._replace(is_active=is_active)
 
     def think(
         self,
@@ -198,8 +199,8 @@ class Editor(nn.Module):
         else:
             spent = [spend(chunk) for chunk in chunks]
         edited, actions = (torch.cat(parts) for parts in zip(*spent, strict=True))
-        counts = torch.zeros_like(sequences).index_copy(0, thinking, actions)
-        return hidden.index_copy(0, thinking, edited), counts
+        taken = torch.zeros_like(sequences).index_copy(0, thinking, actions)
+        return hidden.index_copy(0, thinking, edited), taken
 
     def spend(
         self,
@@ -207,21 +208,21 @@ class Editor(nn.Module):
         start: Workspace,
         router: Routing,
         budget: int,
-        counts: Tensor | None = None,
+        is_active: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """h' and the number of actions, of tokens that have begun. `counts` is as in `actions`."""
+        """h' and the number of actions, of begun tokens. `is_active` is as in `actions`."""
         total = start.total
         actions = torch.zeros_like(start.index)
         result = None
-        for result in self.actions(memory, start, router, budget, counts):
+        for result in self.actions(memory, start, router, budget, is_active):
             now = result.workspace
-            if result.counts is None:
+            if result.is_active is None:
                 at = torch.searchsorted(start.index, now.index)
                 total = total.index_copy(0, at, now.total)
                 actions = actions.index_fill(0, at, now.step)
             else:
-                total = now.total.where(result.counts[:, None], total)
-                actions = actions + result.counts
+                total = now.total.where(result.is_active[:, None], total)
+                actions = actions + result.is_active
         if result is None:
             return start.hidden, actions
         return self.edited(start, total).where(actions[:, None] > 0, start.hidden), actions

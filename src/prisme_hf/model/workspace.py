@@ -18,10 +18,12 @@ class Workspace:
     prepared: Tensor  # the part of h' - h that needs no action: the glance's and the probe's
     context: Tensor  # u, the state after the glance: [tokens, width]
     relevance: Tensor  # the gate's logit: the log-odds that the token is one of the task's
-    slots: Tensor  # Z: [tokens, 16, size]. Each is laid out as the editor's `Reading`
-    total: Tensor  # sum(Z): [tokens, size]
+    # Z: [tokens, 16, size], each laid out as the editor's `Reading`. They hold what each action
+    # changed in the reading, and serve only to condition and to choose later actions.
+    slots: Tensor
+    total: Tensor  # [tokens, size]: the latest reading, from which h' is made. Written sum(Z)
     last_edit: Tensor  # what the last action added to it: [tokens, size]
-    marks: Tensor | None = None  # [tokens, positions, mark size], from the first action on
+    marks: Tensor | None = None  # [tokens, marked, mark size], from the first action on
 
     def __len__(self) -> int:
         return len(self.index)

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from .sessions import Arrays, session_of
 
-BLOCK = 32  # weights that share a scale, as in llama.cpp's Q8_0
+BLOCK = 128  # weights that share a scale; with Q8_0's 32, a token takes a quarter longer
 WEIGHTS = "weights.bin"
 _ALIGNMENT = 4096  # so that the file can be mapped into memory
 _ROWS_AT_ONCE = 512  # that are rounded together, within the processor's cache

@@ -23,7 +23,13 @@ from .sampled_softmax import HeadSampler, SampledHead, answer_tokens
 from .states import StateStore
 from .stream import MicroBatch, Step, Stream
 from .teacher_forcing import encode_tokens, scored_places, weighted_loss
-from .validation import Check, has_levelled_off, latest_good_check, validation_scores
+from .validation import (
+    NEAR_THE_CEILING,
+    Check,
+    has_levelled_off,
+    latest_good_check,
+    validation_scores,
+)
 
 _CENTRING_TOKENS = 32_768
 ALL_RIGHT = 0.99  # an exact match at which a part has nothing left to learn
@@ -128,10 +134,13 @@ class EditorObjective(Objective):
         """Whether validation has levelled off, and the training rows have no more to teach.
 
         On the plateau before hops are learned, the training loss is as high as validation's.
+        Rows that are not stories have no such plateau near the ceiling.
         """
-        least_gain = self.stream.recipe.least_gain
-        is_level = bool(least_gain) and has_levelled_off(checks, least_gain)
-        return is_level and self.training_loss() < _BY_HEART * checks[-1]["loss"]
+        recipe = self.stream.recipe
+        if not (recipe.least_gain and has_levelled_off(checks, recipe.least_gain)):
+            return False
+        is_done = checks[-1]["exact_match"] >= NEAR_THE_CEILING and not recipe.buries
+        return is_done or self.training_loss() < _BY_HEART * checks[-1]["loss"]
 
     def _scores(self, rows: TokenRows, store: StateStore) -> tuple[float, float]:
         """(exact match, loss), at the largest budget that it trains at."""

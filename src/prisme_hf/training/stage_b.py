@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .. import timetable
+from ..allocator import release_free_memory
 from ..data.burying import Haystack
 from ..data.rows import TokenRows
 from ..model import PrismeForCausalLM
@@ -83,6 +84,7 @@ def train_editor(
         records = {"B": train(whole, stream.recipe, context.part("B"))}
 
     timetable.begin("the gate")
+    release_free_memory()
     clock = Clock(context.part("settling").folder)
     unseen = stores.get("validation") or stores["controller"]
     if has_parts and editor.probe and teach_labels(editor, stores["examples"], unseen):
@@ -91,6 +93,7 @@ def train_editor(
         weigh(model, unseen)
     trust = {"trust": editor.trust.tolist()} if has_parts else {}
     if others := stores.among("text", "ordinary", "requests"):
+        release_free_memory()
         fit_gate(model, stores["examples"], unseen, others, stores.among("reworded", "buried"))
     on_first_rank(clock.save)
     return records | {"settling": clock.read() | {"complete": True} | trust}

@@ -26,7 +26,7 @@ from .teacher_forcing import batch_tokens, read_features
 logger = logging.getLogger(__name__)
 
 DEFAULT_CAP_GB = 20.0
-SHARD_TOKENS = 2**15
+SHARD_TOKENS = 2**14
 _BACKBONE_DIGESTS: WeakKeyDictionary[nn.Module, tuple[object, str]] = WeakKeyDictionary()
 _OPEN_STORES: WeakSet["StateStore"] = WeakSet()
 

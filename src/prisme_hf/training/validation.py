@@ -16,7 +16,7 @@ from .teacher_forcing import score_tokens
 # Below this, as with long answers, exact match moves mostly by chance, and the loss decides.
 _TELLING_EXACT_MATCH = 0.05
 _HOPELESS_RISE = 1.1  # of the loss, over its lowest
-_NEAR_THE_CEILING = 0.9  # an exact match past which a falling loss is mostly confidence
+NEAR_THE_CEILING = 0.9  # an exact match past which a falling loss is mostly confidence
 _CLEAR_FALL = 0.85  # of the loss, to this share of its lowest
 
 
@@ -85,7 +85,7 @@ def has_levelled_off(checks: Sequence[Check], least_gain: float) -> bool:
     lowest = min(check["loss"] for check in earlier)
     is_loss_falling = min(check["loss"] for check in checks) <= _CLEAR_FALL * lowest
     is_gaining = max(map(_exact_match, checks)) >= best + least_gain
-    return not (is_gaining or (is_loss_falling and best < _NEAR_THE_CEILING))
+    return not (is_gaining or (is_loss_falling and best < NEAR_THE_CEILING))
 
 
 def is_past_its_best(checks: Sequence[Check]) -> bool:

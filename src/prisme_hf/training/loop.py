@@ -93,7 +93,11 @@ class TrainingContext:
 
 
 def train(
-    objective: Objective, recipe: Recipe, context: TrainingContext, pause_at: int | None = None
+    objective: Objective,
+    recipe: Recipe,
+    context: TrainingContext,
+    pause_at: int | None = None,
+    paused_at: int = 0,
 ) -> dict[str, Any]:
     """Train from the checkpoint, if there is one, to the last step, the cap or `pause_at`.
 
@@ -123,7 +127,7 @@ def train(
 
     _end_within(context.allowed_core_seconds, recipe, progress)
     if goes_on():
-        if progress.steps:
+        if progress.steps not in (0, paused_at):  # a planned pause is no news
             logger.info(f"{context.label}: resuming after step {progress.steps}")
         objective.prepare()
     bar = progress_bar(context.label, total=progress.last_step, initial=progress.steps)

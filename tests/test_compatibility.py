@@ -270,9 +270,17 @@ def test_a_format_3_fit_is_taken_up_and_trained_further(format_3, tmp_path):
 
 def test_a_stopped_format_3_fit_ends_with_the_marks_that_it_would_have_had(format_3):
     stored = load_file(FORMAT_3 / "fit/adapter_model.safetensors")
-    for name, weight in fit_format_3(format_3, "stopped").items():
-        if ".marks." in name or ".glance." in name:
-            torch.testing.assert_close(weight, stored[name], atol=0.02, rtol=0)
+    weights = fit_format_3(format_3, "stopped")
+    names = ("fit", "stopped")
+    records = [json.loads((format_3 / name / "training.json").read_text()) for name in names]
+    for part, stage in (("marks", "marks"), ("glance", "B")):
+        assert len({record["stages"][stage]["stream_hash"] for record in records}) == 1
+        # Muon magnifies another CPU's rounding in single entries, so the whole part is compared.
+        own, expected = (
+            torch.cat([each[name].flatten() for name in stored if f".{part}." in name])
+            for each in (weights, stored)
+        )
+        assert (own - expected).norm() < 0.05 * expected.norm()
 
 
 def test_a_format_2_fit_is_taken_up_trained_further_and_calibrated(prisme, format_2, tmp_path):

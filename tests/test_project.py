@@ -21,12 +21,13 @@ from support import (
     write_jsonl,
 )
 
+import prisme_hf
 from prisme_hf.model.settings import EditorSettings
 
 LAYERS = ["model", "runtime", "protocol", "data", "suite", "tasks", "training", "inference"]
 LAYERS += ["evaluation", "config", "methods", "report", "runs", "hub", "fitting"]
 LAYERS += ["api", "serving", "cli"]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "results/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -115,6 +116,7 @@ def test_the_python_examples_run(page, study, base, tmp_path, monkeypatch):
     }))  # fmt: skip
     write_jsonl(tmp_path / "examples.jsonl", copy_task(20))
     stand_ins = {"HuggingFaceTB/SmolLM2-135M": base, "runs/quick": study, "steps=600": "steps=2"}
+    stand_ins['"examples.jsonl", "adapter")'] = '"examples.jsonl", "adapter", steps=2)'
     names = {}
     for code in blocks(page, "python"):
         for real, small in stand_ins.items():
@@ -131,6 +133,17 @@ def test_commands_and_links_exist(page):
             assert {word for word in words if word.startswith("--")} <= set(flags), line
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
+
+
+def test_the_version_is_the_changelogs_newest():
+    newest = re.search(r"^## (.+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
+    assert prisme_hf.__version__ == newest
+    assert f"\nversion: {newest}\n" in (ROOT / "CITATION.cff").read_text()
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"^::: prisme_hf\.(\w+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(prisme_hf.__all__)
 
 
 def test_the_method_page_lists_every_setting():

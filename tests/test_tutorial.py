@@ -27,14 +27,18 @@ def commands(base):
 
 def test_the_commands_lead_from_a_file_to_a_served_answer(prisme, base, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    _install, *making, fit, evaluate, trace, serve, curl = commands(base)
-    for _python, script, *arguments in making:
+    (tmp_path / "LICENSE").write_text("Some prose; and more of it. A third sentence.")
+    _install, *making, fit, evaluate, trace, serve, curl, document, predict = commands(base)
+    for _python, script, *arguments in (*making, document):
         monkeypatch.setattr(sys, "argv", [script, *arguments])
         runpy.run_path(str(ROOT / script), run_name="__main__")
     assert "Thinking:" in prisme(*fit[1:]).out
     assert "20 items" in prisme(*evaluate[1:]).out
     prisme(*trace[1:])
     assert (tmp_path / "trace.html").exists()
+    prisme(*predict[1:], "--budget", 2, "--router", "uniform")
+    row = json.loads((tmp_path / "answer.jsonl").read_text().splitlines()[0])
+    assert "Some prose;" in row["prompt"] and "prediction_evidence" in row
 
     _curl, url, _flag, body = curl
     server = start("-m", "prisme_hf", *serve[1:], "--port", 0)

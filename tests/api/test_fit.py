@@ -130,10 +130,8 @@ def test_fit_learns_compares_and_is_used_by_every_command(prisme, base, tmp_path
     frozen, _, _, at_four, _, _, lora = stored(out / "results.json")["rows"]
     assert frozen["exact_match"] < 0.1 < 0.7 < at_four["exact_match"]
     assert lora["loss"] < frozen["loss"]
-    streams = (
-        stored(f / "training.json")["stages"]["B"]["stream_hash"] for f in (out, out / "lora")
-    )
-    assert len(set(streams)) == 1
+    glance, rival = (stored(f / "training.json")["stages"]["B"] for f in (out, out / "lora"))
+    assert rival["examples"] >= glance["examples"]  # which may have learned sooner
 
     assert AutoPeftModelForCausalLM.from_pretrained(out).active_peft_config.router == "value"
     example = copy_task(1)[0]

@@ -33,7 +33,8 @@ def test_every_setting_of_the_pilot_says_whose_it_is():
 @pytest.mark.parametrize("preset", presets())
 def test_a_dry_run_prints_the_plan_offline_and_writes_nothing(prisme, tmp_path, preset):
     printed = prisme("run", preset, "--dry-run", "--out", tmp_path / "run").out
-    assert all(word in printed for word in ("parameters", "tokens", "GB", "min", "B-D"))
+    assert all(word in printed for word in ("parameters", "tokens", "GB", "B-D"))
+    assert re.search(r"\d (s|min|h) ", printed)
     assert not (tmp_path / "run").exists()
 
 

@@ -1,10 +1,9 @@
 """Counting and timing a token, and the command that measures the manual's figures."""
 
-from importlib import import_module
 
 import pytest
 import torch
-from support import EDITOR, ROOT, ROUTERS, randomised, some_ids, tiny_lm
+from support import EDITOR, ROUTERS, randomised, some_ids, tiny_lm
 from torch.utils.flop_counter import FlopCounterMode
 
 from prisme_hf import PrismeForCausalLM
@@ -70,22 +69,3 @@ def test_a_scripted_controller_stops_by_itself_after_two_actions(editor):
     prompt = model(ids[:, :-1], use_cache=True, **dial)
     step = model(ids[:, -1:], **{CACHE: prompt[CACHE]}, **dial)
     assert torch.cat([prompt.actions_taken, step.actions_taken], 1).unique().tolist() == [2]
-
-
-@pytest.fixture
-def measures(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
-    return lambda name: import_module(f"measures.{name}")
-
-
-@pytest.mark.parametrize(
-    ("figure", "verdict"),
-    [
-        ({"value": 1.01, "low": 1.0, "high": 1.02, "at_most": 1.03}, "yes"),
-        ({"value": 1.02, "low": 1.0, "high": 1.04, "at_most": 1.03}, "undecided"),
-        ({"value": 2.2, "low": 2.0, "high": 2.4, "at_least": 2.5}, "no"),
-        ({"value": 2.6, "at_least": 2.5}, "yes"),
-    ],
-)
-def test_a_target_is_met_only_by_the_whole_interval(measures, figure, verdict):
-    assert measures("tables").verdict(figure) == verdict

@@ -85,8 +85,9 @@ def test_the_marks_learn_alone_and_are_then_trusted_over_an_untrained_glance(
     train(MarksObjective(model, stream, [examples]), recipe, TrainingContext(tmp_path, "marks"))
     changed = {n for n, w in model.editor.named_parameters() if not torch.equal(w, before[n])}
     assert {name.partition(".")[0] for name in changed} == {"marks"}
-    backbone, glance, marks, _ = weigh(model, unseen)
-    assert marks > max(backbone, glance) and exact_match(model, unseen) > 0.9
+    assert exact_match(model, unseen, budget=0) < 0.5
+    _, glance, marks, _ = weigh(model, unseen)
+    assert marks > max(0, glance) and exact_match(model, unseen) > 0.9
 
 
 def second_turns(count, seed, closing):

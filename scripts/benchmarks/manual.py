@@ -7,61 +7,49 @@ A table's place in a page is marked by a comment on the line before it: <!-- tab
 
 import re
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import ablations
 import documents
+import evidence
+import fit_cost
 import length_costs
-import numpy as np
 import panel_cost
+import panel_int8
 import study_tables
-from measures import NAMES
 from measures.tables import stored_table
 from panel_table import (
     CONDITIONS,
-    DEFAULT,
     by_seed,
     digits_as_flags,
     markdown,
-    panel_tables,
     read_tasks,
+    score_columns,
 )
 
+from prisme_hf.api.fit import OPTIONS
 from prisme_hf.storage import read_json, write_text
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "results"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", RESULTS / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STUDIES = {
     "demo": [study_tables.scores],
-    "cpu": [
-        study_tables.verdicts,
-        study_tables.routing,
-        study_tables.scores,
-        study_tables.language,
-    ],
-    "replication": [study_tables.verdicts, study_tables.meetings, study_tables.routing],
-    "replication-2": [
-        study_tables.verdicts,
-        study_tables.meetings,
-        study_tables.routing,
-        study_tables.scores,
-        study_tables.families,
-        study_tables.deep_problems,
-    ],
+    "replication": [study_tables.verdicts],
+    "replication-2": [study_tables.verdicts, study_tables.meetings, study_tables.deep_problems],
 }
+PERFORMANCE = [
+    "llama_cpp llama_server restart",
+    "decoding adapters prompts",
+    "trainer corpus sharding",
+]
 DIALS = {"PRISME, budget 1": "1 action", "PRISME, controller": "controller"}
+RIVALS = {"`linear-probe`": "linear probe", "`lora-tuned`": "tuned LoRA"}
 BUDGETS = {f"PRISME, budget {n}": f"{n} action{'s' * (n > 1)}" for n in (1, 2, 4, 8)}
 MARKED = re.compile(r"<!-- table: (.+) -->\n(?:\|.*\n)*")
-
-
-@cache
-def panel(name: str) -> list[str]:
-    """Its tables of scores and of harm."""
-    return panel_tables(RESULTS / name).split("\n\n")
 
 
 def exact_match(task: dict[str, Any], split: str, condition: tuple[str, str, int]) -> str:
@@ -77,39 +65,32 @@ def headline(folder: str, names: dict[str, str]) -> str:
             row = f"`{name}/{split}`" if number else f"`{name}`"
             for condition, title in names.items():
                 is_run = by_seed(task, split, CONDITIONS[condition])
-                cell = exact_match(task, split, CONDITIONS[condition]) if is_run else "not run"
+                cell = exact_match(task, split, CONDITIONS[condition]) if is_run else ""
                 columns.setdefault(title, {})[row] = cell
     return markdown(columns)
 
 
-def by_hops(folder: str) -> str:
-    """The controller's exact match, and its actions for a token."""
-    columns: dict[str, dict[str, str]] = {}
-    for name, task in read_tasks(RESULTS / folder).items():
-        for split, digits in task["hops"].items():
-            hops, seeds = np.array(list(digits)), by_seed(task, split, DEFAULT)
-            right, actions = (
-                np.array([list(map(int, s[key])) for s in seeds]) for key in ("correct", "actions")
-            )
-            for count in np.unique(hops):
-                items = hops == count
-                cell = f"{100 * right[:, items].mean():.0f} ({actions[:, items].mean():.1f})"
-                columns.setdefault(str(count), {})[f"`{name}`"] = cell
-    return markdown(dict(sorted(columns.items())))
+def against_lora() -> str:
+    """With tasks as rows, and the paired interval of the controller's lead."""
+    rows = {"frozen": "frozen"} | {name: BUDGETS[name] for name in list(BUDGETS)[::3]} | DIALS
+    rows |= {"controller's actions": "its actions", "`lora-tuned`": "tuned LoRA"}
+    rows |= {"controller minus LoRA": "controller minus LoRA"}
+    scores = score_columns(read_tasks(RESULTS / "panel"))
+    return markdown(
+        {
+            title: {task: own.get(row, "") for task, own in scores.items()}
+            for row, title in rows.items()
+        }
+    )
 
 
-def chains_cost() -> str:
-    """Core-seconds of each stage."""
-    rows = {"the backbone's states": ["states"], "drills": ["drills", "discarded-marks"]}
-    rows |= {"the marks": ["marks"], "all else": ["B", "settling", "C", "D"]}
-    columns = {}
-    for name, task in read_tasks(RESULTS / "chains").items():
-        stages = task["systems"]["prisme"][0]["stages"]
-        columns[f"`{name}`"] = {
-            row: f"{sum(stages[key]['core_seconds'] for key in keys if key in stages):,.0f}"
-            for row, keys in rows.items()
-        } | {"drills kept": "yes" if stages["drills"]["kept"] else "no"}
-    return markdown(columns)
+def fit_options() -> str:
+    columns = {"in Python": {}, "": {}}
+    for name, option in OPTIONS.items():
+        flag = "`" + (option.flag or "--" + name.replace("_", "-")) + "`"
+        columns["in Python"][flag] = f"`{name}`"
+        columns[""][flag] = option.help
+    return markdown(columns, side="left")
 
 
 def long_answers() -> str:
@@ -165,32 +146,29 @@ def labels() -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    "headline": partial(headline, "panel", DIALS | {"`lora-tuned`": "tuned LoRA"}),
-    "pythia": partial(headline, "pythia", {"frozen": "frozen"} | DIALS),
+    "headline": partial(headline, "panel", DIALS | RIVALS),
+    "panel": against_lora,
+    "panel cost": partial(panel_cost.table, RESULTS / "panel"),
+    "chains": partial(headline, "chains", {"frozen": "frozen"} | BUDGETS | DIALS),
+    "documents": partial(documents.table, RESULTS / "documents"),
+    "length costs": partial(length_costs.table, RESULTS / "length-costs.json"),
+    "evidence": partial(evidence.table, RESULTS / "evidence"),
+    "fit cost": partial(fit_cost.table, RESULTS / "fit-cost"),
+    "fit options": fit_options,
+    "int8": partial(panel_int8.table, RESULTS / "int8.json"),
+    "few rows": partial(headline, "few-rows", DIALS | {"`lora-tuned`": "tuned LoRA"}),
+    "long answers": long_answers,
+    "conversations": conversations,
+    "labels": labels,
+    "ablations": partial(ablations.table, RESULTS / "ablations"),
     **{
         f"{study} {table.__name__}": partial(table, RESULTS / study)
         for study, tables in STUDIES.items()
         for table in tables
     },
-    "chains": partial(headline, "chains", {"frozen": "frozen"} | BUDGETS | DIALS),
-    "chains headline": partial(headline, "chains", {"frozen": "frozen"} | DIALS),
-    "chains by hops": partial(by_hops, "chains"),
-    "chains cost": chains_cost,
-    "documents": partial(documents.table, RESULTS / "documents"),
-    "length costs": partial(length_costs.table, RESULTS / "length-costs.json"),
-    "panel scores": lambda: panel("panel")[0],
-    "by hops": partial(by_hops, "panel"),
-    "panel harm": lambda: panel("panel")[1],
-    "panel cost": lambda: panel_cost.table(RESULTS / "panel"),
-    "few rows": lambda: panel("few-rows")[0],
-    "few rows cost": lambda: panel_cost.table(RESULTS / "few-rows"),
-    "long answers": long_answers,
-    "conversations": conversations,
-    "labels": labels,
-    "ablations": lambda: ablations.table(RESULTS / "ablations"),
     **{
-        f"performance {name}": partial(stored_table, RESULTS / "performance" / f"{name}.json")
-        for name in NAMES
+        f"performance {names}": partial(stored_table, RESULTS / "performance", names.split())
+        for names in PERFORMANCE
     },
 }
 

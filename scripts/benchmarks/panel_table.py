@@ -24,6 +24,7 @@ CONDITIONS = {
     "five examples": FIVE_SHOT,
     **{f"PRISME, budget {budget}": ("prisme", "uniform", budget) for budget in (1, 2, 4, 8)},
     "PRISME, controller": DEFAULT,
+    "`linear-probe`": ("linear-probe", "none", 0),
     "`lora-tuned`": LORA,
 }
 DIFFERENCES = {
@@ -48,6 +49,11 @@ def by_seed(task: dict[str, Any], split: str, condition: Condition) -> list[dict
 
 def panel_tables(folder: Path) -> str:
     tasks = read_tasks(folder)
+    harms = {f"`{name}`": _harms(task) for name, task in tasks.items()}
+    return "\n\n".join(map(markdown, (score_columns(tasks), harms)))
+
+
+def score_columns(tasks: dict[str, dict[str, Any]]) -> dict[str, dict[str, str]]:
     scores = {}
     for name, task in tasks.items():
         for number, (split, marks) in enumerate(task["new_wording"].items()):
@@ -56,8 +62,7 @@ def panel_tables(folder: Path) -> str:
             scores[title] = _scores(task, split, np.ones_like(is_new))
             if _NOTABLE_SHARE <= 1 - is_new.mean() < 1:
                 scores[f"{title}, new wordings"] = _scores(task, split, is_new)
-    harms = {f"`{name}`": _harms(task) for name, task in tasks.items()}
-    return "\n\n".join(map(markdown, (scores, harms)))
+    return scores
 
 
 def _harms(task: dict[str, Any]) -> dict[str, str]:
@@ -101,10 +106,10 @@ def digits_as_flags(digits: str) -> NDArray[np.bool_]:
     return np.array([digit == "1" for digit in digits])
 
 
-def markdown(columns: dict[str, dict[str, str]]) -> str:
+def markdown(columns: dict[str, dict[str, str]], side: str = "right") -> str:
     names = dict.fromkeys(name for column in columns.values() for name in column)
     rows = [[name, *(column.get(name, "") for column in columns.values())] for name in names]
-    sides = ["left", *["right"] * len(columns)]
+    sides = ["left", *[side] * len(columns)]
     return tabulate(rows, ["", *columns], "pipe", colalign=sides, disable_numparse=True)
 
 

@@ -1,4 +1,4 @@
-"""Measures every figure in docs/performance.md, and rewrites that page's tables.
+"""Measures every figure in docs/performance.md. `manual.py` then rewrites its tables.
 
     python scripts/benchmarks/performance.py
     python scripts/benchmarks/performance.py --only decoding prompts
@@ -11,14 +11,15 @@ import time
 from importlib import import_module
 from pathlib import Path
 
-import manual
 import torch
 from harness import begin
 from measures import NAMES, ON_A_CPU, ON_A_GPU, Options
 from measures.tables import table_of
 
 from prisme_hf.runs.environment import environment
-from prisme_hf.storage import write_json, write_text
+from prisme_hf.storage import write_json
+
+RESULTS = Path(__file__).parents[2] / "results/performance"
 
 
 def main() -> None:
@@ -36,13 +37,7 @@ def main() -> None:
         result = environment() | {"threads": torch.get_num_threads(), "figures": figures}
         print(f"\n{name}, in {time.monotonic() - started:.0f} s\n{table_of(figures)}")
         if not given.tiny:
-            keep(manual.RESULTS / "performance" / f"{name}.json", result)
-
-
-def keep(path: Path, result: dict[str, object]) -> None:
-    write_json(path, result)
-    page = manual.ROOT / "docs/performance.md"
-    write_text(page, manual.refreshed(page.read_text()))
+            write_json(RESULTS / f"{name}.json", result)
 
 
 if __name__ == "__main__":

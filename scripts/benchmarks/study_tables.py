@@ -52,21 +52,6 @@ def scores(folder: Path) -> str:
     return _filled_columns(table)
 
 
-def families(folder: Path) -> str:
-    """The controller's exact match in each family, and LoRA's, by depth and then by new wording."""
-    columns: dict[str, dict[str, str]] = {}
-    for regime, key in (("iid", "depth"), ("depth", "depth"), ("template", "template")):
-        split = folder / "predictions" / f"test_{regime}"
-        answers = pd.read_parquet(split / "predictions.parquet")
-        scored = answers.merge(pd.read_json(split / "items.jsonl.xz", lines=True), on="id")
-        shares = 100 * scored.groupby(["system", "router", key, "family"])["correct"].mean()
-        for (value, family), share in shares["prisme", "value"].items():
-            title = f"depth {value}" if key == "depth" else f"wording {value}"
-            lora = shares["lora-tuned", "none", value, family]
-            columns.setdefault(title, {})[f"`{family}`"] = f"{share:.0f} / {lora:.0f}"
-    return markdown(columns)
-
-
 def verdicts(folder: Path) -> str:
     judged = _verdicts(folder, "Meaningful", "H")
     return markdown({key: {v["claim"]: v[key] for v in judged} for key in ("status", "reason")})
@@ -108,31 +93,6 @@ def deep_problems(folder: Path) -> str:
             "expectations": "met" if is_met else "not met",
         }
     return _filled_columns(table)
-
-
-def routing(folder: Path) -> str:
-    (verdict,) = _verdicts(folder, "H3")
-    keys = {"answer tokens": "loss_without_stop", "with the stop token": "loss"}
-    excess = {on: Interval(**verdict["numbers"][key]).format(digits=3) for on, key in keys.items()}
-    return markdown({"the controller's loss minus the schedule's": excess})
-
-
-def language(folder: Path) -> str:
-    """The largest rise over the backbone's cross-entropy, of all seeds and routers."""
-    rows = pd.DataFrame(read_json(folder / "results.json")["cross_entropy"])
-    (frozen,) = rows.loc[rows["system"] == "frozen", "cross_entropy"]
-    columns = {f"budget {n}": rows[rows["budget"] == n] for n in BUDGETS}
-    columns["no dial"] = rows[(rows["router"] == "none") & (rows["system"] != "frozen")]
-    return markdown(
-        {
-            column: {
-                f"`{name}`": f"{own['cross_entropy'].max() / frozen - 1:+.2%}"
-                for name, own in group.groupby("system", sort=False)
-            }
-            for column, group in columns.items()
-            if len(group)
-        }
-    )
 
 
 def _filled_columns(rows: dict[str, dict[str, str]]) -> str:

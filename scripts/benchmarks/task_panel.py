@@ -26,6 +26,7 @@ from prisme_hf.runs.predictions import read_predictions
 from prisme_hf.runs.run import run_stages, start_run
 from prisme_hf.schema import validated
 from prisme_hf.storage import read_json_if_any, write_json
+from prisme_hf.training.probe import PROBE
 
 LORA = "lora-tuned"
 RIVALS = ("five-shot", LORA)
@@ -80,6 +81,9 @@ def store(path: Path, run: Run, names: Sequence[str], **more: Any) -> None:
         name: [summarise(run, job, frame) for job in run.jobs if job.system == name]
         for name in names
     }
+    if SUBJECT in names and len(probed := frame[frame["system"] == PROBE]):
+        groups = probed.groupby(["split", "router", "budget"], sort=False)
+        systems[PROBE] = [{"scores": [item_scores(*key, group) for key, group in groups]}]
     more |= {"new_wording": new_wordings(run), "hops": hops(run), "systems": systems}
     write_json(path, summary | more)
 
@@ -101,7 +105,7 @@ def item_scores(split: str, router: str, budget: int, group: pd.DataFrame) -> di
         "split": split,
         "router": router,
         "budget": int(budget),
-        "loss": group["loss"].mean(),
+        "loss": None if group["loss"].isna().all() else group["loss"].mean(),
         "mean_actions": group["actions"].sum() / max(1, group["tokens"].sum()),
         "correct": flags_as_digits(group["correct"]),
     } | ({"actions": _as_digits(group)} if router == "value" else {})

@@ -14,7 +14,7 @@ import torch
 
 _FEWEST_TOKENS = 4  # for fewer, reading the weights is all the work, and MKL is quicker
 _KEPT_KERNELS = "128"  # oneDNN compiles one for each shape, and would keep 700 MB of them
-_SETTINGS = torch.backends.mkldnn.matmul
+_SETTINGS = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
 
 @cache

@@ -23,6 +23,7 @@ from prisme_hf.storage import read_json
 from prisme_hf.tasks.sources import read_examples
 from prisme_hf.training import stage_b
 from prisme_hf.training.loop import TrainingContext, train
+from prisme_hf.training.editing import GlanceObjective
 from prisme_hf.training.marking import MarksObjective
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
@@ -142,13 +143,16 @@ def test_which_rows_are_stories(prompt, answer, is_story):
 
 
 @pytest.mark.parametrize("needs_no_help", [True, False])
-def test_a_fit_on_many_stories_computes_all_states_only_if_the_marks_need_help(
+def test_a_fit_on_many_stories_spends_on_states_and_the_glance_only_if_the_marks_need_help(
     monkeypatch, tmp_path, needs_no_help
 ):
     monkeypatch.setattr(stage_b, "_MANY_TOKENS", 500)
     monkeypatch.setattr(stage_b, "_SAMPLE_TOKENS", 200)
     monkeypatch.setattr(stage_b, "_TRIAL_STEPS", 2)
     monkeypatch.setattr(MarksObjective, "needs_no_help", lambda _: needs_no_help)
+    monkeypatch.setattr(MarksObjective, "validate", lambda _: (0.875, 1.0))
+    to_beat = []
+    monkeypatch.setattr(GlanceObjective, "is_finished", lambda own, _: to_beat.append(own.to_beat))
     stored, start = [], StateStore.__init__
     monkeypatch.setattr(
         StateStore,
@@ -161,3 +165,4 @@ def test_a_fit_on_many_stories_computes_all_states_only_if_the_marks_need_help(
     stages = read_json(out / "seed-1/prisme/training.json")["stages"]
     assert stages["drills"]["steps"] == 4 and stages["discarded-marks"]["steps"] == 2
     assert stages["marks"]["complete"] and stages["marks"]["steps"] > 2
+    assert set(to_beat) == {0.875 if needs_no_help else 0}

@@ -4,6 +4,7 @@ It costs seconds once the states are stored, so every task with a closed set of 
 one as a rival, and one inside the editor.
 """
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -127,7 +128,8 @@ def mean_states(
     Raw states leave the first token out: as attention's sink, its state is huge.
     """
     rows = states.rows[:count]
-    means: dict[int, Tensor] = {}
+    # One block, since a small tensor for each row would pin the batches' freed memory.
+    means = torch.empty(len(rows), math.prod(states.shape), device=states.lm.device)
     for group in rows.by_length(_BATCH_TOKENS):
         features = states[rows.batch(group).to(states.lm.device)]
         features = editor.reader.standardised(features) if editor else features.flatten(2)
@@ -137,7 +139,7 @@ def mean_states(
             start = max(0, end - (editor.settings.window or end)) if editor else min(1, end - 1)
             in_turn = int(((prompt[::-1] == turn.end_token).cumsum() <= turn.ends_inside).sum())
             means[row] = own[max(start, end - max(1, in_turn)) : end].float().mean(0)
-    return torch.stack([means[row] for row in range(len(rows))])
+    return means
 
 
 def fit_probe(

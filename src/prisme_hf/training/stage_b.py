@@ -33,7 +33,6 @@ _SAMPLE_TOKENS = 2**16
 _STEPS_ON_A_SAMPLE = 150  # of the glance
 _TRIAL_STEPS = 100  # after which the marks are compared with and without drills
 _CLEARLY_LEARNING = 0.9  # an exact match at which there is no need to compare
-_MOSTLY_RIGHT = 0.75  # an exact match of the marks, at which the glance may prove needless
 _CLEAR_GAIN = 0.95  # the ratio of two validation losses that decides for the lower
 
 
@@ -165,8 +164,9 @@ def _train_glance(
     """It first has the backbone read the rest of the rows, unless the marks need no help."""
     recipe = stream.recipe
     rows = stream.data.examples
+    is_needless = marks.haystack is not None and marks.needs_no_help()
     if len(stores["examples"].rows) < len(rows):
-        if marks.needs_no_help():
+        if is_needless:
             steps = min(recipe.steps, _STEPS_ON_A_SAMPLE)
             check_every = max(1, steps // 3)
             changes = {"steps": steps, "check_every": check_every, "average_steps": steps // 4}
@@ -178,6 +178,6 @@ def _train_glance(
         stream = Stream(data, recipe, stream.budgets.tolist(), stream.seed)
     states = stores.among("examples", "text")
     glance = GlanceObjective(model, stream, states, stores.get("validation"))
-    if marks.haystack and (exact_match := marks.validate()[0]) >= _MOSTLY_RIGHT:
-        glance.to_beat = exact_match
+    if is_needless:
+        glance.to_beat = marks.validate()[0]
     return train(glance, stream.recipe, context.part("B", timetable.begin("the glance")))

@@ -20,13 +20,6 @@ from panel_table import DEFAULT, markdown, read_tasks
 
 from prisme_hf.storage import read_json, read_json_if_any, write_json
 
-_DECIMALS = {
-    "core-seconds in all": 0,
-    "of training, without the backbone's states": 0,
-    "peak memory, GB": 1,
-    "exact match": 1,
-}
-
 
 def run_measured(command: list[str], source: Path) -> dict[str, float]:
     """On one thread. Memory is the process's own, without mapped files."""
@@ -72,25 +65,29 @@ def measure(task: Path, out: Path, options: argparse.Namespace) -> dict[str, Any
 
 
 def table(results: Path) -> str:
-    """Each cell has this release's figure, and the other one's in brackets."""
-    columns = {}
-    for name, task in read_tasks(results).items():
-        now = _figures(task["now"])
-        (before,) = (_figures(task[key]) for key in task.keys() - {"now", "format"})
-        cells = {row: f"{now[row]:,.{d}f} ({before[row]:,.{d}f})" for row, d in _DECIMALS.items()}
-        columns[f"`{name}`"] = cells
-    return markdown(columns)
+    return markdown(
+        {
+            f"`{name}`" if source == "now" else f"`{name}`, {source}": _cells(run)
+            for name, task in read_tasks(results).items()
+            for source, run in task.items()
+            if source != "format"
+        }
+    )
 
 
-def _figures(run: dict[str, Any]) -> dict[str, float]:
+def _cells(run: dict[str, Any]) -> dict[str, str]:
     training = sum(seconds for stage, seconds in run["stages"].items() if stage != "states")
     (exact_match,) = (
         100 * row["exact_match"]
         for row in run["scores"]
         if (row["system"], row["router"], row["budget"]) == DEFAULT and row["split"] != "deeper"
     )
-    figures = (run["core_seconds"], training, run["peak_memory_mb"] / 1e3, exact_match)
-    return dict(zip(_DECIMALS, figures, strict=True))
+    return {
+        "core-seconds in all": f"{run['core_seconds']:,.0f}",
+        "of training, without the backbone's states": f"{training:,.0f}",
+        "peak memory, GB": f"{run['peak_memory_mb'] / 1e3:.1f}",
+        "exact match": f"{exact_match:.1f}",
+    }
 
 
 def main() -> None:
@@ -109,6 +106,7 @@ def main() -> None:
         figures = measure(options.tasks / name, options.out / options.name / name, options)
         path = options.results / f"{name}.json"
         write_json(path, read_json_if_any(path) | {options.name: figures})
+    print(table(options.results))
 
 
 if __name__ == "__main__":

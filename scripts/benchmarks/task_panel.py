@@ -25,7 +25,7 @@ from prisme_hf.runs.folder import Run
 from prisme_hf.runs.predictions import read_predictions
 from prisme_hf.runs.run import run_stages, start_run
 from prisme_hf.schema import validated
-from prisme_hf.storage import read_json_if_any, write_json
+from prisme_hf.storage import read_json_if_any, sha256_file, sha256_json, write_json
 from prisme_hf.training.probe import PROBE
 
 LORA = "lora-tuned"
@@ -35,6 +35,7 @@ _OF_TASK = ("max_examples", "max_new_tokens")
 
 def measure(task: Path, options: argparse.Namespace) -> None:
     files = {path.name.split(".")[0]: str(path) for path in sorted(task.iterdir())}
+    digest = digest_of(files, options.max_examples)
     train = files.pop("train")
     splits = {name: files[name] for name in sorted(files, key=lambda n: n not in ("dev", "test"))}
     path = options.results / f"{task.name}.json"
@@ -43,12 +44,17 @@ def measure(task: Path, options: argparse.Namespace) -> None:
         given = {key: getattr(options, key) for key in ("dtype", "seeds", "states_dir", *_OF_TASK)}
         fit(options.model, train, out, eval_data=splits, **given)
         run = Run.open(out)
-        store(path, run, run.config.systems, other_text=harms(run, task))
+        store(path, digest, run, run.config.systems, other_text=harms(run, task))
     stored = read_json_if_any(path).get("systems", ())
     if missing := [name for name in options.rivals if name not in stored]:
         spec = {"data": train, "eval_data": splits} | {k: getattr(options, k) for k in _OF_TASK}
         rivals = train_rivals(options.out / "rivals" / task.name, spec, missing, options)
-        store(path, rivals, missing)
+        store(path, digest, rivals, missing)
+
+
+def digest_of(files: dict[str, str], max_examples: int | None) -> str:
+    """Of what every system is given, whichever of the training rows it validates on."""
+    return sha256_json([{name: sha256_file(Path(files[name])) for name in files}, max_examples])
 
 
 def train_rivals(
@@ -67,12 +73,12 @@ def train_rivals(
     return run
 
 
-def store(path: Path, run: Run, names: Sequence[str], **more: Any) -> None:
+def store(path: Path, digest: str, run: Run, names: Sequence[str], **more: Any) -> None:
     """Put these systems into the task's file. Others stay, if their data and backbone are ours."""
     backbone = run.training(run.jobs[0])["backbone"]
     if (local := Path(backbone["name"])).is_dir():
         backbone["name"] = local.name  # its hash identifies it
-    summary = {"data_sha256": run.task.digest(), "backbone": backbone}
+    summary = {"data_sha256": digest, "backbone": backbone}
     earlier = read_json_if_any(path)
     if all(earlier.get(key) == value for key, value in summary.items()):
         summary = earlier

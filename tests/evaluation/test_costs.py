@@ -1,6 +1,5 @@
 """Counting and timing a token, and the command that measures the manual's figures."""
 
-
 import pytest
 import torch
 from support import EDITOR, ROUTERS, randomised, some_ids, tiny_lm

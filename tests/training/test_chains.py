@@ -18,12 +18,13 @@ from prisme_hf.data.drills import KINDS, write_drills
 from prisme_hf.data.prompting import Prompting
 from prisme_hf.data.rows import TokenRows
 from prisme_hf.data.tokenizer import train_tokenizer
+from prisme_hf.fitting.defaults import default_sections
 from prisme_hf.inference.system import Dial, System
 from prisme_hf.storage import read_json
 from prisme_hf.tasks.sources import read_examples
 from prisme_hf.training import stage_b
-from prisme_hf.training.loop import TrainingContext, train
 from prisme_hf.training.editing import GlanceObjective
+from prisme_hf.training.loop import TrainingContext, train
 from prisme_hf.training.marking import MarksObjective
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
@@ -166,3 +167,14 @@ def test_a_fit_on_many_stories_spends_on_states_and_the_glance_only_if_the_marks
     assert stages["drills"]["steps"] == 4 and stages["discarded-marks"]["steps"] == 2
     assert stages["marks"]["complete"] and stages["marks"]["steps"] > 2
     assert set(to_beat) == {0.875 if needs_no_help else 0}
+
+
+@pytest.mark.parametrize(
+    ("answer", "rows", "has_drills"),
+    [("Rome", 50, True), ("south", 50, False), ("south", 3000, True)],
+)
+def test_few_stories_are_drilled_only_if_their_answers_can_be_copied(answer, rows, has_drills):
+    prompt = "Ann is with Bob. Bob is in Rome. Cy is in Oslo. Where is Ann?"
+    examples = read_examples([{"prompt": prompt, "answer": answer}]) * rows
+    recipe = default_sections(600, 32, True, examples)["adapter_training"]
+    assert recipe["buries"] and bool(recipe["drill_steps"]) == has_drills

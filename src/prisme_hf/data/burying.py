@@ -4,7 +4,7 @@ The prose, in `prose.txt`, is model-written.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,17 +29,33 @@ _PROSE_IN_THE_SAMPLE = 192  # tokens in a row
 
 def are_stories(examples: Sequence[Example]) -> bool:
     """Whether most rows may hold a chain of facts, and ask only for where it leads."""
+    return _holds_for_most(_is_story, examples)
+
+
+def are_copied(examples: Sequence[Example]) -> bool:
+    """Whether most answers are in their prompts' own words."""
+    return _holds_for_most(_is_copied, examples)
+
+
+def _holds_for_most(holds: Callable[[Example], bool], examples: Sequence[Example]) -> bool:
     sample = examples[:: 1 + len(examples) // _SAMPLED_ROWS]
-    return 2 * sum(map(_is_story, sample)) >= len(sample)
+    return 2 * sum(map(holds, sample)) >= len(sample)
 
 
 def _is_story(example: Example) -> bool:
     """Several sentences; and an answer of a word or two, or a short one in the prompt's words."""
-    text = example.turns()[-1]["content"] if example.prompt else ""
-    words = example.answer.split()
-    is_copied = all(word.strip(",.") in text for word in words)
-    is_short = len(example.answer) <= _LONGEST_ANSWER and (len(words) <= 2 or is_copied)
-    return is_short and len(sentences_of(text)) >= _FEWEST_SENTENCES
+    answer = example.answer
+    is_short = len(answer) <= _LONGEST_ANSWER and (len(answer.split()) <= 2 or _is_copied(example))
+    return is_short and len(sentences_of(_request(example))) >= _FEWEST_SENTENCES
+
+
+def _is_copied(example: Example) -> bool:
+    text = _request(example)
+    return all(word.strip(",.") in text for word in example.answer.split())
+
+
+def _request(example: Example) -> str:
+    return example.turns()[-1]["content"] if example.prompt else ""
 
 
 class Haystack:

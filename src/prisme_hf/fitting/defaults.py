@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from ..config.study import CONTROLLER_RECIPE
-from ..data.burying import are_stories
+from ..data.burying import are_copied, are_stories
 from ..data.examples import Example
 from ..tasks.task import VALIDATION_ITEMS
 
@@ -26,6 +26,9 @@ _FEWEST_FOR_A_PART = 200
 _MOST_CHARACTERS = {"controller_items": 48_000, "calibration_items": 16_000}
 _MOST_PROMPT_CHARACTERS = 300_000  # in each of those parts, all of which the backbone reads
 _FEWEST_LONG_ANSWERS = 8
+# Drills teach the marks to point. On fewer rows whose answers cannot be pointed at, drilled marks
+# learn the rows by heart sooner, and score about ten points lower.
+_ROWS_FOR_DRILLS = 3000
 
 
 def steps_for(rows: int, batch_size: int) -> int:
@@ -51,6 +54,7 @@ def default_sections(
         for part, most in _MOST_CHARACTERS.items()
     }
     has_chains = bool(training) and are_stories(training)
+    has_drills = has_chains and (len(training) >= _ROWS_FOR_DRILLS or are_copied(training))
     return {
         "editor": {"training_budgets": STORY_BUDGETS if has_chains else TRAINING_BUDGETS},
         "evaluation": {"schedules": ["uniform"], "adaptive": ["value"]},
@@ -72,7 +76,7 @@ def default_sections(
             "feature_dropout": 0.3,
             "sampled_tokens": 1536,
             "glance_in_16_bits": True,
-            "drill_steps": 2 * min(steps, FEWEST_STEPS) * has_chains,  # at most
+            "drill_steps": 2 * min(steps, FEWEST_STEPS) * has_drills,  # at most
             "buries": has_chains,
         },
         "controller_training": {

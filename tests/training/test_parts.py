@@ -19,7 +19,7 @@ from prisme_hf.evaluation.prediction import summarise
 from prisme_hf.inference.system import Dial
 from prisme_hf.training import states
 from prisme_hf.training import teacher_forcing as forcing
-from prisme_hf.training.calibration import Outcome, calibrate, choose
+from prisme_hf.training.calibration import Outcome, _depth_matters, calibrate, choose
 from prisme_hf.training.control import ControllerObjective
 from prisme_hf.training.language import LanguageObjective
 from prisme_hf.training.loop import TrainingContext, make_optimiser, train
@@ -278,6 +278,17 @@ def test_the_controller_keeps_up_with_a_smaller_budget_that_does_best():
     outcomes.append(outcome("right", range(675), 0.6, 2))
     assert choose(outcomes).settings == {"cheap": 1}
     assert choose(outcomes, best_budget=0.68).settings == {"right": 1}
+
+
+@pytest.mark.parametrize(
+    ("right_by_budget", "matters"),
+    [([60] * 8, False), ([60, *[62] * 7], False), ([60, 66, *[61] * 6], True)],
+)
+def test_depth_matters_if_any_budget_clearly_beats_one_action(right_by_budget, matters):
+    rows = torch.arange(100)
+    rollout = {"row": rows, "is_last": rows >= 0, "is_open": rows >= 0}
+    rollout["right"] = rows[:, None] < torch.tensor([0, *right_by_budget])
+    assert _depth_matters(rollout | {"loss": torch.zeros(100, 9)}) == matters
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "phi"])

@@ -30,7 +30,7 @@ KAPPAS = (-0.25, -0.1, 0.0, 0.1, 0.25, 0.5, 1.0)  # below zero, doubt is a reaso
 _NEVER_STOP = (-1.0, KAPPAS[0])  # no forecast is of more than a nat
 # Where later actions add so much exact match, rows deeper than any in calibration will need more.
 # A lambda above the price of an action, or any kappa above zero, would cut those short.
-_DEPTH_MATTERS = 0.05
+_DEPTH_MATTERS = 0.03
 _QUANTILES = 41
 
 
@@ -173,9 +173,8 @@ def _best_budget(rollout: Rollout) -> float:
 
 
 def _depth_matters(rollout: Rollout) -> bool:
-    steps = torch.arange(MAX_BUDGET)
-    one, most = (_outcome(rollout, steps < budget, {}).exact_match for budget in (1, MAX_BUDGET))
-    return most - one > _DEPTH_MATTERS
+    after_one_action = _outcome(rollout, torch.arange(MAX_BUDGET) < 1, {}).exact_match
+    return _best_budget(rollout) - after_one_action > _DEPTH_MATTERS
 
 
 def _sweep_penalties(rollout: Rollout, is_patient: bool) -> Iterator[Outcome]:

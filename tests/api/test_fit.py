@@ -58,6 +58,10 @@ def test_there_are_rows_and_predictions_for_each_seed_system_and_split(compared)
     assert len({row["exact_match"] for row in compared.rows}) > 1
 
 
+def test_the_result_prints_as_the_summary(compared):
+    assert str(compared).startswith("Exact match on near (20 rows): ")
+
+
 def test_differences_are_paired_and_are_in_the_report(compared):
     def mean(system, key):
         rows = [r for r in compared.rows if (r["system"], r["split"]) == (system, "near")]

@@ -292,7 +292,7 @@ def test_completions_chats_and_plain_text():
         ("a.jsonl", '{"messages": [{"role": "user", "content": "x"}]}', "end with the assistant"),
         ("a.csv", "prompt,answer\nx,y\none, two,3\n", "line 3: 3 cells under 2"),
         ("a.csv", 'prompt,answer\n"x,y\nz,w\n', "line 2: a quote is not closed"),
-        ("a.csv", "in,out\nx,y\n", "line 1: no header"),
+        ("a.csv", "in,out\nx,y\n", "line 1: no header.*'in,out'.*--prompt-column"),
         ("a.csv", "prompt,answer,Answer\nx,y,z\n", "two columns are named"),
         ("a.csv", "prompt,answer\n", "no examples"),
         ("a.parquet", "text", "not a readable Parquet"),

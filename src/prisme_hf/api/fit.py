@@ -43,7 +43,7 @@ def fit(
     steps: Annotated[
         int | None,
         Option(
-            "Of the glance; the marks get up to 4 times as many.", "adapter_training.steps", min=1
+            "Training steps. The part that follows chains gets up to 4 times as many.", "adapter_training.steps", min=1
         ),
     ] = None,
     batch_size: Annotated[
@@ -131,7 +131,7 @@ def fit(
     max_minutes: Annotated[
         float | None, Option("Train less, so as to end within this time.", min=0)
     ] = None,
-    width: Annotated[int | None, Option("Of the glance.", "editor.width", min=1)] = None,
+    width: Annotated[int | None, Option("Of the editor's attention layer.", "editor.width", min=1)] = None,
     window: Annotated[
         int | None,
         Option("Follow chains only in the last so many tokens.", "editor.window", min=1),
@@ -151,7 +151,8 @@ def fit(
     list of rows or a `Dataset`, and `eval_data` one of those, or several by name. `metrics` may
     hold functions. Other keywords are settings of the editor.
 
-    The result has `adapter`, the folder to share, and `rows`, the held-out scores.
+    The result has `adapter`, the folder to share, and `rows`, the held-out scores. Printed, it is
+    the summary.
     """
     given = dict(locals())
     from ..fitting.run import run_fit

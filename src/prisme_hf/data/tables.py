@@ -31,8 +31,8 @@ def read_table(path: Path, text: str, is_header: HeaderTest) -> Iterator[Record]
             rows = _rows(path, lines, start, dialect, len(header))
             return under_header(header, rows, is_header)
     raise PrismeError(
-        f"{path}, line {filled[0] + 1}: no header with the expected columns; "
-        f"the file starts with {lines[filled[0]].strip()[:80]!r}"
+        f"{path}, line {filled[0] + 1}: no header has the columns to read. The file starts with "
+        f"{lines[filled[0]].strip()[:80]!r}; name them with --prompt-column and --answer-column"
     )
 
 

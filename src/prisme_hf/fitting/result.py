@@ -32,9 +32,15 @@ class FitResult:
         """The folder to share, which holds the adapter and none of the data."""
         return self.folder / ADAPTER
 
+    def __str__(self) -> str:
+        """The summary that the command prints, without its tables."""
+        return "\n".join(part for part in self._summary() if isinstance(part, str))
+
     def __rich__(self) -> Any:
-        parts = self._report.summary if self._report else ()
-        return Group(*(Text(part) if isinstance(part, str) else part for part in parts))
+        return Group(*(Text(part) if isinstance(part, str) else part for part in self._summary()))
+
+    def _summary(self) -> list[Any]:
+        return self._report.summary if self._report else []
 
 
 def conclude(run: Run, group_by: str | None) -> FitResult:

@@ -54,7 +54,7 @@ editor:
   heads: 8
   head_size: 16
   mark_size: 48
-  window: 256
+  window: null
   taps: 4
   code_size: 64
   spelt_tokens: 0
@@ -73,7 +73,7 @@ editor:
   norm_threshold: 0.1
   value_lambda: 0.02
   value_kappa: 0.0
-  prisme_format: 3
+  prisme_format: 4
 init_from: null
 backbone_training:
   steps: 3000
@@ -81,6 +81,7 @@ backbone_training:
   length_pool: 1
   prompt_weight: 0.15
   curriculum: 0.6
+  short_first: 0.0
   text_rows: 0
   text_length: 128
   text_weight: 1.0
@@ -92,8 +93,13 @@ backbone_training:
   average_steps: 0
   feature_dropout: 0.0
   sampled_tokens: 0
+  drill_steps: 0
+  buries: false
   check_every: 0
   patience: 2
+  least_gain: 0.0
+  state_tokens: 0
+  glance_in_16_bits: false
   micro_tokens: 1024
   checkpoint_seconds: 60.0
 adapter_training:
@@ -102,6 +108,7 @@ adapter_training:
   length_pool: 4
   prompt_weight: 0.0
   curriculum: 0.6
+  short_first: 0.0
   text_rows: 0
   text_length: 128
   text_weight: 1.0
@@ -113,8 +120,13 @@ adapter_training:
   average_steps: 0
   feature_dropout: 0.0
   sampled_tokens: 0
+  drill_steps: 0
+  buries: false
   check_every: 125
   patience: 4
+  least_gain: 0.0
+  state_tokens: 0
+  glance_in_16_bits: false
   micro_tokens: 8192
   checkpoint_seconds: 60.0
 controller_training:
@@ -123,6 +135,7 @@ controller_training:
   length_pool: 1
   prompt_weight: 0.0
   curriculum: 0.0
+  short_first: 0.0
   text_rows: 0
   text_length: 128
   text_weight: 1.0
@@ -134,8 +147,13 @@ controller_training:
   average_steps: 0
   feature_dropout: 0.0
   sampled_tokens: 0
+  drill_steps: 0
+  buries: false
   check_every: 0
   patience: 2
+  least_gain: 0.0
+  state_tokens: 0
+  glance_in_16_bits: false
   micro_tokens: 8192
   checkpoint_seconds: 60.0
 lora:
@@ -151,6 +169,7 @@ lora_tuned:
   - 0.003
   batch_size: 16
   max_epochs: 20
+  max_core_hours: null
   patience: 2
   max_seeds: null
   micro_tokens: 1024

@@ -43,7 +43,9 @@ def fit(
     steps: Annotated[
         int | None,
         Option(
-            "Training steps. The part that follows chains gets up to 4 times as many.", "adapter_training.steps", min=1
+            "Training steps. The part that follows chains gets up to 4 times as many.",
+            "adapter_training.steps",
+            min=1,
         ),
     ] = None,
     batch_size: Annotated[
@@ -131,7 +133,9 @@ def fit(
     max_minutes: Annotated[
         float | None, Option("Train less, so as to end within this time.", min=0)
     ] = None,
-    width: Annotated[int | None, Option("Of the editor's attention layer.", "editor.width", min=1)] = None,
+    width: Annotated[
+        int | None, Option("Of the editor's attention layer.", "editor.width", min=1)
+    ] = None,
     window: Annotated[
         int | None,
         Option("Follow chains only in the last so many tokens.", "editor.window", min=1),

@@ -189,12 +189,8 @@ print(sorted(datasets.get_dataset_config_names("lab/suite")))
 
 
 def test_adapter_and_model_load_where_it_is(hub, tmp_path):
+    """Streaming comes first: Arrow can abort a process that exits straight after reading one."""
     program = f"""
-{example_of(hub.repos["lab/adapter"]["README.md"], 0)}
-{example_of(hub.repos["lab/adapter"]["README.md"])}
-from transformers import AutoModelForCausalLM
-assert type(AutoModelForCausalLM.from_pretrained("lab/model")) is prisme_hf.PrismeForCausalLM
-print(prisme_hf.trace("lab/adapter", "x").router)
 from prisme_hf.tasks.sources import read_examples
 import datasets
 datasets.config.USE_PARQUET_EXPORT = False
@@ -202,10 +198,14 @@ print(len(read_examples("lab/suite:dev_iid:validation")))
 from prisme_hf.data.documents import DocumentSource
 source = DocumentSource("lab/suite", "train", "prompt")
 print(len(list(source.documents(source.revision(), skip=10))))
+{example_of(hub.repos["lab/adapter"]["README.md"], 0)}
+{example_of(hub.repos["lab/adapter"]["README.md"])}
+from transformers import AutoModelForCausalLM
+assert type(AutoModelForCausalLM.from_pretrained("lab/model")) is prisme_hf.PrismeForCausalLM
+print(prisme_hf.trace("lab/adapter", "x").router)
 """
-    router, notice, *counts = against(hub, program, tmp_path).splitlines()[-4:]
-    assert (router, counts) == ("value", ["20", "590"])
-    assert notice.startswith("columns not used")
+    output = against(hub, program, tmp_path)
+    assert "--prompt-template can add them\n20\n590\n" in output and output.endswith("\nvalue\n")
 
 
 def test_cards_quote_the_runs_own_results(hub, study):

@@ -72,9 +72,15 @@ def headline(folder: str, names: dict[str, str]) -> str:
 
 def against_lora() -> str:
     """With tasks as rows, and the paired interval of the controller's lead."""
-    rows = {"frozen": "frozen"} | {name: BUDGETS[name] for name in list(BUDGETS)[::3]} | DIALS
-    rows |= {"controller's actions": "its actions", "`lora-tuned`": "tuned LoRA"}
-    rows |= {"controller minus LoRA": "controller minus LoRA"}
+    rows = {
+        "frozen": "frozen",
+        "PRISME, budget 1": "1 action",
+        "PRISME, budget 8": "8 actions",
+        "PRISME, controller": "controller",
+        "controller's actions": "its actions",
+        "`lora-tuned`": "tuned LoRA",
+        "controller minus LoRA": "controller minus LoRA",
+    }
     scores = score_columns(read_tasks(RESULTS / "panel"))
     return markdown(
         {

@@ -88,21 +88,25 @@ def store(path: Path, digest: str, run: Run, names: Sequence[str], **more: Any) 
         for name in names
     }
     if SUBJECT in names and len(probed := frame[frame["system"] == PROBE]):
-        groups = probed.groupby(["split", "router", "budget"], sort=False)
-        systems[PROBE] = [{"scores": [item_scores(*key, group) for key, group in groups]}]
+        systems[PROBE] = [{"scores": scores_of(probed)}]
     more |= {"new_wording": new_wordings(run), "hops": hops(run), "systems": systems}
     write_json(path, summary | more)
 
 
 def summarise(run: Run, job: Job, predictions: pd.DataFrame) -> dict[str, Any]:
     own = predictions[(predictions["system"] == job.system) & (predictions["seed"] == job.seed)]
-    groups = own.groupby(["split", "router", "budget"], sort=False)
     part = "all-training" if job.system == LORA else "training"
     return {key: run.training(job)[key] for key in ("seed", "hardware", "versions", "stages")} | {
         "dtype": run.config.backbone.dtype,
         "training_rows": len(run.inputs.examples[part]),
-        "scores": [item_scores(*key, group) for key, group in groups],
+        "scores": scores_of(own),
     }
+
+
+def scores_of(predictions: pd.DataFrame) -> list[dict[str, Any]]:
+    """Of one system and seed, for each split and dial."""
+    groups = predictions.groupby(["split", "router", "budget"], sort=False)
+    return [item_scores(*key, group) for key, group in groups]
 
 
 def item_scores(split: str, router: str, budget: int, group: pd.DataFrame) -> dict[str, Any]:

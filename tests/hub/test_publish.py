@@ -205,7 +205,8 @@ assert type(AutoModelForCausalLM.from_pretrained("lab/model")) is prisme_hf.Pris
 print(prisme_hf.trace("lab/adapter", "x").router)
 """
     output = against(hub, program, tmp_path)
-    assert "--prompt-template can add them\n20\n590\n" in output and output.endswith("\nvalue\n")
+    assert "columns not used: family; --prompt-template can add them\n20\n590\n" in output
+    assert output.endswith("\nvalue\n")
 
 
 def test_cards_quote_the_runs_own_results(hub, study):

@@ -14,7 +14,7 @@ import prisme_hf
 from prisme_hf import PrismeForCausalLM
 from prisme_hf.api import generate
 from prisme_hf.data.burying import Haystack, are_stories
-from prisme_hf.data.drills import KINDS, write_drills
+from prisme_hf.data.drills import KINDS, reached, write_drills
 from prisme_hf.data.prompting import Prompting
 from prisme_hf.data.rows import TokenRows
 from prisme_hf.data.tokenizer import train_tokenizer
@@ -113,11 +113,30 @@ def test_burying_keeps_a_rows_tokens_its_opening_and_its_question(seed, tokens):
 @given(st.sampled_from(KINDS), st.integers(1, 3), st.integers(0, 9999))
 def test_a_drills_answer_follows_from_its_statements_and_no_other_does(kind, hops, seed):
     drill = kind([f"n{n}" for n in range(16)], hops, random.Random(seed))
-    reached = {drill.start}
+    known = {drill.start}
     for _ in drill.statements:
-        reached |= {last for *conditions, last in drill.statements if reached >= set(conditions)}
-    ends = reached - {statement[0] for statement in drill.statements}
-    assert (reached & set(drill.options) if drill.options else ends) == {drill.answer}
+        known |= {last for *conditions, last in drill.statements if known >= set(conditions)}
+    ends = known - {statement[0] for statement in drill.statements}
+    assert (known & set(drill.options) if drill.options else ends) == {drill.answer}
+
+
+def test_a_drills_wrong_option_is_often_linked_to_its_start_but_for_direction():
+    linked = 0
+    for seed in range(100):
+        drill = reached([f"n{n}" for n in range(16)], 2, random.Random(seed))
+        near = {drill.start}
+        for _ in drill.statements:
+            near |= {name for link in drill.statements if near & set(link) for name in link}
+        linked += near >= set(drill.options)
+    assert linked > 40
+
+
+def test_no_name_joins_a_drills_statements_however_common_it_is():
+    rows = [{"prompt": f"Facts is a {'B ' * 9 * (n % 2)}", "answer": "x"} for n in range(10)]
+    tokenizer = small_tokenizer()
+    drills = write_drills(read_examples(rows), tokenizer, 300, 0)
+    answers = {tokenizer.decode(answer).strip() for answer in drills.answers()}
+    assert "B" in answers and not answers & {"Facts", "is", "a"}
 
 
 @pytest.mark.parametrize("prompt", ["a. b. c. d?", "? ! . ;", " ".join("ABCDEFGHIJKLMNOPQ")])
@@ -150,7 +169,7 @@ def test_a_fit_on_many_stories_spends_on_states_and_the_glance_only_if_the_marks
     monkeypatch.setattr(stage_b, "_MANY_TOKENS", 500)
     monkeypatch.setattr(stage_b, "_SAMPLE_TOKENS", 200)
     monkeypatch.setattr(stage_b, "_TRIAL_STEPS", 2)
-    monkeypatch.setattr(MarksObjective, "needs_no_help", lambda _: needs_no_help)
+    monkeypatch.setattr(MarksObjective, "needs_no_help", lambda *_: needs_no_help)
     monkeypatch.setattr(MarksObjective, "validate", lambda _: (0.875, 1.0))
     to_beat = []
     monkeypatch.setattr(GlanceObjective, "is_finished", lambda own, _: to_beat.append(own.to_beat))
@@ -166,15 +185,20 @@ def test_a_fit_on_many_stories_spends_on_states_and_the_glance_only_if_the_marks
     stages = read_json(out / "seed-1/prisme/training.json")["stages"]
     assert stages["drills"]["steps"] == 4 and stages["discarded-marks"]["steps"] == 2
     assert stages["marks"]["complete"] and stages["marks"]["steps"] > 2
-    assert set(to_beat) == {0.875 if needs_no_help else 0}
+    assert set(to_beat) == {0.875}
 
 
 @pytest.mark.parametrize(
-    ("answer", "rows", "has_drills"),
-    [("Rome", 50, True), ("south", 50, False), ("south", 3000, True)],
+    ("answer", "facts", "has_drills", "budget"),
+    [("Rome", 3, True, 4), ("south", 3, False, 4), ("south", 12, True, 8)],
 )
-def test_few_stories_are_drilled_only_if_their_answers_can_be_copied(answer, rows, has_drills):
-    prompt = "Ann is with Bob. Bob is in Rome. Cy is in Oslo. Where is Ann?"
-    examples = read_examples([{"prompt": prompt, "answer": answer}]) * rows
-    recipe = default_sections(600, 32, True, examples)["adapter_training"]
+def test_short_stories_get_few_actions_and_drills_only_if_their_answers_are_copied(
+    answer, facts, has_drills, budget
+):
+    prompt = "Ann is in Rome. " * facts + "Where is Ann?"
+    sections = default_sections(
+        600, 32, True, read_examples([{"prompt": prompt, "answer": answer}])
+    )
+    assert max(sections["editor"]["training_budgets"]) == budget
+    recipe = sections["adapter_training"]
     assert recipe["buries"] and bool(recipe["drill_steps"]) == has_drills

@@ -264,6 +264,7 @@ def test_a_few_rows_must_gain_more_to_earn_actions(rows, gain, chosen):
         (outcome("timid", range(520), 0.45, 1), "eight"),  # its loss is low, and its answers wrong
         (outcome("hasty", range(635), 0.55, 2), "eight"),  # 15 rows lost, and none won
         (outcome("unlucky", range(45, 680), 0.555, 3), "eight"),  # 45 lost, and 30 won
+        (outcome("fortunate", range(30, 680), 0.55, 1), "eight"),  # 30 lost, and 30 won
         (outcome("close", range(646), 0.555, 3), "close"),
         (outcome("unsure", range(650), 0.6, 3), "eight"),
         (outcome("lucky", range(670), 0.56, 7), "eight"),

@@ -22,6 +22,7 @@ _SAMPLED_ROWS = 2000
 _FROM_THE_VOCABULARY = 0.25
 _FROM_THE_TASK = 0.05
 _FEWEST_SENTENCES = 4  # two facts, a question and a cue
+_MANY_SENTENCES = 10
 _LONGEST_ANSWER = 48  # characters
 _SAMPLE_SIZE = 64
 _PROSE_IN_THE_SAMPLE = 192  # tokens in a row
@@ -30,6 +31,11 @@ _PROSE_IN_THE_SAMPLE = 192  # tokens in a row
 def are_stories(examples: Sequence[Example]) -> bool:
     """Whether most rows may hold a chain of facts, and ask only for where it leads."""
     return _holds_for_most(_is_story, examples)
+
+
+def are_long(examples: Sequence[Example]) -> bool:
+    """Whether most rows have room for a long chain, and for facts that are no part of it."""
+    return _holds_for_most(lambda row: _sentences_in(row) >= _MANY_SENTENCES, examples)
 
 
 def are_copied(examples: Sequence[Example]) -> bool:
@@ -46,7 +52,11 @@ def _is_story(example: Example) -> bool:
     """Several sentences; and an answer of a word or two, or a short one in the prompt's words."""
     answer = example.answer
     is_short = len(answer) <= _LONGEST_ANSWER and (len(answer.split()) <= 2 or _is_copied(example))
-    return is_short and len(sentences_of(_request(example))) >= _FEWEST_SENTENCES
+    return is_short and _sentences_in(example) >= _FEWEST_SENTENCES
+
+
+def _sentences_in(example: Example) -> int:
+    return len(sentences_of(_request(example)))
 
 
 def _is_copied(example: Example) -> bool:

@@ -1,7 +1,8 @@
 """Drills: short chains of statements in nonsense, on which the marks first learn to hop.
 
 Where no row of a task is shallow, nothing else gets hops started. A drill is made of the task's own
-words: the commonest join the others into statements. It knows nothing else of the task.
+words: those that nearly every row has join the others into statements. It knows nothing else of
+the task.
 """
 
 import re
@@ -20,7 +21,8 @@ from .rows import TokenRows
 MOST_DRILLS = 16_000
 _COUNTED_ROWS = 2000
 _MOST_WORDS = 2000
-_JOINING_SHARE = 0.1  # of the words
+_NEARLY_ALL = 0.9  # of the rows
+_FEWEST_JOINING = 3
 _HOPS = (1, 1, 2, 2, 3)
 _NAMES_IN_A_DRILL = 16  # at most
 
@@ -40,10 +42,13 @@ def chain_end(names: list[str], hops: int, rng: Random) -> Drill:
 
 
 def reached(names: list[str], hops: int, rng: Random) -> Drill:
-    """Which of two names does it reach, among branches that lead nowhere?"""
+    """Which of two names does it reach, among dead ends and links that point the other way?"""
     chains = [_take(names, hops + 1) for _ in range(rng.randint(2, 3))]
     statements: list[tuple[str, ...]] = [link for chain in chains for link in pairwise(chain)]
-    statements += [(rng.choice(statements)[0], name) for name in _take(names, rng.randint(0, 3))]
+    statements += [(rng.choice(statements)[0], name) for name in _take(names, rng.randint(0, 2))]
+    # Without links into its chain, a drill could be passed with no regard for their direction.
+    for _ in range(rng.randint(0, 3)):
+        statements.append((rng.choice(rng.choice(chains[1:])), rng.choice(chains[0][1:])))
     right, wrong = chains[0][-1], chains[1][-1]
     return Drill(statements, chains[0][0], [right, wrong], right)
 
@@ -65,9 +70,12 @@ def write_drills(
     examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, count: int, seed: int
 ) -> TokenRows:
     prompts = (turn["content"] for example in examples[:_COUNTED_ROWS] for turn in example.turns())
-    counts = Counter(word for prompt in prompts for word in re.findall(r"\w+", prompt))
+    rows = [re.findall(r"\w+", prompt) for prompt in prompts]
+    counts = Counter(word for row in rows for word in dict.fromkeys(row))
     words = [word for word, _ in counts.most_common(_MOST_WORDS)] or ["is"]
-    joining = words[: max(1, int(_JOINING_SHARE * len(words)))]
+    # A name that also joined statements would teach the marks not to follow it.
+    everywhere = sum(count >= _NEARLY_ALL * len(rows) for count in counts.values())
+    joining = words[: max(_FEWEST_JOINING, everywhere)]
     names = words[len(joining) :]
     if len(names) < _NAMES_IN_A_DRILL:
         names = sorted({*names, *ascii_uppercase} - set(joining))

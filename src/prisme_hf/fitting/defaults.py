@@ -6,12 +6,12 @@ from statistics import fmean
 from typing import Any
 
 from ..config.study import CONTROLLER_RECIPE
-from ..data.burying import are_copied, are_stories
+from ..data.burying import are_copied, are_long, are_stories
 from ..data.examples import Example
 from ..tasks.task import VALIDATION_ITEMS
 
 TRAINING_BUDGETS = [2, 3, 4]  # every action on the way has a loss too
-STORY_BUDGETS = [3, 4, 6, 8]  # a chain of five statements takes about eight actions
+LONG_STORY_BUDGETS = [3, 4, 6, 8]  # a chain of five statements takes about eight actions
 FEWEST_STEPS = 600
 _MOST_PASSES = 50  # over very few rows, but for `_STEPS_FOR_ANY`
 _STEPS_FOR_ANY = 150
@@ -26,9 +26,6 @@ _FEWEST_FOR_A_PART = 200
 _MOST_CHARACTERS = {"controller_items": 48_000, "calibration_items": 16_000}
 _MOST_PROMPT_CHARACTERS = 300_000  # in each of those parts, all of which the backbone reads
 _FEWEST_LONG_ANSWERS = 8
-# Drills teach the marks to point. On fewer rows whose answers cannot be pointed at, drilled marks
-# learn the rows by heart sooner, and score about ten points lower.
-_ROWS_FOR_DRILLS = 3000
 
 
 def steps_for(rows: int, batch_size: int) -> int:
@@ -54,9 +51,11 @@ def default_sections(
         for part, most in _MOST_CHARACTERS.items()
     }
     has_chains = bool(training) and are_stories(training)
-    has_drills = has_chains and (len(training) >= _ROWS_FOR_DRILLS or are_copied(training))
+    has_long_chains = has_chains and are_long(training)
+    # Drills teach the marks to hop and to point. Short stories get hops started by themselves.
+    has_drills = has_long_chains or (has_chains and are_copied(training))
     return {
-        "editor": {"training_budgets": STORY_BUDGETS if has_chains else TRAINING_BUDGETS},
+        "editor": {"training_budgets": LONG_STORY_BUDGETS if has_long_chains else TRAINING_BUDGETS},
         "evaluation": {"schedules": ["uniform"], "adaptive": ["value"]},
         # The states of rows that training never draws would be wasted.
         "data": {

@@ -58,6 +58,10 @@ class Outcome:
     def exact_match(self) -> float:
         return float(self.is_right.double().mean())
 
+    def rows_lost_to(self, other: "Outcome") -> float:
+        """The share that only `other` has right."""
+        return float((other.is_right & ~self.is_right).double().mean())
+
     def record(self) -> dict[str, Any]:
         names = ("settings", "exact_match", "loss", "mean_actions")
         return {name: getattr(self, name) for name in names}
@@ -120,19 +124,20 @@ def choose(outcomes: Iterable[Outcome], best_budget: float = 0) -> Outcome:
 
     They must keep up with the first, which never stops, and as far as any can with the exact match
     of the `best_budget`. Loss alone would not do: an overconfident editor's is lowest if it hardly
-    acts. The first is taken only for a gain beyond chance, or one badly wrong row would turn the
-    router off.
+    acts. Rows that a setting wins do not make up for those it loses, since of so many settings some
+    win by chance. The first is taken only for a gain beyond chance, or one badly wrong row would
+    turn the router off.
     """
     unstopped, *others = outcomes
     reachable = max(outcome.exact_match for outcome in (unstopped, *others))
     floor = max(unstopped.exact_match, min(best_budget, reachable)) - EXACT_MATCH_MARGIN
 
-    def keeps_up(outcome: Outcome) -> bool:
-        return outcome.exact_match >= floor
+    def cheapest(among: Iterable[Outcome]) -> Outcome:
+        return min(among, key=lambda outcome: float(outcome.costs.sum()), default=unstopped)
 
-    best = min(filter(keeps_up, others), key=lambda o: float(o.costs.sum()), default=unstopped)
-    if not keeps_up(unstopped):
-        return best
+    if unstopped.exact_match < floor:
+        return cheapest(outcome for outcome in others if outcome.exact_match >= floor)
+    best = cheapest(o for o in others if o.rows_lost_to(unstopped) <= EXACT_MATCH_MARGIN)
     gains = best.costs - unstopped.costs
     return unstopped if gains.sum() > STANDARD_ERRORS * (gains - gains.mean()).norm() else best
 

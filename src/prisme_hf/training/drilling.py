@@ -20,6 +20,7 @@ DRILL_BUDGETS = (2, 3, 4)
 CHECKED_DRILLS = 200
 _CHECK_EVERY = 50
 _LEARNED = 0.97  # the share of the checked drills that ends them
+_NEARLY_LEARNED = 0.9  # after which they end at the next check
 
 
 def drill_recipe(marks: Recipe) -> Recipe:
@@ -78,7 +79,8 @@ class DrillObjective(MarksObjective):
         return False
 
     def is_finished(self, checks: Sequence[Check]) -> bool:
-        return checks[-1]["exact_match"] >= _LEARNED
+        *earlier, last = (check["exact_match"] for check in checks)
+        return last >= _LEARNED or max(earlier, default=0) >= _NEARLY_LEARNED
 
     def _answer_tokens(self) -> Tensor:
         return torch.zeros(0, dtype=torch.long)

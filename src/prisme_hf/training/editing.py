@@ -214,7 +214,7 @@ class PartObjective(EditorObjective):
 class GlanceObjective(PartObjective):
     """The glance alone, on every answer token."""
 
-    to_beat = 0.0  # the marks' exact match, where they may not need the glance
+    to_beat = 0.0  # the marks' exact match, on stories
 
     def trains(self, name: str) -> bool:
         return name.startswith("glance.")
@@ -228,8 +228,10 @@ class GlanceObjective(PartObjective):
 
     def is_finished(self, checks: Sequence[Check]) -> bool:
         exact_match = checks[-1]["exact_match"]
-        has_had_time = checks[-1]["step"] >= _STEPS_TO_CATCH_UP
-        is_outdone = has_had_time and exact_match < self.to_beat - _FAR_BEHIND
+        # Were it to gain as much again as since its last check, it would still be far behind.
+        gain = exact_match - checks[-2]["exact_match"] if checks[1:] else exact_match
+        is_behind = exact_match + max(0, gain) < self.to_beat - _FAR_BEHIND
+        is_outdone = is_behind and checks[-1]["step"] >= _STEPS_TO_CATCH_UP
         has_learned = bool(self.stream.recipe.least_gain) and exact_match >= ALL_RIGHT
         return is_outdone or has_learned or super().is_finished(checks)
 

@@ -237,9 +237,8 @@ class MarksObjective(PartObjective):
         )
         return check["loss"] > frozen + _HOPELESS_GAP
 
-    def needs_no_help(self) -> bool:
+    def needs_no_help(self, exact_match: float) -> bool:
         """Whether it answers nearly every row, or follows chains, which no other part can."""
-        exact_match, _ = self.validate()
         after_one_action, _ = self.scores(with_states=False, budget=1)
         return exact_match >= _NEARLY_ALL or exact_match >= after_one_action + _GAIN_FROM_DEPTH
 

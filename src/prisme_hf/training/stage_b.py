@@ -164,7 +164,8 @@ def _train_glance(
     """It first has the backbone read the rest of the rows, unless the marks need no help."""
     recipe = stream.recipe
     rows = stream.data.examples
-    is_needless = marks.haystack is not None and marks.needs_no_help()
+    to_beat = marks.validate()[0] if marks.haystack else 0
+    is_needless = marks.haystack is not None and marks.needs_no_help(to_beat)
     if len(stores["examples"].rows) < len(rows):
         if is_needless:
             steps = min(recipe.steps, _STEPS_ON_A_SAMPLE)
@@ -178,6 +179,5 @@ def _train_glance(
         stream = Stream(data, recipe, stream.budgets.tolist(), stream.seed)
     states = stores.among("examples", "text")
     glance = GlanceObjective(model, stream, states, stores.get("validation"))
-    if is_needless:
-        glance.to_beat = marks.validate()[0]
+    glance.to_beat = to_beat
     return train(glance, stream.recipe, context.part("B", timetable.begin("the glance")))

@@ -21,7 +21,7 @@ from prisme_hf.ranks import on_first_rank, world
 from prisme_hf.tasks.sources import read_examples
 from prisme_hf.training import checkpoint
 from prisme_hf.training.loop import TrainingContext, train
-from prisme_hf.training.marking import MarksObjective
+from prisme_hf.training.marks_losses import TokenObjective
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Stream, TrainingRows
@@ -38,7 +38,7 @@ RECIPE = Recipe(
 
 
 class Toy:
-    def __init__(self, folder, recipe=RECIPE, cap_gb=1, lm=None, kind=MarksObjective):
+    def __init__(self, folder, recipe=RECIPE, cap_gb=1, lm=None, kind=TokenObjective):
         self.folder, self.recipe, tokenizer = folder, recipe, small_tokenizer()
         lm = lm or tiny_lm(vocab_size=len(tokenizer))
         torch.manual_seed(0)

@@ -82,7 +82,9 @@ def marks_alone(system: System, rows: TokenRows) -> dict[str, Any]:
         start = editor.empty_workspace(memory, *at, torch.zeros(len(at[0]), 0))
         for result in editor.actions(memory, start, Router(editor, None), max(STUDY_BUDGETS)):
             if (now := result.workspace).step in right:
-                _, is_right = score_tokens(lm, editor.marked(now.total), batch.targets[at])
+                _, is_right = score_tokens(
+                    lm, editor.marked(now.total, now.next_edges), batch.targets[at]
+                )
                 right[now.step][group[at[0][~is_right].numpy()]] = False
     correct = {str(budget): flags_as_digits(flags) for budget, flags in right.items()}
     return {"marked_tokens": int(np.median(marked)), "marks_alone": correct}

@@ -18,7 +18,7 @@ from prisme_hf import PrismeForCausalLM
 from prisme_hf.storage import read_json, write_json
 from prisme_hf.training.editing import EditorObjective, GlanceObjective
 from prisme_hf.training.loop import flushing_denormals
-from prisme_hf.training.marking import MarksObjective
+from prisme_hf.training.marks_losses import TokenObjective
 from prisme_hf.training.peak_memory import PeakMemory
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
@@ -29,7 +29,7 @@ REPEATS = 3
 # An objective, its batch size, and two lengths of (prompt, answer).
 CASES = {
     "the marks, on a prompt of 3,000 tokens over one of 300": (
-        MarksObjective,
+        TokenObjective,
         8,
         (300, 2),
         (3000, 2),

@@ -58,7 +58,7 @@ def with_editor(lm):
     model.editor.marks.salience.vote.bias.sub_(1)
     model.editor.expect_labels(4, edges=30)
     probe = model.editor.probe
-    for tensor in (probe.weight, probe.directions):
+    for tensor in (probe.weight, probe.directions, model.editor.marks.classify.weight):
         tensor.normal_(std=0.1)
     probe.multipliers.random_(2**40)
     probe.depths[2:] = 1  # two edges leave the root, and one each of the tokens 2 to 29

@@ -25,7 +25,7 @@ from prisme_hf.tasks.sources import read_examples
 from prisme_hf.training import stage_b
 from prisme_hf.training.editing import GlanceObjective
 from prisme_hf.training.loop import TrainingContext, train
-from prisme_hf.training.marking import MarksObjective
+from prisme_hf.training.marks_losses import TokenObjective
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Stream, TrainingRows
@@ -60,7 +60,7 @@ def test_trained_marks_follow_a_chain_at_budget_4_and_not_at_budget_1(tmp_path):
     sample, unseen = (StateStore(lm, part, tmp_path, 0, 4) for part in (rows[:50], rows[:200]))
     recipe = Recipe(steps=300, batch_size=24, learning_rate=0.01, warmup_steps=20)
     stream = Stream(TrainingRows(rows[200:]), recipe, [3], seed=1)
-    marks = MarksObjective(model, stream, [sample], unseen)
+    marks = TokenObjective(model, stream, [sample], unseen)
     train(marks, recipe, TrainingContext(tmp_path, "marks"))
     one, four = (marks.scores(with_states=False, budget=budget)[0] for budget in (1, 4))
     assert one < 0.6 and four > 0.7
@@ -84,7 +84,7 @@ def test_salience_learns_to_leave_out_prose_and_to_keep_the_facts(tmp_path):
     recipe = Recipe(steps=100, batch_size=8, learning_rate=0.02, warmup_steps=5)
     haystack = Haystack(tokenizer, rows)
     states = [StateStore(lm, rows[:50], tmp_path, 0, 4)]
-    marks = MarksObjective(
+    marks = TokenObjective(
         model, Stream(TrainingRows(rows[1:]), recipe, [1], 1), states, None, haystack
     )
     train(marks, recipe, TrainingContext(tmp_path, "marks"))
@@ -169,8 +169,8 @@ def test_a_fit_on_many_stories_spends_on_states_and_the_glance_only_if_the_marks
     monkeypatch.setattr(stage_b, "_MANY_TOKENS", 500)
     monkeypatch.setattr(stage_b, "_SAMPLE_TOKENS", 200)
     monkeypatch.setattr(stage_b, "_TRIAL_STEPS", 2)
-    monkeypatch.setattr(MarksObjective, "needs_no_help", lambda *_: needs_no_help)
-    monkeypatch.setattr(MarksObjective, "validate", lambda _: (0.875, 1.0))
+    monkeypatch.setattr(TokenObjective, "needs_no_help", lambda *_: needs_no_help)
+    monkeypatch.setattr(TokenObjective, "validate", lambda _: (0.875, 1.0))
     to_beat = []
     monkeypatch.setattr(GlanceObjective, "is_finished", lambda own, _: to_beat.append(own.to_beat))
     stored, start = [], StateStore.__init__

@@ -283,7 +283,7 @@ def test_the_controller_keeps_up_with_a_smaller_budget_that_does_best():
 
 @pytest.mark.parametrize(
     ("right_by_budget", "matters"),
-    [([60] * 8, False), ([60, *[62] * 7], False), ([60, 66, *[61] * 6], True)],
+    [([60] * 8, False), ([60, *[62] * 7], True), ([60, 66, *[61] * 6], True)],
 )
 def test_depth_matters_if_any_budget_clearly_beats_one_action(right_by_budget, matters):
     rows = torch.arange(100)

@@ -11,11 +11,13 @@ from support import EDITOR, tiny_lm
 from prisme_hf import PrismeForCausalLM, Router
 from prisme_hf.data.rows import TokenRows
 from prisme_hf.model.thinking import OPEN_ABOVE, SHUT_BELOW
-from prisme_hf.training import sampled_softmax
+from prisme_hf.training import components, sampled_softmax
 from prisme_hf.training.editing import GlanceObjective
 from prisme_hf.training.gating import fit_gate
+from prisme_hf.training.label_trie import prepare_probe
 from prisme_hf.training.loop import TrainingContext, train
-from prisme_hf.training.marking import MarksObjective, doubts_after, marks_recipe, worked_out
+from prisme_hf.training.marking import marks_recipe
+from prisme_hf.training.marks_losses import TokenObjective, doubts_after, objective_for, worked_out
 from prisme_hf.training.probe import labels_in, teach_labels
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
@@ -82,12 +84,61 @@ def test_the_marks_learn_alone_and_are_then_trusted_over_an_untrained_glance(
     before = {name: weight.clone() for name, weight in model.editor.named_parameters()}
     recipe = Recipe(steps=150, batch_size=8, learning_rate=0.02, warmup_steps=5)
     stream = Stream(TrainingRows(examples.rows), recipe, [1], 0)
-    train(MarksObjective(model, stream, [examples]), recipe, TrainingContext(tmp_path, "marks"))
+    train(TokenObjective(model, stream, [examples]), recipe, TrainingContext(tmp_path, "marks"))
     changed = {n for n, w in model.editor.named_parameters() if not torch.equal(w, before[n])}
     assert {name.partition(".")[0] for name in changed} == {"marks"}
     assert exact_match(model, unseen, budget=0) < 0.5
     _, glance, marks, _ = weigh(model, unseen)
     assert marks > max(0, glance) and exact_match(model, unseen) > 0.9
+
+
+def test_marks_that_learn_whole_labels_spell_them_out_with_no_other_help(model, store_of, tmp_path):
+    examples, unseen = store_of(topics(200, 0)), store_of(topics(40, 1))
+    prepare_probe(model, examples.rows.answers(), [])
+    recipe = Recipe(steps=60, batch_size=8, learning_rate=0.02, warmup_steps=5)
+    stream = Stream(TrainingRows(examples.rows), recipe, [1], 0)
+    marks = objective_for(model)(model, stream, [examples], unseen)
+    assert marks.validate()[0] < 0.6
+    train(marks, recipe, TrainingContext(tmp_path, "marks"))
+    model.editor.trust.data.copy_(torch.tensor([0, 0, 1, 0]))
+    assert marks.scores(with_states=True, budget=1)[0] == exact_match(model, unseen) > 0.9
+
+
+@torch.no_grad()
+def test_every_token_of_a_label_has_the_marks_of_the_prompts_last(model, store_of):
+    store = store_of(topics(3, 0))
+    prepare_probe(model, store.rows.answers(), [])
+    editor, batch = model.editor, store.rows.batch(np.arange(3))
+    memory = encode_tokens(model.backbone, editor, batch, store[batch])
+    start = editor.empty_workspace(memory, *batch.scored.nonzero().unbind(1), torch.zeros(9, 0))
+    *_, last = editor.actions(memory, start, Router(editor, None), 2)
+    first, *later = last.workspace.total.view(3, 3, -1).unbind(1)
+    assert not torch.allclose(first[0], first[1], atol=1e-3)
+    for total in later:
+        torch.testing.assert_close(total, first)
+
+
+def test_the_marks_keep_what_they_knew_of_earlier_labels(model):
+    prepare_probe(model, [[5, 0], [7, 0]], [])
+    known = model.editor.marks.classify.weight.data.normal_()
+    prepare_probe(model, [[5, 0], [6, 0], [7, 0]], [[5, 0], [7, 0]])
+    weight = model.editor.marks.classify.weight
+    assert torch.equal(weight[[0, 2]], known) and not weight[1].any()
+
+
+@pytest.mark.parametrize("most_tokens", [0, 20, 1000])
+def test_kept_components_equal_fresh_ones_however_many_fit(
+    model, store_of, monkeypatch, most_tokens
+):
+    monkeypatch.setattr(components, "_MOST_TOKENS", most_tokens)
+    store = store_of([(list(range(1, n)), [9]) for n in (4, 9, 6, 12, 3)])
+    reader = model.editor.reader
+    kept = components.Components(reader, store)
+    for rows in ([0, 3], [1, 2, 4], [2, 0], [4, 3, 1]):
+        batch = store.rows.batch(np.array(rows))
+        fresh = reader.principal_components(reader.standardised(store[batch]))
+        torch.testing.assert_close(kept[batch][batch.mask], fresh[batch.mask], atol=0.01, rtol=0.01)
+    assert kept.is_known.sum() == {0: 0, 20: 3, 1000: 5}[most_tokens]
 
 
 def second_turns(count, seed, closing):
@@ -110,7 +161,7 @@ def second_turns(count, seed, closing):
 def test_the_probe_alone_spells_out_the_last_turns_label(model, store_of, rows, turn):
     examples, unseen = store_of(rows(120, 0)), store_of(rows(30, 1))
     stream = Stream(TrainingRows(examples.rows), Recipe(), [1], 0)
-    MarksObjective(model, stream, [examples])  # which fixes the reader
+    TokenObjective(model, stream, [examples])  # which fixes the reader
     model.editor.expect_labels(len(labels_in(examples.rows)))
     teach_labels(model.editor, examples, unseen)
     assert model.editor.probe.turn.tolist() == turn
@@ -143,7 +194,7 @@ def test_the_gate_shuts_on_other_text_unless_that_would_shut_out_the_task(
     assert shut < 0.05 if is_alike else shut > 0.9
 
 
-@pytest.mark.parametrize("kind", [GlanceObjective, MarksObjective])
+@pytest.mark.parametrize("kind", [GlanceObjective, TokenObjective])
 @pytest.mark.parametrize(
     ("scores", "training_loss", "ends"),
     [

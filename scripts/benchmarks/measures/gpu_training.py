@@ -14,7 +14,8 @@ from prisme_hf.training.editing import GlanceObjective
 from prisme_hf.training.language import LanguageObjective
 from prisme_hf.training.loop import Objective, make_optimiser
 from prisme_hf.training.lora import lora_of_rank, until_it_stalls, without_casts
-from prisme_hf.training.marking import MarksObjective, marks_recipe
+from prisme_hf.training.marking import marks_recipe
+from prisme_hf.training.marks_losses import TokenObjective
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Stream, TrainingRows
@@ -57,7 +58,7 @@ def _against_lora(options: Options) -> Figures:
         # A model of its own, since an objective freezes all that it does not train.
         model = PrismeForCausalLM.from_backbone(lm)
         marks = stream(marks_recipe(glance, len(rows)))
-        works["the marks"] = _stepping(MarksObjective(model, marks, states))
+        works["the marks"] = _stepping(TokenObjective(model, marks, states))
         works["LoRA"] = _stepping(LanguageObjective(tuned, stream(lora)))
         seconds = take_turns(works, options.size(40, 2), warm_ups=8)
     lora_seconds = seconds.pop("LoRA")

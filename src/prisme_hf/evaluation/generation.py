@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..allocator import release_free_memory
 from ..data.examples import Example
 from ..data.prompting import require_within_context
 from ..data.rows import Indices, TokenRows
@@ -23,6 +24,7 @@ from .prediction import Prediction
 PASSES_IN_A_BATCH = 10
 # Many dials mostly agree. Room for each would leave batches too small to be worth a call.
 _MOST_TEXTS = 24
+_REFERENCE_TEXTS = 3  # copies of a text that exist while its reference answer is read
 
 Answerer = tuple[System, Dial]
 
@@ -62,11 +64,12 @@ def predict_together(
     prefixes = prefixes_for(first, rows)
 
     def run(group: Indices) -> list[tuple[int, tuple[Prediction, ...]]]:
+        release_free_memory()
         own = [examples[n] for n in group]
         by_answerer = _predict_batch(answerers, own, rows[group], prefixes)
         return list(zip(group.tolist(), zip(*by_answerer, strict=True), strict=True))
 
-    batches = map_shared(run, batches_of(first, rows, len(answerers)), label)
+    batches = map_shared(run, batches_of(first, rows, len(answerers) + _REFERENCE_TEXTS), label)
     by_example = dict(pair for batch in batches for pair in batch)
     return [[by_example[n][at] for n in range(len(examples))] for at in range(len(answerers))]
 

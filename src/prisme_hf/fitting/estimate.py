@@ -23,7 +23,8 @@ from ..terminal import duration
 from ..timetable import Phase
 from ..training.editing import EditorObjective, GlanceObjective
 from ..training.loop import make_optimiser
-from ..training.marking import MarksObjective, marks_recipe
+from ..training.marking import marks_recipe
+from ..training.marks_losses import TokenObjective
 from ..training.peak_memory import PeakMemory
 from ..training.recipe import Recipe
 from ..training.stage_b import all_states, first_states
@@ -77,6 +78,7 @@ class Estimator:
         drill = pace.marks_step * min(1, _DRILL_TOKENS / training.lengths.mean())
         marks = _SHARE_OF_STEPS * marks_recipe(recipe, len(training)).steps
         glance = _SHARE_OF_STEPS * recipe.steps
+        glance = glance / 2 if self.checked.prompting.labels else glance
         glance = min(glance, _STORY_GLANCE_STEPS) if recipe.buries else glance
         # The controller's rows have one rollout, and the calibration rows two.
         rollouts = 3 * MAX_BUDGET * calibration.answer_lengths.sum() * pace.action / ranks
@@ -187,7 +189,7 @@ def _measure(checked: Checked, config: StudyConfig) -> Pace:
         with torch.no_grad():
             token = _seconds(lambda: read_features(lm, batch, 1)) / batch.mask.numel()
             head = _seconds(lambda: logits_of(lm, hidden)) / _HEAD_TOKENS
-        marks = step(MarksObjective, marks_recipe(recipe, len(rows)))
+        marks = step(TokenObjective, marks_recipe(recipe, len(rows)))
         glance = step(GlanceObjective, recipe)
     # A forward pass is about a third of a step.
     action = marks / 3 / recipe.batch_size / budget * world().num_processes

@@ -93,6 +93,7 @@ class MarksEditor(Editor):
                 self.probe = TrieProbe(taps * d, count, edges, d)
             else:
                 self.probe = LabelProbe(taps * d, count) if count else None
+            self.marks.expect_labels(count if edges and self.settings.prisme_format > 3 else 0)
 
     def fit_normalisation(
         self, head_weight: Tensor, ids: Tensor, features: Features, answers: Tensor | None = None
@@ -163,19 +164,19 @@ class MarksEditor(Editor):
         trust = Trust(*self.trust)
         context, shift = self.glance(self.reader, memory, sequences, positions)
         prepared = (trust.backbone - 1) * hidden + trust.glance * shift
-        if self.probe:
-            prepared = prepared + trust.probe * self.probed(memory, sequences, positions)
-        relevance = self.relevance_of(memory, sequences, positions)
         empty = self.empty_workspace(memory, sequences, positions, hidden)
+        if self.probe:
+            prepared = prepared + trust.probe * self.probed(memory, empty)
+        relevance = self.relevance_of(memory, sequences, positions)
         return replace(empty, prepared=prepared, context=context, relevance=relevance)
 
-    def probed(self, memory: EditorMemory, sequences: Tensor, positions: Tensor) -> Tensor:
+    def probed(self, memory: EditorMemory, workspace: Workspace) -> Tensor:
         """The probe's term of h', before trust and the gate: [tokens, d]."""
         assert self.probe
-        position_ids = memory.position_ids[sequences, positions]
+        sequences, positions = workspace.sequence, workspace.cache_position
         size = min(memory.length, self.settings.window) if self.settings.window else memory.length
         scores, ids = (
-            window(part, sequences, positions, position_ids, size)
+            window(part, sequences, positions, workspace.position, size)
             for part in (memory.label_scores, memory.ids[..., None] + 1)
         )
         end_token, ends_inside = self.probe.turn
@@ -190,21 +191,33 @@ class MarksEditor(Editor):
                 self.probe(mean(is_pooled), memory.ids[sequences, positions], answers)
                 @ self.reader.answer_directions
             )
-        written, next_edges = self.probe.locate(ids[..., 0] - 1)
-        is_prompt = torch.arange(size, device=sequences.device) >= written[:, None]
-        return self.probe(mean(is_pooled & is_prompt[..., None]), next_edges)
+        assert workspace.next_edges is not None
+        is_prompt = torch.arange(size, device=sequences.device) >= self._written(workspace)[:, None]
+        logits = mean(is_pooled & is_prompt[..., None]).float() + self.probe.bias
+        return self.probe.spelt(logits, workspace.next_edges)
+
+    def _written(self, workspace: Workspace) -> Tensor:
+        """How many of each text's last tokens are the start of a label."""
+        assert isinstance(self.probe, TrieProbe) and workspace.next_edges is not None
+        return self.probe.written(workspace.next_edges).minimum(workspace.position)
 
     def empty_workspace(
         self, memory: MarkMemory, sequences: Tensor, positions: Tensor, hidden: Tensor
     ) -> Workspace:
         """With no glance taken, and an open gate."""
         size = self.marks.reading_size + SIGNALS + self.settings.code_size
+        position_ids = memory.position_ids[sequences, positions]
+        next_edges = None
+        if isinstance(self.probe, TrieProbe):
+            ids = memory.ids[..., None] + 1
+            recent = window(ids, sequences, positions, position_ids, self.settings.label_edges)
+            next_edges = self.probe.next_edges(recent[..., 0] - 1)
         return Workspace(
             step=0,
             index=torch.arange(len(sequences), device=sequences.device),
             sequence=sequences,
             cache_position=positions,
-            position=memory.position_ids[sequences, positions],
+            position=position_ids,
             hidden=hidden,
             prepared=hidden[:, :0],
             context=hidden[:, :0],
@@ -212,11 +225,17 @@ class MarksEditor(Editor):
             slots=self.trust.new_zeros(len(sequences), SLOTS, size),
             total=self.trust.new_zeros(len(sequences), size),
             last_edit=self.trust.new_zeros(len(sequences), size),
+            next_edges=next_edges,
         )
 
     def fixed_terms(self, memory: MarkMemory, workspace: Workspace) -> MarkedText:
         length = None if workspace.marks is None else workspace.marks.shape[1]
-        return self.marks.text(memory, workspace.sequence, workspace.cache_position, length)
+        if not self.marks.classify:
+            return self.marks.text(memory, workspace.sequence, workspace.cache_position, length)
+        # Every token of a label thinks as the prompt's last did, so the label is learned just once.
+        back = self._written(workspace)
+        text = self.marks.text(memory, workspace.sequence, workspace.cache_position - back, length)
+        return text._replace(distance=text.distance + back[:, None])
 
     def act(
         self, workspace: Workspace, fixed: MarkedText, source: Tensor, target: Tensor
@@ -250,12 +269,17 @@ class MarksEditor(Editor):
         return ActionResult(now, source, target, moved)
 
     def shift(self, workspace: Workspace, total: Tensor) -> Tensor:
-        return workspace.prepared + Trust(*self.trust).marks * self.marked(total)
+        marked = self.marked(total, workspace.next_edges)
+        return workspace.prepared + Trust(*self.trust).marks * marked
 
-    def marked(self, total: Tensor) -> Tensor:
+    def marked(self, total: Tensor, next_edges: Tensor | None = None) -> Tensor:
         """The marks' term of h', from their reading, before trust and the gate: [tokens, d]."""
         reading = self.reading_of(total)
-        return self.reader.to_hidden(self.marks.write(reading.summary), reading.code)
+        tokens = self.reader.to_hidden(self.marks.write(reading.summary), reading.code)
+        if not self.marks.classify:
+            return tokens
+        assert isinstance(self.probe, TrieProbe) and next_edges is not None
+        return tokens + self.probe.spelt(self.marks.classify(reading.summary), next_edges)
 
     def reading_of(self, slot: Tensor) -> Reading:
         return Reading(*slot.split([self.marks.reading_size, SIGNALS, self.settings.code_size], -1))

@@ -30,6 +30,7 @@ PHRASE_WORDS = 3
 DISTANCE_GAIN = 8
 FORGET_GAIN = 3
 COPY_GAIN = 8
+_FAINT_POINTER = -3  # the bias of its gains
 # Up to this length, marking every token costs an accelerator less than waiting to hear how many
 # are salient.
 _CHEAP_ON_AN_ACCELERATOR = 1024
@@ -107,6 +108,7 @@ class Marks(nn.Module):
         # Format 3 has no salience and no phrases, and takes the mean over a word's mentions.
         self.has_phrases = settings.prisme_format > 3
         self.salience = Salience(settings.code_size) if settings.prisme_format > 3 else None
+        self.classify: nn.Linear | None = None  # logits of whole labels; see `expect_labels`
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -114,14 +116,26 @@ class Marks(nn.Module):
         self.forget.weight.mul_(0.1)
         self.forget.bias.copy_(torch.tensor([1.0, 2.5, 1.0, 2.5]) / FORGET_GAIN)
         self.update.bias[self.size :] += 1
-        self.aim.bias[self.size :] = -3
         self.read_slot.weight.mul_(0.1)
         self.source.normal_(std=0.02)  # these two break the symmetry between slots
         self.target.normal_(std=0.02)
+        self.aim.bias[self.size :] = _FAINT_POINTER
         for weight in self.write.parameters():
             weight.zero_()
         if self.salience:
             self.salience.reset_parameters()
+
+    def expect_labels(self, count: int) -> None:
+        self.classify = nn.Linear(self.reading_size, count) if count else None
+        for weight in self.classify.parameters() if self.classify else ():
+            nn.init.zeros_(weight)
+
+    @torch.no_grad()
+    def say_only_labels(self) -> None:
+        """Silence the two ways in which they give single tokens: `write` and the pointer."""
+        for weight in (*self.write.parameters(), self.aim.weight[self.size :]):
+            weight.zero_()
+        self.aim.bias[self.size :] = 2 * _FAINT_POINTER
 
     @torch.no_grad()
     def ignore_states(self) -> None:

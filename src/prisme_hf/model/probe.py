@@ -37,31 +37,26 @@ class TrieProbe(nn.Module):
         self.register_buffer("floors", torch.ones(edges))
         self.register_buffer("directions", torch.zeros(edges, hidden_size))
 
-    def locate(self, recent_ids: Tensor) -> tuple[Tensor, Tensor]:
-        """How many tokens of a label each text ends with, [tokens], and the edges that may follow.
+    def next_edges(self, recent_ids: Tensor) -> Tensor:
+        """Those that may follow the start of a label with which each text ends: [tokens, edges].
 
-        `recent_ids` is [tokens, positions], newest first, with -1 before the start of a text. No
-        more positions than there are edges are read. The second result is a mask, [tokens, edges].
+        `recent_ids` is [tokens, edges], newest first, with -1 before the start of a text.
         """
-        edges = len(self.multipliers)
-        # Padded to a fixed size, so that one traced graph serves texts of any length.
-        recent_ids = F.pad(recent_ids, (0, edges), value=-1)[:, :edges]
         hashes = F.pad(((recent_ids + 1) * self.multipliers).cumsum(1), (1, 0))
         matches = hashes[:, self.depths] == self.keys
-        written = (self.depths * matches).amax(1)
-        return written, matches & (self.depths == written[:, None])
+        return matches & (self.depths == self.written(matches)[:, None])
 
-    def forward(self, scores: Tensor, next_edges: Tensor) -> Tensor:
-        """The probe's prediction of the next token, as a final state: [tokens, d].
+    def written(self, next_edges: Tensor) -> Tensor:
+        """How many tokens of its label each text has so far: [tokens]."""
+        return (self.depths * next_edges).amax(1)
 
-        `scores`, [tokens, labels], are means of `weight` times the features. They cover the prompt
-        alone, without the tokens of the label that `locate` counted.
-        """
+    def spelt(self, logits: Tensor, next_edges: Tensor) -> Tensor:
+        """From the labels' logits, [tokens, labels], to the next token's, as a final state."""
         starts, ends = self.ranges.unbind(1)
-        labels = torch.arange(len(self.bias), device=scores.device)
+        labels = torch.arange(len(self.bias), device=logits.device)
         first = starts.where(next_edges, len(labels)).amin(1, keepdim=True)
         last = ends.where(next_edges, 0).amax(1, keepdim=True)
-        logits = (scores.float() + self.bias).where((first <= labels) & (labels < last), _EXCLUDED)
+        logits = logits.float().where((first <= labels) & (labels < last), _EXCLUDED)
         cumulative = F.pad(logits.softmax(-1).cumsum(1), (1, 0))
         chances = (cumulative[:, ends] - cumulative[:, starts]).clamp(min=0) * next_edges
         return (chances / self.floors).log1p().to(self.directions.dtype) @ self.directions

@@ -24,6 +24,8 @@ class Workspace:
     total: Tensor  # [tokens, size]: the latest reading, from which h' is made. Written sum(Z)
     last_edit: Tensor  # what the last action added to it: [tokens, size]
     marks: Tensor | None = None  # [tokens, marked, mark size], from the first action on
+    # Where answers are labels, the edges of their trie that may come next: [tokens, edges].
+    next_edges: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.index)

@@ -139,7 +139,7 @@ class _Steps:
 
 
 def _named(prefix: str, parts: Tensors) -> Tensors:
-    return {f"{prefix}.{name}": part for name, part in parts.items()}
+    return {f"{prefix}.{name}": part for name, part in parts.items() if part is not None}
 
 
 def _under(prefix: str, given: Tensors) -> Tensors:
@@ -147,7 +147,7 @@ def _under(prefix: str, given: Tensors) -> Tensors:
 
 
 def _workspace(given: Tensors) -> Workspace:
-    parts: Any = {field.name: given[f"workspace.{field.name}"] for field in fields(Workspace)}
+    parts: Any = {field.name: given.get(f"workspace.{field.name}") for field in fields(Workspace)}
     return Workspace(**parts)
 
 

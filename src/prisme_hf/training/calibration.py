@@ -30,7 +30,7 @@ KAPPAS = (-0.25, -0.1, 0.0, 0.1, 0.25, 0.5, 1.0)  # below zero, doubt is a reaso
 _NEVER_STOP = (-1.0, KAPPAS[0])  # no forecast is of more than a nat
 # Where later actions add so much exact match, rows deeper than any in calibration will need more.
 # A lambda above the price of an action, or any kappa above zero, would cut those short.
-_DEPTH_MATTERS = 0.03
+_DEPTH_MATTERS = 0.01
 _QUANTILES = 41
 
 

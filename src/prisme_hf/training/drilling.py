@@ -43,14 +43,13 @@ class DrillObjective(MarksObjective):
         super().__init__(model, stream, states)
         self.checked = checked
         self.reads_states = False
-        self.ahead.requires_grad_(False)
         tokens = np.union1d(stream.data.examples.ids, checked.ids)
         head_weight = model.backbone.get_output_embeddings().weight
         self.tokens = torch.from_numpy(tokens).long().to(model.device)
         self.head_weight = head_weight.detach()[tokens].float().to(model.device)
 
     def trains(self, name: str) -> bool:
-        return super().trains(name) and not name.startswith("marks.write.")
+        return super().trains(name) and not name.startswith(("marks.write.", "marks.classify."))
 
     def answer_loss(
         self, batch: TokenBatch, positions: Tensor, totals: list[Tensor], part: EditorBatch
@@ -63,7 +62,7 @@ class DrillObjective(MarksObjective):
     def validate(self) -> tuple[float, float]:
         """On the first token of each answer."""
         batch = self.checked.batch(np.arange(len(self.checked))).to(self.tokens.device)
-        positions = batch.scored.int().argmax(1)
+        positions = self.thinkers(batch, batch.rows)
         logits = self._logits(
             self.totals(self.memory(None, batch), positions, max(DRILL_BUDGETS))[-1]
         )

@@ -43,6 +43,7 @@ _PAIRS_AT_ONCE = 2**19  # of a token and a position that it attends to
 _ADAMW_LAYERS = (
     "note_token",
     "write",
+    "classify",
     "gate",
     "match",
     "mention",

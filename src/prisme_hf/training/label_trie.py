@@ -26,7 +26,7 @@ def prepare_probe(
 ) -> None:
     """Give the editor a probe for `labels`, which keeps what it knew of the `earlier` ones."""
     editor = model.editor
-    old = editor.probe
+    old, old_head = editor.probe, editor.marks.classify
     ordered = sorted(set(map(tuple, labels)))
     nodes = _nodes(ordered)
     editor.expect_labels(len(ordered), sum(map(len, nodes.values())))
@@ -43,6 +43,9 @@ def prepare_probe(
         )
         probe.class_means[rows] = means.to(probe.class_means)
         probe.turn.copy_(old.turn)
+        if old_head and (head := editor.marks.classify):
+            head.weight[rows] = old_head.weight.to(head.weight)
+            head.bias[rows] = old_head.bias.to(head.bias)
 
 
 def label_numbers(probe: TrieProbe, answers: Sequence[Label]) -> list[int]:

@@ -16,6 +16,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from ..allocator import release_free_memory
 from ..errors import DivergedError, InterruptedRunError, PrismeError
 from ..migrate import hashed_recipes
 from ..products import quick_products
@@ -273,6 +274,7 @@ def _update(state: TrainingState, step: Step[Any], rate: float) -> None:
 def _check(objective: Objective, recipe: Recipe, state: TrainingState, clock: Clock) -> None:
     """Keep the best weights; and once validation stalls, end the schedule with its decay."""
     progress = state.progress
+    release_free_memory()  # or the gaps between batches of many shapes add up
     exact_match, loss = objective.validate()
     spent = clock.read()["core_seconds"]
     check = Check(step=progress.steps, exact_match=exact_match, loss=loss, core_seconds=spent)

@@ -1,19 +1,18 @@
 """The marks learn to answer with no help from h or from the glance.
 
-Beside an easier path they would be starved, since hops are learned late. Marks are computed for
-each target token, so a step samples one target from each example, favouring those that the
-previous token predicts badly.
+Beside an easier path they would be starved, since hops are learned late. What they are to answer
+is up to a subclass: a drill, or one of the kinds in `marks_losses.py`.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
@@ -22,14 +21,13 @@ from ..data.rows import TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
 from ..model.marks import MarkMemory
 from ..model.memory import position_ids_of
-from ..model.routers import mix_bits
 from ..model.salience import LOOK_AHEAD, salience_logits
+from .components import Components
 from .editing import ALL_RIGHT, RECALLED_ROWS, EditorBatch, PartObjective, dropout
 from .recipe import Recipe
-from .sampled_softmax import answer_tokens, counted
 from .states import StateStore
 from .stream import MicroBatch, Stream
-from .teacher_forcing import scored_places, weighted_loss
+from .teacher_forcing import scored_places
 from .validation import Check, validation_scores
 
 _RATE_FACTOR = 4
@@ -38,16 +36,9 @@ _FEW_ROWS = 3000  # with more, dropout only slows the learning of hops
 _AMPLE_STEPS = 6000
 _SHORT_FIRST = 0.3  # of the steps
 _EACH_ACTION = 0.3  # the weight of the mean loss after every action, beside the last one's
-# Without the pointer, the marks also name the token and foresee the next two, with these weights.
-# Pointing is quicker to learn, and would starve an answer that has to be worked out, such as one
-# more than a value in the text. And `upper` is only half of `upper-left`.
-_NAMING_WEIGHTS = (1, 0.5, 0.5)
-_AHEAD = len(_NAMING_WEIGHTS) - 1
-_OFTEN = 20  # rows whose prompt lacks a token of their answer; with fewer, it is only pointed at
 _STEPS_OF_GRACE = 200
-_LEAST_DOUBT = 0.05
 _CODE_DROPOUT = 0.1
-_VALIDATION_TOKENS = 4096  # of a batch
+VALIDATION_TOKENS = 4096  # of a batch
 _LEARNED = 0.02  # a validation loss at which the rate decays; at half of it, training ends
 _NEARLY_ALL = 0.98  # an exact match
 _GAIN_FROM_DEPTH = 0.1  # in exact match
@@ -106,22 +97,7 @@ class MarksObjective(PartObjective):
         super().__init__(model, stream, states, validation)
         self.rows = rows = stream.data.examples
         self.reads_states = len(states[0].rows) == len(rows)
-        size = len(model.backbone.get_output_embeddings().weight)
-        known = self.editor.reader.answer_ids.cpu().long()
-        known = known[known >= 0]
-        self.ahead = nn.Linear(self.editor.marks.reading_size, _AHEAD * max(1, len(known)))
-        for weight in self.ahead.parameters():
-            nn.init.zeros_(weight)
-        places = torch.full((size,), -100).index_copy(0, known, torch.arange(len(known)))
-        self.places: Tensor = places.to(model.device)  # of each token among the known answers
-        self.is_worked_out = worked_out(rows, size).to(model.device)
-        self.doubts = doubts_after(rows, size).to(model.device)
-        self.components: dict[StateStore, dict[int, Tensor]] = {}
-        write = self.editor.marks.write
-        if write.weight.requires_grad and not write.weight.any():
-            # New marks start with the answers at their shares, far above all other tokens.
-            counts = torch.from_numpy(np.bincount(answer_tokens(rows), minlength=size))[known]
-            write.bias.data[: len(known)] = ((counts + 1) / counts.sum()).log() + math.log(size) + 2
+        self.components = cache(partial(Components, self.editor.reader))
 
     def trains(self, name: str) -> bool:
         if name.startswith("marks.salience."):
@@ -141,7 +117,7 @@ class MarksObjective(PartObjective):
         memory = self.memory(store, batch, seeds)
         if is_warming_up:
             memory = replace(memory, votes=torch.ones_like(memory.votes))  # every token counts
-        positions = self._sampled_targets(batch, seeds)
+        positions = self.thinkers(batch, seeds)
         totals = self.totals(memory, positions, micro.budget, seeds)
         loss = self.answer_loss(batch, positions, totals, part)
         if buried:
@@ -166,24 +142,17 @@ class MarksObjective(PartObjective):
         self, batch: TokenBatch, positions: Tensor, totals: list[Tensor], part: EditorBatch
     ) -> Tensor:
         """Summed over rows. `totals` has sum(Z) after each action, of the tokens at `positions`."""
-        (lm,) = self.frozen
-        later = positions[:, None] + torch.arange(1 + _AHEAD, device=lm.device)
-        targets, is_scored = (
-            F.pad(tensor, (0, _AHEAD)).gather(1, later) for tensor in (batch.targets, batch.scored)
-        )
-        answers = self.editor.marked(torch.cat(totals))
-        wanted = targets[:, 0].repeat(len(totals))
-        loss = weighted_loss(lm, answers, wanted, action_weights(totals), part.head)
-        is_scored[:, 0] &= self.is_worked_out[targets[:, 0]]
-        return loss + self._naming_loss(totals[-1], self.places[targets].where(is_scored, -100))
+        raise NotImplementedError
 
-    def _naming_loss(self, total: Tensor, wanted: Tensor) -> Tensor:
-        """`wanted` is [tokens, 3]: places among the known answers, or -100."""
-        summary = self.editor.reading_of(total).summary
-        foreseen = self.ahead(summary).view(len(summary), -1, _AHEAD)
-        named = self.editor.marks.write(summary)[:, : foreseen.shape[1], None]
-        losses = F.cross_entropy(torch.cat([named, foreseen], -1), wanted, reduction="none")
-        return (losses * losses.new_tensor(_NAMING_WEIGHTS)).sum()
+    def thinkers(self, batch: TokenBatch, seeds: Tensor) -> Tensor:
+        """The one position of each row that has a loss; by default its prompt's last."""
+        return batch.scored.int().argmax(1)
+
+    def scores_on(
+        self, rows: TokenRows, total: Callable[[TokenBatch], Tensor]
+    ) -> tuple[float, float]:
+        """(exact match, loss). `total` gives the last sum(Z) of each row of a batch."""
+        raise NotImplementedError
 
     def validate(self) -> tuple[float, float]:
         if self.validation is None:
@@ -205,13 +174,11 @@ class MarksObjective(PartObjective):
     ) -> tuple[float, float]:
         actions = budget or max(self.editor.settings.training_budgets)
 
-        def marked(batch: TokenBatch) -> Tensor:
-            positions = batch.scored.nonzero()[:, 1]
-            return self.editor.marked(
-                self.totals(self.memory(store, batch), positions, actions)[-1]
-            )
+        def total(batch: TokenBatch) -> Tensor:
+            positions = self.thinkers(batch, batch.rows)
+            return self.totals(self.memory(store, batch), positions, actions)[-1]
 
-        return self._sampled_scores(rows, marked)
+        return self.scores_on(rows, total)
 
     def has_converged(self, checks: Sequence[Check], patience: int) -> bool:
         last = checks[-1]
@@ -232,7 +199,7 @@ class MarksObjective(PartObjective):
         assert store is not None
         if check["loss"] < _HOPELESS_GAP:
             return False
-        _, frozen = self._sampled_scores(
+        _, frozen = self.token_scores(
             store.rows, lambda batch: scored_places(batch, store[batch])[2]
         )
         return check["loss"] > frozen + _HOPELESS_GAP
@@ -242,39 +209,18 @@ class MarksObjective(PartObjective):
         after_one_action, _ = self.scores(with_states=False, budget=1)
         return exact_match >= _NEARLY_ALL or exact_match >= after_one_action + _GAIN_FROM_DEPTH
 
-    def _sampled_scores(
+    def token_scores(
         self, rows: TokenRows, states: Callable[[TokenBatch], Tensor]
     ) -> tuple[float, float]:
         """(exact match, loss) on one token of each row, always the same."""
 
         def narrow(batch: TokenBatch) -> TokenBatch:
-            sampled = F.one_hot(self._sampled_targets(batch, batch.rows), batch.mask.shape[1])
+            sampled = F.one_hot(self.thinkers(batch, batch.rows), batch.mask.shape[1])
             return replace(batch, scored=sampled.bool())
 
         return validation_scores(
-            *self.frozen, rows, states, narrow, _VALIDATION_TOKENS, self.sampler
+            *self.frozen, rows, states, narrow, VALIDATION_TOKENS, self.sampler
         )
-
-    def _sampled_targets(self, batch: TokenBatch, seeds: Tensor) -> Tensor:
-        """The position of one answer token of each row."""
-        reach = (self.doubts[batch.input_ids] * batch.scored).cumsum(1)
-        drawn = (mix_bits(mix_bits(seeds + 1)) % 2**20 + 0.5) / 2**20
-        return (reach < drawn[:, None] * reach[:, -1:]).sum(1)
-
-    @torch.no_grad()
-    def _components(self, store: StateStore, batch: TokenBatch) -> Tensor:
-        """The states' principal components. Those of stored rows are small, and are kept."""
-        kept = self.components.setdefault(store, {})
-        rows = batch.rows.tolist()
-        if all(row in kept for row in rows):
-            return pad_sequence([kept[row] for row in rows], True).to(batch.mask.device).float()
-        reader = self.editor.reader
-        with self.precision():
-            components = reader.principal_components(reader.standardised(store[batch])).half()
-        for row, own in zip(rows, components.cpu(), strict=True):
-            if row < store.stored_rows:
-                kept[row] = own[: store.rows.lengths[row] - 1].clone()
-        return components.float()
 
     def memory(
         self, store: StateStore | None, batch: TokenBatch, seeds: Tensor | None = None
@@ -287,7 +233,8 @@ class MarksObjective(PartObjective):
         if store is None:
             components = torch.zeros(*batch.mask.shape, size, device=device)
         else:
-            components = self._components(store, batch)
+            with self.precision():
+                components = self.components(store)[batch]
         return self.read(batch, components, partial(self.editor.marks.read, kept=kept))
 
     def totals(
@@ -327,21 +274,3 @@ def salience_loss(votes: Tensor, buried: BuriedBatch, step: int) -> Tensor:
     upwards = max(_FAINTEST_PUSH, 1 - step / _PUSH_STEPS)
     prose = row_means(F.softplus(logits + _PROSE_MARGIN), is_prose)
     return (prose + upwards * row_means(F.softplus(-logits), ~is_prose)).sum()
-
-
-def worked_out(rows: TokenRows, vocabulary: int) -> Tensor:
-    """For each token, whether answers often need it where there is none to copy."""
-    rows = counted(rows)
-    absent = [token for p, a in map(rows.pair, range(len(rows))) for token in set(a) - set(p)]
-    return torch.tensor(absent, dtype=torch.long).bincount(minlength=vocabulary) >= _OFTEN
-
-
-def doubts_after(rows: TokenRows, vocabulary: int) -> Tensor:
-    """For each token, the chance that two answers which follow it go on differently."""
-    pairs = answer_tokens(rows, back=1) * vocabulary + answer_tokens(rows)
-    distinct, counts = np.unique(pairs, return_counts=True)
-    seen, agreeing = (
-        np.bincount(distinct // vocabulary, weights, vocabulary)
-        for weights in (counts, counts * (counts - 1))
-    )
-    return torch.from_numpy(1 + _LEAST_DOUBT - agreeing / (seen * (seen - 1) + 1)).float()

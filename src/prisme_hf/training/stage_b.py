@@ -18,6 +18,7 @@ from .editing import EditorObjective, GlanceObjective
 from .gating import fit_gate
 from .loop import TrainingContext, train
 from .marking import MarksObjective, marks_recipe
+from .marks_losses import objective_for
 from .probe import teach_labels
 from .recipe import Recipe
 from .stores import Stores
@@ -121,10 +122,11 @@ def _train_marks(
         records["drills"] = train(drilling, drills.recipe, drills_context)
 
     deadline = timetable.begin("the marks")
+    kind = objective_for(model)
 
     def learn(name: str, pause_at: int | None = None) -> tuple[MarksObjective, dict[str, Any]]:
         """From the checkpoint of this name, if there is one, and else from the present weights."""
-        own = MarksObjective(model, stream, states, stores.get("validation"), practice.haystack)
+        own = kind(model, stream, states, stores.get("validation"), practice.haystack)
         paused_at = _TRIAL_STEPS if practice.drills else 0
         return own, train(own, recipe, context.part(name, deadline), pause_at, paused_at)
 
@@ -166,18 +168,26 @@ def _train_glance(
     rows = stream.data.examples
     to_beat = marks.validate()[0] if marks.haystack else 0
     is_needless = marks.haystack is not None and marks.needs_no_help(to_beat)
+    is_sampled = len(stores["examples"].rows) < len(rows)
+    if is_sampled and is_needless:
+        recipe = _shortened(recipe, _STEPS_ON_A_SAMPLE)
+    elif model.editor.marks.classify and recipe.least_gain:  # it only seconds two classifiers
+        recipe = _shortened(recipe, max(_STEPS_ON_A_SAMPLE, recipe.steps // 2))
+    if is_sampled and not is_needless:
+        stores.add({"examples": all_states(rows, recipe)})
+    data = stream.data
     if len(stores["examples"].rows) < len(rows):
-        if is_needless:
-            steps = min(recipe.steps, _STEPS_ON_A_SAMPLE)
-            check_every = max(1, steps // 3)
-            changes = {"steps": steps, "check_every": check_every, "average_steps": steps // 4}
-            recipe = recipe.model_copy(update=changes)
-        else:
-            stores.add({"examples": all_states(rows, recipe)})
-    if len(stores["examples"].rows) < len(rows):
-        data = TrainingRows(stores["examples"].rows, None, stream.data.text)
+        data = TrainingRows(stores["examples"].rows, None, data.text)
+    if recipe is not stream.recipe or data is not stream.data:
         stream = Stream(data, recipe, stream.budgets.tolist(), stream.seed)
     states = stores.among("examples", "text")
     glance = GlanceObjective(model, stream, states, stores.get("validation"))
     glance.to_beat = to_beat
     return train(glance, stream.recipe, context.part("B", timetable.begin("the glance")))
+
+
+def _shortened(recipe: Recipe, most_steps: int) -> Recipe:
+    steps = min(recipe.steps, most_steps)
+    check_every = min(recipe.check_every, max(1, steps // 3))
+    changes = {"steps": steps, "check_every": check_every, "average_steps": steps // 4}
+    return recipe.model_copy(update=changes)

@@ -64,9 +64,10 @@ def _votes(
     for start in starts:
         budget = max(editor.settings.training_budgets)
         *_, last = editor.actions(memory, start, Router(editor, head), budget)
-        states = [start.hidden, start.hidden + start.prepared, editor.marked(last.workspace.total)]
+        marked = editor.marked(last.workspace.total, start.next_edges)
+        states = [start.hidden, start.hidden + start.prepared, marked]
         if editor.probe:
-            states.append(editor.probed(memory, start.sequence, start.cache_position))
+            states.append(editor.probed(memory, start))
         logits = torch.unflatten(head(torch.cat(states)), 0, (len(states), -1)).transpose(0, 1)
         likeliest = logits.topk(min(_RIVALS, len(bias))).indices.flatten(1)
         targets = batch.targets[start.sequence, start.cache_position, None]

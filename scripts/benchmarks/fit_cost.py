@@ -3,7 +3,8 @@
 python scripts/benchmarks/fit_cost.py TASKS --results results/fit-cost
 
 A task is a folder with a `train` file, and a file for each split to score. To compare with another
-release, run again with `--source`, the `src` folder of its checkout, and a `--name` for it.
+release, run again with `--source`, the `src` folder of its checkout, and `--name 95fcf9b`. States
+that are already in the cache are charged for but take no time, so start with an empty one.
 """
 
 import argparse
@@ -16,9 +17,13 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from panel_table import DEFAULT, markdown, read_tasks
+from panel_table import DEFAULT, read_tasks
+from tabulate import tabulate
 
 from prisme_hf.storage import read_json, read_json_if_any, write_json
+
+NOW = "now"
+EARLIER = "95fcf9b"
 
 
 def run_measured(command: list[str], source: Path) -> dict[str, float]:
@@ -49,8 +54,8 @@ def measure(task: Path, out: Path, options: argparse.Namespace) -> dict[str, Any
     command += ["--data", files.pop("train"), "--out", str(out)]
     for name in sorted(files, key=lambda name: name not in ("dev", "test")):
         command += ["--eval-data", files[name]]
-    if options.states_dir:
-        command += ["--states-dir", str(options.states_dir)]
+    if options.max_examples:
+        command += ["--max-examples", str(options.max_examples)]
     whole = run_measured(command, options.source)
     record = read_json(out / "training.json")
     kept = ("system", "router", "budget", "split", "items", "exact_match", "mean_actions")
@@ -65,28 +70,43 @@ def measure(task: Path, out: Path, options: argparse.Namespace) -> dict[str, Any
 
 
 def table(results: Path) -> str:
-    return markdown(
-        {
-            f"`{name}`" if source == "now" else f"`{name}`, {source}": _cells(run)
-            for name, task in read_tasks(results).items()
-            for source, run in task.items()
-            if source != "format"
-        }
+    """A row for each task. The figures of an earlier release are in brackets."""
+    rows = {f"`{name}`": _cells(runs) for name, runs in read_tasks(results).items() if NOW in runs}
+    return tabulate(
+        [{"": name} | cells for name, cells in rows.items()],
+        "keys",
+        "pipe",
+        disable_numparse=True,
+        stralign="right",
     )
 
 
-def _cells(run: dict[str, Any]) -> dict[str, str]:
-    training = sum(seconds for stage, seconds in run["stages"].items() if stage != "states")
-    (exact_match,) = (
-        100 * row["exact_match"]
+def _cells(runs: dict[str, Any]) -> dict[str, str]:
+    now = _figures(runs[NOW])
+    earlier = _figures(runs[EARLIER]) if EARLIER in runs else None
+    cells = {}
+    for name in ("training", "with start-up and scoring"):
+        share = f" ({now[name] / earlier[name]:.2f})" if earlier else ""
+        cells[name] = f"{now[name]:,.0f}{share}"
+    for name in ("peak GB", "exact match", "at the best budget"):
+        cells[name] = f"{now[name]:.1f}" + (f" ({earlier[name]:.1f})" if earlier else "")
+    return cells
+
+
+def _figures(run: dict[str, Any]) -> dict[str, float]:
+    """Times are core-seconds, without the backbone's states."""
+    states = run["stages"]["states"]
+    scores = {
+        (row["system"], row["router"], row["budget"]): 100 * row["exact_match"]
         for row in run["scores"]
-        if (row["system"], row["router"], row["budget"]) == DEFAULT and row["split"] != "deeper"
-    )
+        if row["split"] in ("held_out", "dev")
+    }
     return {
-        "core-seconds in all": f"{run['core_seconds']:,.0f}",
-        "of training, without the backbone's states": f"{training:,.0f}",
-        "peak memory, GB": f"{run['peak_memory_mb'] / 1e3:.1f}",
-        "exact match": f"{exact_match:.1f}",
+        "training": sum(run["stages"].values()) - states,
+        "with start-up and scoring": run["core_seconds"] - states,
+        "peak GB": run["peak_memory_mb"] / 1e3,
+        "exact match": scores[DEFAULT],
+        "at the best budget": max(scores[dial] for dial in scores if dial[1] == "uniform"),
     }
 
 
@@ -96,10 +116,10 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", help="Of the tasks; by default all.")
     parser.add_argument("--model", default="EleutherAI/pythia-70m")
     parser.add_argument("--source", type=Path, default=Path(__file__).parents[2] / "src")
-    parser.add_argument("--name", default="now", help="Of the source, in the results.")
+    parser.add_argument("--name", default=NOW, help="Of the source, in the results.")
     parser.add_argument("--out", type=Path, default=Path("runs/fit-cost"))
     parser.add_argument("--results", type=Path, default=Path("runs/fit-cost"))
-    parser.add_argument("--states-dir", type=Path, help="Share stored states between runs.")
+    parser.add_argument("--max-examples", type=int, help="Of each task's training rows.")
     options = parser.parse_args()
     found = sorted(path.parent.name for path in options.tasks.glob("*/train.*"))
     for name in options.only or found:

@@ -189,16 +189,16 @@ def test_a_fit_on_many_stories_spends_on_states_and_the_glance_only_if_the_marks
 
 
 @pytest.mark.parametrize(
-    ("answer", "facts", "has_drills", "budget"),
-    [("Rome", 3, True, 4), ("south", 3, False, 4), ("south", 12, True, 8)],
+    ("answer", "facts", "has_drills", "fewest"),
+    [("Rome", 3, True, 2), ("south", 3, False, 2), ("south", 12, True, 3)],
 )
 def test_short_stories_get_few_actions_and_drills_only_if_their_answers_are_copied(
-    answer, facts, has_drills, budget
+    answer, facts, has_drills, fewest
 ):
     prompt = "Ann is in Rome. " * facts + "Where is Ann?"
     sections = default_sections(
         600, 32, True, read_examples([{"prompt": prompt, "answer": answer}])
     )
-    assert max(sections["editor"]["training_budgets"]) == budget
+    assert min(sections["editor"]["training_budgets"]) == fewest
     recipe = sections["adapter_training"]
     assert recipe["buries"] and bool(recipe["drill_steps"]) == has_drills

@@ -11,6 +11,7 @@ from ..data.examples import Example
 from ..tasks.task import VALIDATION_ITEMS
 
 TRAINING_BUDGETS = [2, 3, 4]  # every action on the way has a loss too
+STORY_BUDGETS = [2, 2, 3, 3, 4, 4, 8]  # without the last, eight actions would undo what four found
 LONG_STORY_BUDGETS = [3, 4, 6, 8]  # a chain of five statements takes about eight actions
 FEWEST_STEPS = 600
 _MOST_PASSES = 50  # over very few rows, but for `_STEPS_FOR_ANY`
@@ -54,8 +55,9 @@ def default_sections(
     has_long_chains = has_chains and are_long(training)
     # Drills teach the marks to hop and to point. Short stories get hops started by themselves.
     has_drills = has_long_chains or (has_chains and are_copied(training))
+    story_budgets = LONG_STORY_BUDGETS if has_long_chains else STORY_BUDGETS
     return {
-        "editor": {"training_budgets": LONG_STORY_BUDGETS if has_long_chains else TRAINING_BUDGETS},
+        "editor": {"training_budgets": story_budgets if has_chains else TRAINING_BUDGETS},
         "evaluation": {"schedules": ["uniform"], "adaptive": ["value"]},
         # The states of rows that training never draws would be wasted.
         "data": {

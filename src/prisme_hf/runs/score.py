@@ -10,7 +10,7 @@ from itertools import product
 
 from transformers import PreTrainedModel
 
-from ..allocator import release_unused_models
+from ..allocator import release_free_memory, release_unused_models
 from ..data.examples import Example, canonical
 from ..data.rows import TokenRows
 from ..errors import PrismeError
@@ -125,6 +125,7 @@ def _lacks_unrelated(run: Run, job: Job) -> bool:
 
 def _ask_unrelated(run: Run, systems: Mapping[Job, System]) -> None:
     """Editors keep the backbone's answers from their own batch, which has the same rounding."""
+    release_free_memory()
     count = min(_MOST_UNRELATED, 1 + run.config.adapter_training.steps // _STEPS_PER_UNRELATED)
     first = next(iter(systems.values()))
     bare = replace(first, model=first.backbone)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from ..allocator import release_free_memory
 from ..data.rows import TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
 from ..model.backbone import logits_of
@@ -33,6 +34,7 @@ from .validation import (
 
 _CENTRING_TOKENS = 32_768
 ALL_RIGHT = 0.99  # an exact match at which a part has nothing left to learn
+_CEILING_OF_STORIES = 0.95
 RECALLED_ROWS = 128  # of training, on which a part is scored to see if it has them by heart
 _BY_HEART = 0.5  # their loss, as a share of the validation loss
 _STEPS_TO_CATCH_UP = 50
@@ -135,12 +137,13 @@ class EditorObjective(Objective):
         """Whether validation has levelled off, and the training rows have no more to teach.
 
         On the plateau before hops are learned, the training loss is as high as validation's.
-        Rows that are not stories have no such plateau near the ceiling.
+        There is no such plateau near the ceiling, though the last hops of stories come slowly.
         """
         recipe = self.stream.recipe
         if not (recipe.least_gain and has_levelled_off(checks, recipe.least_gain)):
             return False
-        is_done = checks[-1]["exact_match"] >= NEAR_THE_CEILING and not recipe.buries
+        ceiling = _CEILING_OF_STORIES if recipe.buries else NEAR_THE_CEILING
+        is_done = max(check["exact_match"] for check in checks) >= ceiling
         return is_done or self.training_loss() < _BY_HEART * checks[-1]["loss"]
 
     def _scores(self, rows: TokenRows, store: StateStore) -> tuple[float, float]:
@@ -187,6 +190,7 @@ class EditorObjective(Objective):
     @torch.no_grad()
     def _fit_normalisation(self, store: StateStore) -> None:
         (lm,) = self.frozen
+        release_free_memory()
         size = _CENTRING_TOKENS // self.editor.taps
         ids = []
         features = []

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..allocator import release_free_memory
 from ..data.rows import Indices, TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
 from ..model.backbone import logits_of
@@ -48,6 +49,7 @@ def roll_out(
     Each has `row`, `is_last`, `is_open` and `context` per token, `loss` and `right` after 0 to 8
     actions, and whatever its observer keeps.
     """
+    release_free_memory()
     lm = model.backbone
     store = rows if isinstance(rows, StateStore) else None
     rows = rows.rows if isinstance(rows, StateStore) else rows

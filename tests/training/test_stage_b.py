@@ -219,6 +219,37 @@ def test_a_plateau_ends_a_part_only_once_it_has_its_rows_by_heart(
     assert objective.is_finished(checks) == ends and not objective.has_converged(checks, 2)
 
 
+def checks_of(*scores):
+    return [
+        Check(step=50 * n, exact_match=score, loss=0.3, core_seconds=0)
+        for n, score in enumerate(scores, 1)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("scores", "decays"),
+    [((0.6, 0.6), False), ((0.93,), False), ((0.88, 0.93), False), ((0.925, 0.93), True)],
+)
+def test_the_marks_rate_decays_once_gains_are_slow_near_the_ceiling(
+    model, store_of, scores, decays
+):
+    examples = store_of(topics(20, 0))
+    stream = Stream(TrainingRows(examples.rows), Recipe(least_gain=0.01), [1], 0)
+    assert TokenObjective(model, stream, [examples]).has_converged(checks_of(*scores), 2) == decays
+
+
+@pytest.mark.parametrize(
+    ("scores", "ends"), [((0.1,), True), ((0.3,), False), ((0.3, 0.32), True), ((0.3, 0.4), False)]
+)
+def test_a_glance_far_behind_the_marks_ends_unless_it_is_catching_up(model, store_of, scores, ends):
+    examples = store_of(topics(20, 0))
+    glance = GlanceObjective(
+        model, Stream(TrainingRows(examples.rows), Recipe(), [1], 0), [examples]
+    )
+    glance.to_beat = 0.7
+    assert glance.is_finished(checks_of(*scores)) == ends
+
+
 def test_few_rows_keep_a_later_check_that_many_would_tell_from_the_best():
     check = partial(Check, loss=1.0, core_seconds=0)
     checks = [check(step=n, exact_match=score) for n, score in enumerate([0.5, 0.8, 0.75, 0.6])]

@@ -34,7 +34,6 @@ from .validation import (
 
 _CENTRING_TOKENS = 32_768
 ALL_RIGHT = 0.99  # an exact match at which a part has nothing left to learn
-_CEILING_OF_STORIES = 0.95
 RECALLED_ROWS = 128  # of training, on which a part is scored to see if it has them by heart
 _BY_HEART = 0.5  # their loss, as a share of the validation loss
 _STEPS_TO_CATCH_UP = 50
@@ -137,13 +136,12 @@ class EditorObjective(Objective):
         """Whether validation has levelled off, and the training rows have no more to teach.
 
         On the plateau before hops are learned, the training loss is as high as validation's.
-        There is no such plateau near the ceiling, though the last hops of stories come slowly.
+        Rows that are not stories have no such plateau near the ceiling.
         """
         recipe = self.stream.recipe
         if not (recipe.least_gain and has_levelled_off(checks, recipe.least_gain)):
             return False
-        ceiling = _CEILING_OF_STORIES if recipe.buries else NEAR_THE_CEILING
-        is_done = max(check["exact_match"] for check in checks) >= ceiling
+        is_done = checks[-1]["exact_match"] >= NEAR_THE_CEILING and not recipe.buries
         return is_done or self.training_loss() < _BY_HEART * checks[-1]["loss"]
 
     def _scores(self, rows: TokenRows, store: StateStore) -> tuple[float, float]:

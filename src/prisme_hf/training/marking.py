@@ -28,7 +28,7 @@ from .recipe import Recipe
 from .states import StateStore
 from .stream import MicroBatch, Stream
 from .teacher_forcing import scored_places
-from .validation import Check, validation_scores
+from .validation import NEAR_THE_CEILING, Check, validation_scores
 
 _RATE_FACTOR = 4
 _PASSES = 12
@@ -181,9 +181,13 @@ class MarksObjective(PartObjective):
         return self.scores_on(rows, total)
 
     def has_converged(self, checks: Sequence[Check], patience: int) -> bool:
-        last = checks[-1]
-        is_all_right = bool(self.stream.recipe.least_gain) and last["exact_match"] >= ALL_RIGHT
-        return is_all_right or last["loss"] < _LEARNED or super().has_converged(checks, patience)
+        """Near the ceiling, the decay of the rate brings more than further steps would."""
+        least_gain = self.stream.recipe.least_gain
+        *earlier, last = (check["exact_match"] for check in checks)
+        is_slow = NEAR_THE_CEILING <= last < max(earlier, default=0) + least_gain
+        if least_gain and (is_slow or last >= ALL_RIGHT):
+            return True
+        return checks[-1]["loss"] < _LEARNED or super().has_converged(checks, patience)
 
     def is_finished(self, checks: Sequence[Check]) -> bool:
         """With nothing left to learn, salience included, or with no hope of learning."""

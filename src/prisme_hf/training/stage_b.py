@@ -31,7 +31,7 @@ Records: TypeAlias = dict[str, dict[str, Any]]
 # for a sample until it is known whether the other parts need more.
 _MANY_TOKENS = 2**18
 _SAMPLE_TOKENS = 2**16
-_STEPS_ON_A_SAMPLE = 150  # of the glance
+_FEW_STEPS = 150  # of a glance that the marks do not need
 _TRIAL_STEPS = 100  # after which the marks are compared with and without drills
 _CLEARLY_LEARNING = 0.9  # an exact match at which there is no need to compare
 _CLEAR_GAIN = 0.95  # the ratio of two validation losses that decides for the lower
@@ -168,12 +168,11 @@ def _train_glance(
     rows = stream.data.examples
     to_beat = marks.validate()[0] if marks.haystack else 0
     is_needless = marks.haystack is not None and marks.needs_no_help(to_beat)
-    is_sampled = len(stores["examples"].rows) < len(rows)
-    if is_sampled and is_needless:
-        recipe = _shortened(recipe, _STEPS_ON_A_SAMPLE)
+    if is_needless:
+        recipe = _shortened(recipe, _FEW_STEPS)
     elif model.editor.marks.classify and recipe.least_gain:  # it only seconds two classifiers
-        recipe = _shortened(recipe, max(_STEPS_ON_A_SAMPLE, recipe.steps // 2))
-    if is_sampled and not is_needless:
+        recipe = _shortened(recipe, max(_FEW_STEPS, recipe.steps // 2))
+    if not is_needless and len(stores["examples"].rows) < len(rows):
         stores.add({"examples": all_states(rows, recipe)})
     data = stream.data
     if len(stores["examples"].rows) < len(rows):

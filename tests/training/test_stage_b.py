@@ -227,18 +227,6 @@ def checks_of(*scores):
 
 
 @pytest.mark.parametrize(
-    ("scores", "decays"),
-    [((0.6, 0.6), False), ((0.93,), False), ((0.88, 0.93), False), ((0.925, 0.93), True)],
-)
-def test_the_marks_rate_decays_once_gains_are_slow_near_the_ceiling(
-    model, store_of, scores, decays
-):
-    examples = store_of(topics(20, 0))
-    stream = Stream(TrainingRows(examples.rows), Recipe(least_gain=0.01), [1], 0)
-    assert TokenObjective(model, stream, [examples]).has_converged(checks_of(*scores), 2) == decays
-
-
-@pytest.mark.parametrize(
     ("scores", "ends"), [((0.1,), True), ((0.3,), False), ((0.3, 0.32), True), ((0.3, 0.4), False)]
 )
 def test_a_glance_far_behind_the_marks_ends_unless_it_is_catching_up(model, store_of, scores, ends):

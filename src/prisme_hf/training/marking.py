@@ -28,10 +28,11 @@ from .recipe import Recipe
 from .states import StateStore
 from .stream import MicroBatch, Stream
 from .teacher_forcing import scored_places
-from .validation import NEAR_THE_CEILING, Check, validation_scores
+from .validation import Check, validation_scores
 
 _RATE_FACTOR = 4
 _PASSES = 12
+_PASSES_OF_SHORT_STORIES = 8
 _FEW_ROWS = 3000  # with more, dropout only slows the learning of hops
 _AMPLE_STEPS = 6000
 _SHORT_FIRST = 0.3  # of the steps
@@ -66,7 +67,9 @@ def marks_recipe(recipe: Recipe, rows: int) -> Recipe:
     if recipe.buries:  # short stories are mostly shallow, and have the least prose of their own
         changes["short_first"] = _SHORT_FIRST
     if recipe.check_every:  # validation will end it
-        passes = _PASSES * math.ceil(rows / recipe.batch_size)
+        is_short = recipe.buries and not recipe.drill_steps
+        passes = _PASSES_OF_SHORT_STORIES if is_short else _PASSES
+        passes *= math.ceil(rows / recipe.batch_size)
         steps = max(
             recipe.steps, min(max(passes, 2 * recipe.steps), 4 * recipe.steps, _AMPLE_STEPS)
         )
@@ -181,13 +184,9 @@ class MarksObjective(PartObjective):
         return self.scores_on(rows, total)
 
     def has_converged(self, checks: Sequence[Check], patience: int) -> bool:
-        """Near the ceiling, the decay of the rate brings more than further steps would."""
-        least_gain = self.stream.recipe.least_gain
-        *earlier, last = (check["exact_match"] for check in checks)
-        is_slow = NEAR_THE_CEILING <= last < max(earlier, default=0) + least_gain
-        if least_gain and (is_slow or last >= ALL_RIGHT):
-            return True
-        return checks[-1]["loss"] < _LEARNED or super().has_converged(checks, patience)
+        last = checks[-1]
+        is_all_right = bool(self.stream.recipe.least_gain) and last["exact_match"] >= ALL_RIGHT
+        return is_all_right or last["loss"] < _LEARNED or super().has_converged(checks, patience)
 
     def is_finished(self, checks: Sequence[Check]) -> bool:
         """With nothing left to learn, salience included, or with no hope of learning."""

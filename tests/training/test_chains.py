@@ -132,7 +132,11 @@ def test_a_drills_wrong_option_is_often_linked_to_its_start_but_for_direction():
 
 
 def test_no_name_joins_a_drills_statements_however_common_it_is():
-    rows = [{"prompt": f"Facts is a {'B ' * 9 * (n % 2)}", "answer": "x"} for n in range(10)]
+    others = "CDEFGHIJKLMNOPQRSTUV"
+    rows = [
+        {"prompt": f"Facts is a {'B ' * 9 * (n % 2)} {name}", "answer": "x"}
+        for n, name in enumerate(others)
+    ]
     tokenizer = small_tokenizer()
     drills = write_drills(read_examples(rows), tokenizer, 300, 0)
     answers = {tokenizer.decode(answer).strip() for answer in drills.answers()}

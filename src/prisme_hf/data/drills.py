@@ -69,16 +69,7 @@ KINDS: list[Callable[[list[str], int, Random], Drill]] = [chain_end, reached, bo
 def write_drills(
     examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, count: int, seed: int
 ) -> TokenRows:
-    prompts = (turn["content"] for example in examples[:_COUNTED_ROWS] for turn in example.turns())
-    rows = [re.findall(r"\w+", prompt) for prompt in prompts]
-    counts = Counter(word for row in rows for word in dict.fromkeys(row))
-    words = [word for word, _ in counts.most_common(_MOST_WORDS)] or ["is"]
-    # A name that also joined statements would teach the marks not to follow it.
-    everywhere = sum(count >= _NEARLY_ALL * len(rows) for count in counts.values())
-    joining = words[: max(_FEWEST_JOINING, everywhere)]
-    names = words[len(joining) :]
-    if len(names) < _NAMES_IN_A_DRILL:
-        names = sorted({*names, *ascii_uppercase} - set(joining))
+    joining, names = _words_of(examples)
     rng = Random(seed)
     drills = [
         rng.choice(KINDS)(rng.sample(names, _NAMES_IN_A_DRILL), rng.choice(_HOPS), rng)
@@ -88,6 +79,22 @@ def write_drills(
     answers = [" " + drill.answer for drill in drills]
     encoded = (tokenizer(part, add_special_tokens=False)["input_ids"] for part in (texts, answers))
     return TokenRows.from_pairs(list(zip(*encoded, strict=True)))
+
+
+def _words_of(examples: Sequence[Example]) -> tuple[list[str], list[str]]:
+    """(joining words, names). A name that also joined statements would not be followed."""
+    prompts = (turn["content"] for example in examples[:_COUNTED_ROWS] for turn in example.turns())
+    rows = [re.findall(r"\w+", prompt) for prompt in prompts]
+    counts = Counter(word for row in rows for word in row)
+    rows_with = Counter(word for row in rows for word in set(row))
+    words = [word for word, _ in counts.most_common(_MOST_WORDS)] or ["is"]
+    joining = [word for word in words if rows_with[word] >= _NEARLY_ALL * len(rows)]
+    if not _FEWEST_JOINING <= len(joining) <= len(words) - _NAMES_IN_A_DRILL:
+        joining = words[:_FEWEST_JOINING]
+    names = [word for word in words if word not in joining]
+    if len(names) < _NAMES_IN_A_DRILL:
+        names = sorted({*names, *ascii_uppercase} - set(joining))
+    return joining, names
 
 
 def _take(names: list[str], count: int) -> list[str]:

@@ -167,6 +167,7 @@ def _measure(checked: Checked, config: StudyConfig) -> Pace:
     count = min(recipe.batch_size, max(1, int(_PROBE_TOKENS / mean)))
     typical = rows[np.argsort(np.abs(rows.lengths - mean))[:count]]
     model = PrismeForCausalLM.from_backbone(lm, tokenizer=checked.tokenizer, **config.editor)
+    model.editor.expect_labels(0)  # those of an earlier fit would come without their trie
     states: list[StateStore] = [_RandomStates(lm, typical, Path(), 0, model.editor.taps)]
     budget = round(fmean(model.editor.settings.training_budgets))
 

@@ -21,7 +21,7 @@ from .rows import TokenRows
 MOST_DRILLS = 16_000
 _COUNTED_ROWS = 2000
 _MOST_WORDS = 2000
-_NEARLY_ALL = 0.9  # of the rows
+_NEARLY_ALL = 0.97  # of the rows
 _FEWEST_JOINING = 3
 _HOPS = (1, 1, 2, 2, 3)
 _NAMES_IN_A_DRILL = 16  # at most

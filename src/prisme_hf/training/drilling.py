@@ -19,8 +19,7 @@ from .validation import Check
 DRILL_BUDGETS = (2, 3, 4)
 CHECKED_DRILLS = 200
 _CHECK_EVERY = 50
-_LEARNED = 0.97  # the share of the checked drills that ends them
-_NEARLY_LEARNED = 0.9  # after which they end at the next check
+_LEARNED = 0.9  # the share of the checked drills at which the rate starts to decay
 
 
 def drill_recipe(marks: Recipe) -> Recipe:
@@ -75,11 +74,11 @@ class DrillObjective(MarksObjective):
 
     def has_converged(self, checks: Sequence[Check], patience: int) -> bool:
         """A plateau never ends the drills, since hops are learned late and suddenly."""
-        return False
+        return checks[-1]["exact_match"] >= _LEARNED
 
     def is_finished(self, checks: Sequence[Check]) -> bool:
-        *earlier, last = (check["exact_match"] for check in checks)
-        return last >= _LEARNED or max(earlier, default=0) >= _NEARLY_LEARNED
+        """Marks that have only just learned the drills carry little over to long stories."""
+        return False
 
     def _answer_tokens(self) -> Tensor:
         return torch.zeros(0, dtype=torch.long)

@@ -136,13 +136,14 @@ class EditorObjective(Objective):
         """Whether validation has levelled off, and the training rows have no more to teach.
 
         On the plateau before hops are learned, the training loss is as high as validation's.
-        Rows that are not stories have no such plateau near the ceiling.
+        Near the ceiling other rows are done, but stories still gain from the rest of the schedule.
         """
         recipe = self.stream.recipe
         if not (recipe.least_gain and has_levelled_off(checks, recipe.least_gain)):
             return False
-        is_done = checks[-1]["exact_match"] >= NEAR_THE_CEILING and not recipe.buries
-        return is_done or self.training_loss() < _BY_HEART * checks[-1]["loss"]
+        if checks[-1]["exact_match"] >= NEAR_THE_CEILING:
+            return not recipe.buries
+        return self.training_loss() < _BY_HEART * checks[-1]["loss"]
 
     def _scores(self, rows: TokenRows, store: StateStore) -> tuple[float, float]:
         """(exact match, loss), at the largest budget that it trains at."""

@@ -34,6 +34,7 @@ _SAMPLE_TOKENS = 2**16
 _FEW_STEPS = 150  # of a glance that the marks do not need
 _TRIAL_STEPS = 100  # after which the marks are compared with and without drills
 _CLEARLY_LEARNING = 0.9  # an exact match at which there is no need to compare
+_CLEAR_LEAD = 0.1  # in exact match
 _CLEAR_GAIN = 0.95  # the ratio of two validation losses that decides for the lower
 
 
@@ -137,9 +138,10 @@ def _train_marks(
         if drilled["steps"] <= _TRIAL_STEPS and exact_match < _CLEARLY_LEARNING:
             marks.load_state_dict(undrilled)
             objective, plain = learn("undrilled-marks", _TRIAL_STEPS)
-            is_better = (
-                plain["steps"] > _TRIAL_STEPS or objective.validate()[1] < _CLEAR_GAIN * loss
-            )
+            # A lower loss is not enough: undrilled marks that only guess soon have a low one.
+            plain_match, plain_loss = objective.validate()
+            is_ahead = plain_loss < _CLEAR_GAIN * loss and plain_match > exact_match + _CLEAR_LEAD
+            is_better = plain["steps"] > _TRIAL_STEPS or is_ahead
             chosen = "undrilled-marks" if is_better else chosen
             records["discarded-marks"] = (drilled if is_better else plain) | {"complete": True}
         records["drills"]["kept"] = chosen == "marks"

@@ -17,8 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from panel_table import DEFAULT, read_tasks
-from tabulate import tabulate
+from panel_table import DEFAULT, markdown, read_tasks
 
 from prisme_hf.storage import read_json, read_json_if_any, write_json
 
@@ -71,14 +70,12 @@ def measure(task: Path, out: Path, options: argparse.Namespace) -> dict[str, Any
 
 def table(results: Path) -> str:
     """A row for each task. The figures of an earlier release are in brackets."""
-    rows = {f"`{name}`": _cells(runs) for name, runs in read_tasks(results).items() if NOW in runs}
-    return tabulate(
-        [{"": name} | cells for name, cells in rows.items()],
-        "keys",
-        "pipe",
-        disable_numparse=True,
-        stralign="right",
-    )
+    columns: dict[str, dict[str, str]] = {}
+    for name, runs in read_tasks(results).items():
+        if NOW in runs:
+            for title, cell in _cells(runs).items():
+                columns.setdefault(title, {})[f"`{name}`"] = cell
+    return markdown(columns)
 
 
 def _cells(runs: dict[str, Any]) -> dict[str, str]:

@@ -77,7 +77,7 @@ class DrillObjective(MarksObjective):
         return checks[-1]["exact_match"] >= _LEARNED
 
     def is_finished(self, checks: Sequence[Check]) -> bool:
-        """Marks that have only just learned the drills carry little over to long stories."""
+        """They always end with the decay of the rate."""
         return False
 
     def _answer_tokens(self) -> Tensor:

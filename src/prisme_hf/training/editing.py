@@ -99,9 +99,12 @@ class EditorObjective(Objective):
 
     def draw(self, step: int) -> Step[EditorBatch]:
         drawn = self.stream[step]
-        head = self.sampler(*self.stream.rows_of(step), step=step)
+        head = self.head_at(step)
         parts = [EditorBatch(micro, head, step) for micro in drawn.parts]
         return Step(parts, drawn.examples, drawn.tokens, drawn.digest)
+
+    def head_at(self, step: int) -> SampledHead | None:
+        return self.sampler(*self.stream.rows_of(step), step=step)
 
     def is_hidden_matrix(self, name: str, weight: Tensor) -> bool:
         *_, layer, kind = name.split(".")

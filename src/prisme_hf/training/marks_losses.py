@@ -38,14 +38,18 @@ class LabelObjective(MarksObjective):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.editor.marks.say_only_labels()
+        self.numbers = self._numbers(self.rows)
 
     def trains(self, name: str) -> bool:
         return super().trains(name) and not name.startswith(("marks.write.", "marks.aim."))
 
+    def head_at(self, step: int) -> None:
+        """Its loss needs no LM head."""
+
     def answer_loss(
         self, batch: TokenBatch, positions: Tensor, totals: list[Tensor], part: EditorBatch
     ) -> Tensor:
-        wanted = self._numbers(self.rows[part.micro.batch.rows.numpy()]).repeat(len(totals))
+        wanted = self.numbers[part.micro.batch.rows].repeat(len(totals))
         logits = self._logits(torch.cat(totals))
         losses = F.cross_entropy(logits, wanted, ignore_index=-1, reduction="none")
         return (losses * action_weights(totals)).sum()

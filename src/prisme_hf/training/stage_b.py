@@ -179,12 +179,11 @@ def _train_glance(
     data = stream.data
     if len(stores["examples"].rows) < len(rows):
         data = TrainingRows(stores["examples"].rows, None, data.text)
-    if recipe is not stream.recipe or data is not stream.data:
-        stream = Stream(data, recipe, stream.budgets.tolist(), stream.seed)
+    stream = Stream(data, recipe, stream.budgets.tolist(), stream.seed)
     states = stores.among("examples", "text")
     glance = GlanceObjective(model, stream, states, stores.get("validation"))
     glance.to_beat = to_beat
-    return train(glance, stream.recipe, context.part("B", timetable.begin("the glance")))
+    return train(glance, recipe, context.part("B", timetable.begin("the glance")))
 
 
 def _shortened(recipe: Recipe, most_steps: int) -> Recipe:

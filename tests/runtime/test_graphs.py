@@ -56,7 +56,7 @@ def with_editor(lm):
         model = randomised(lm, tuned=["value"], tokenizer=small_tokenizer())
     model.editor.relevance.weight.mul_(10)
     model.editor.marks.salience.vote.bias.sub_(1)
-    model.editor.expect_labels(4, edges=30)
+    model.editor.expect_labels(4, edges=30, head=True)
     probe = model.editor.probe
     for tensor in (probe.weight, probe.directions, model.editor.marks.classify.weight):
         tensor.normal_(std=0.1)

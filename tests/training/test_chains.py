@@ -13,12 +13,14 @@ from support import EDITOR, save_base, small_tokenizer, tiny_lm
 import prisme_hf
 from prisme_hf import PrismeForCausalLM
 from prisme_hf.api import generate
-from prisme_hf.data.burying import Haystack, are_stories
+from prisme_hf.data.burying import Haystack
 from prisme_hf.data.drills import KINDS, reached, write_drills
 from prisme_hf.data.prompting import Prompting
 from prisme_hf.data.rows import TokenRows
+from prisme_hf.data.stories import are_copied, are_stories
 from prisme_hf.data.tokenizer import train_tokenizer
 from prisme_hf.fitting.defaults import default_sections
+from prisme_hf.inference.loading import load_model
 from prisme_hf.inference.system import Dial, System
 from prisme_hf.storage import read_json
 from prisme_hf.tasks.sources import read_examples
@@ -110,7 +112,7 @@ def test_burying_keeps_a_rows_tokens_its_opening_and_its_question(seed, tokens):
         assert text.startswith("Facts:") and text.endswith(plain[-3:])
 
 
-@given(st.sampled_from(KINDS), st.integers(1, 3), st.integers(0, 9999))
+@given(st.sampled_from(KINDS), st.integers(1, 4), st.integers(0, 9999))
 def test_a_drills_answer_follows_from_its_statements_and_no_other_does(kind, hops, seed):
     drill = kind([f"n{n}" for n in range(16)], hops, random.Random(seed))
     known = {drill.start}
@@ -129,6 +131,15 @@ def test_a_drills_wrong_option_is_often_linked_to_its_start_but_for_direction():
             near |= {name for link in drill.statements if near & set(link) for name in link}
         linked += near >= set(drill.options)
     assert linked > 40
+
+
+def test_the_number_of_links_into_a_drills_option_does_not_give_it_away():
+    leads = []
+    for seed in range(500):
+        drill = reached([f"n{n}" for n in range(16)], 3, random.Random(seed))
+        right, wrong = ([end for _, end in drill.statements].count(name) for name in drill.options)
+        leads.append(np.sign(right - wrong))
+    assert abs(np.mean(leads)) < 0.1 < np.mean(np.abs(leads))
 
 
 def test_no_name_joins_a_drills_statements_however_common_it_is():
@@ -164,6 +175,23 @@ def test_drills_can_be_written_from_very_few_words(prompt):
 )
 def test_which_rows_are_stories(prompt, answer, is_story):
     assert are_stories(read_examples([{"prompt": prompt, "answer": answer}])) == is_story
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_copied"), [("Al", True), ("Bo, Al.", True), ("no", False), ("A", False)]
+)
+def test_an_answer_is_copied_only_if_its_whole_words_are(answer, is_copied):
+    rows = read_examples([{"prompt": "Al is not Bo.", "answer": answer}])
+    assert are_copied(rows) == is_copied
+
+
+@pytest.mark.parametrize(("places", "has_head"), [(["Rome", "Oslo"], False), (["in", "out"], True)])
+def test_the_marks_point_at_labels_that_stand_in_the_prompts(tmp_path, places, has_head):
+    rows = [{"prompt": f"{n} Rome Oslo?", "answer": places[n % 2]} for n in range(40)]
+    out = tmp_path / "fit"
+    prisme_hf.fit(save_base(tmp_path / "base"), rows, out, steps=2, **EDITOR)
+    editor = load_model(str(out / "adapter")).editor
+    assert editor.probe and bool(editor.marks.classify) == has_head
 
 
 @pytest.mark.parametrize("needs_no_help", [True, False])

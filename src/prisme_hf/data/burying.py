@@ -4,13 +4,11 @@ The prose, in `prose.txt`, is model-written.
 """
 
 import re
-from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from .examples import Example
 from .generated_negatives import packaged_lines
 from .rows import Indices, TokenRows, common_prefix
 from .sentences import sentences_of
@@ -21,51 +19,8 @@ _SAMPLED_ROWS = 2000
 # token of the vocabulary, and by one of the task's own, which must not be taken for a fact.
 _FROM_THE_VOCABULARY = 0.25
 _FROM_THE_TASK = 0.05
-_FEWEST_SENTENCES = 4  # two facts, a question and a cue
-_MANY_SENTENCES = 10
-_LONGEST_ANSWER = 48  # characters
 _SAMPLE_SIZE = 64
 _PROSE_IN_THE_SAMPLE = 192  # tokens in a row
-
-
-def are_stories(examples: Sequence[Example]) -> bool:
-    """Whether most rows may hold a chain of facts, and ask only for where it leads."""
-    return _holds_for_most(_is_story, examples)
-
-
-def are_long(examples: Sequence[Example]) -> bool:
-    """Whether most rows have room for a long chain, and for facts that are no part of it."""
-    return _holds_for_most(lambda row: _sentences_in(row) >= _MANY_SENTENCES, examples)
-
-
-def are_copied(examples: Sequence[Example]) -> bool:
-    """Whether most answers are in their prompts' own words."""
-    return _holds_for_most(_is_copied, examples)
-
-
-def _holds_for_most(holds: Callable[[Example], bool], examples: Sequence[Example]) -> bool:
-    sample = examples[:: 1 + len(examples) // _SAMPLED_ROWS]
-    return 2 * sum(map(holds, sample)) >= len(sample)
-
-
-def _is_story(example: Example) -> bool:
-    """Several sentences; and an answer of a word or two, or a short one in the prompt's words."""
-    answer = example.answer
-    is_short = len(answer) <= _LONGEST_ANSWER and (len(answer.split()) <= 2 or _is_copied(example))
-    return is_short and _sentences_in(example) >= _FEWEST_SENTENCES
-
-
-def _sentences_in(example: Example) -> int:
-    return len(sentences_of(_request(example)))
-
-
-def _is_copied(example: Example) -> bool:
-    text = _request(example)
-    return all(word.strip(",.") in text for word in example.answer.split())
-
-
-def _request(example: Example) -> str:
-    return example.turns()[-1]["content"] if example.prompt else ""
 
 
 class Haystack:

@@ -7,7 +7,7 @@ the task.
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from random import Random
 from string import ascii_uppercase
@@ -23,8 +23,10 @@ _COUNTED_ROWS = 2000
 _MOST_WORDS = 2000
 _NEARLY_ALL = 0.97  # of the rows
 _FEWEST_JOINING = 3
-_HOPS = (1, 1, 2, 2, 3)
+_HOPS = (1, 1, 2, 2, 3, 3, 4)
 _NAMES_IN_A_DRILL = 16  # at most
+_MOST_TRIES = 29  # at a link that changes no answer; about half succeed
+_TRIES_FOR_A_NAME = 5  # that is in neither chain
 
 
 class Drill(NamedTuple):
@@ -42,15 +44,23 @@ def chain_end(names: list[str], hops: int, rng: Random) -> Drill:
 
 
 def reached(names: list[str], hops: int, rng: Random) -> Drill:
-    """Which of two names does it reach, among dead ends and links that point the other way?"""
-    chains = [_take(names, hops + 1) for _ in range(rng.randint(2, 3))]
-    statements: list[tuple[str, ...]] = [link for chain in chains for link in pairwise(chain)]
-    statements += [(rng.choice(statements)[0], name) for name in _take(names, rng.randint(0, 2))]
-    # Without links into its chain, a drill could be passed with no regard for their direction.
-    for _ in range(rng.randint(0, 3)):
-        statements.append((rng.choice(rng.choice(chains[1:])), rng.choice(chains[0][1:])))
-    right, wrong = chains[0][-1], chains[1][-1]
-    return Drill(statements, chains[0][0], [right, wrong], right)
+    """Which of two names does it reach, in a tangle of other links?
+
+    Each name ends a chain of its own, and the two are tangled alike, so neither stands out.
+    Marks that have only seen bare chains do not find their way through a long story.
+    """
+    chains = [_take(names, hops + 1) for _ in range(2)]
+    links: list[tuple[str, ...]] = [link for chain in chains for link in pairwise(chain)]
+    ends = [chain[-1] for chain in chains]
+    tries = rng.randint(0, _MOST_TRIES)
+    linked = [*chains[0], *chains[1], *_take(names, 1 + tries // _TRIES_FOR_A_NAME)]
+    for _ in range(tries):
+        link = tuple(rng.sample(linked, 2))
+        first, second = (_distances([*links, link], chain[0]) for chain in chains)
+        is_harmless = [*map(first.get, ends), *map(second.get, ends)] == [hops, None, None, hops]
+        if is_harmless and link not in links and link[::-1] not in links:
+            links.append(link)
+    return Drill(links, chains[0][0], ends, ends[0])
 
 
 def both_conditions(names: list[str], hops: int, rng: Random) -> Drill:
@@ -63,7 +73,7 @@ def both_conditions(names: list[str], hops: int, rng: Random) -> Drill:
     return Drill(statements, start, [right, wrong], right)
 
 
-KINDS: list[Callable[[list[str], int, Random], Drill]] = [chain_end, reached, both_conditions]
+KINDS = [chain_end, reached, reached, both_conditions]
 
 
 def write_drills(
@@ -99,6 +109,18 @@ def _words_of(examples: Sequence[Example]) -> tuple[list[str], list[str]]:
 
 def _take(names: list[str], count: int) -> list[str]:
     return [names.pop() for _ in range(count)]
+
+
+def _distances(links: list[tuple[str, ...]], start: str) -> dict[str, int]:
+    """In links, of each name that `start` reaches."""
+    distances = {start: 0}
+    queue = [start]
+    for name in queue:
+        for source, target in links:
+            if source == name and target not in distances:
+                distances[target] = distances[name] + 1
+                queue.append(target)
+    return distances
 
 
 def _worded(drill: Drill, joining: list[str], rng: Random) -> str:

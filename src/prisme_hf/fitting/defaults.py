@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from ..config.study import CONTROLLER_RECIPE
-from ..data.burying import are_copied, are_long, are_stories
 from ..data.examples import Example
+from ..data.stories import are_copied, are_long, are_stories
 from ..tasks.task import VALIDATION_ITEMS
 
 TRAINING_BUDGETS = [2, 3, 4]  # every action on the way has a loss too

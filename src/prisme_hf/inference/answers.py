@@ -15,7 +15,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..data.prompting import ONE_LINE, Prompting
 from ..data.rows import common_prefix
-from ..tasks.spans import units
+from ..data.sentences import units
 from .decoding import AllowedTokens, label_trie
 
 _BARRIER = b"\0"  # stands in a prompt for what no span may hold, such as a special token

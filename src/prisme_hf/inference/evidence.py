@@ -10,8 +10,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from ..data.examples import Messages, canonical
-from ..data.sentences import sentence_spans
-from ..tasks.spans import units
+from ..data.sentences import sentence_spans, units
 from ..terminal import printable
 
 MAX_SENTENCES = 8

@@ -13,6 +13,7 @@ from ..config.study import StudyConfig
 from ..data.burying import Haystack
 from ..data.drills import MOST_DRILLS, write_drills
 from ..data.generated_negatives import cost_of_writing
+from ..data.stories import are_copied
 from ..evaluation.latency import script_controller
 from ..evaluation.operations import Operations
 from ..inference.loading import load_model, read_lm
@@ -62,7 +63,8 @@ class Prisme(SystemSpec):
         task = setup.config.task
         if prompting.labels and task and task.version > 1 and isinstance(model.editor, MarksEditor):
             encode = partial(prompting.encode_answers, inputs.tokenizer)
-            prepare_probe(model, encode(prompting.labels), encode(task.earlier_labels))
+            labels, earlier = encode(prompting.labels), encode(task.earlier_labels)
+            prepare_probe(model, labels, earlier, are_copied(inputs.examples["training"]))
         else:  # a stored fit goes on with the kind of probe that it began with
             count = len(labels_in(inputs.rows("training"))) if prompting.labels else 0
             model.editor.expect_labels(count)

@@ -18,7 +18,7 @@ from .marks import MarkedText, MarkMemory, Marks
 from .memory import in_order, position_ids_of, window
 from .probe import LabelProbe, TrieProbe
 from .reader import Reader, tail_of
-from .settings import SLOTS, EditorSettings
+from .settings import FIRST_WITH_MARKS, SLOTS, EditorSettings
 from .spelling import spelling_table
 from .thinking import ActionResult, Editor
 from .workspace import Workspace
@@ -69,7 +69,7 @@ class MarksEditor(Editor):
             self.trust = nn.Parameter(torch.ones(4))  # a `Trust`
             sizes = (settings.width, self.marks.reading_size, settings.controller_size)
             self.controller = MarksController(*sizes)
-        self.expect_labels(settings.label_count, settings.label_edges)
+        self.expect_labels(settings.label_count, settings.label_edges, settings.label_head)
         self.float()
         if not self.trust.is_meta:  # or saved weights are on their way
             self.reader.initialise(head_weight)
@@ -84,16 +84,17 @@ class MarksEditor(Editor):
         self.reader.spellings = table.to(self.trust.device)
         self.settings.spelt_tokens = table.shape[1]
 
-    def expect_labels(self, count: int, edges: int = 0) -> None:
+    def expect_labels(self, count: int, edges: int = 0, head: bool = False) -> None:
         self.settings.label_count = count
         self.settings.label_edges = edges
+        self.settings.label_head = head and self.settings.prisme_format > FIRST_WITH_MARKS
         taps, d = self.reader.feature_mean.shape
         with self.trust.device:
             if edges:
                 self.probe = TrieProbe(taps * d, count, edges, d)
             else:
                 self.probe = LabelProbe(taps * d, count) if count else None
-            self.marks.expect_labels(count if edges and self.settings.prisme_format > 3 else 0)
+            self.marks.expect_labels(count if self.settings.label_head else 0)
 
     def fit_normalisation(
         self, head_weight: Tensor, ids: Tensor, features: Features, answers: Tensor | None = None

@@ -28,17 +28,10 @@ _LIMITS = {
 }
 # Settings of formats 1 and 2 only, with their defaults.
 RETIRED = {"key_window": 4, "context_window": 6, "ladder_layers": 1, "value_actions": 0}
-_SINCE_FORMAT_3 = ("mark_size", "window", "spelt_tokens", "label_count", "label_edges")
+_SET_BY_THE_EDITOR = ("spelt_tokens", "label_count", "label_edges", "label_head")
+_SINCE_FORMAT_3 = ("mark_size", "window", *_SET_BY_THE_EDITOR)
 # These decide the shapes of the weights.
-SHAPE_NAMES = {
-    "prisme_format",
-    "editor",
-    "spelt_tokens",
-    "label_count",
-    "label_edges",
-    *_LIMITS,
-    *RETIRED,
-}
+SHAPE_NAMES = {"prisme_format", "editor", *_SET_BY_THE_EDITOR, *_LIMITS, *RETIRED}
 SHAPE_NAMES -= {"value_actions"}
 _THRESHOLDS = ("entropy_threshold", "norm_threshold", "value_lambda", "value_kappa")
 
@@ -65,6 +58,7 @@ class EditorSettings:
     spelt_tokens: int = 0  # in the table of spellings, which sets this
     label_count: int = 0  # set by training, where the answers are labels
     label_edges: int = 0  # of their trie; 0 in a stored editor whose probe has none
+    label_head: bool = False  # whether the marks score whole labels, and do not point
     controller_size: int = 96
     training_budgets: list[int] = field(default_factory=lambda: [4, 8])
     route_seed: int = 0
@@ -144,8 +138,8 @@ class EditorSettings:
     def editor_settings(self) -> dict[str, Any]:
         """Those that its format has."""
         absent = RETIRED if self.has_marks() else _SINCE_FORMAT_3
-        # Format 3 did not store `label_edges`, and its configs must keep their hashes.
-        unset = () if self.label_edges else ("label_edges",)
+        # Format 3 did not store these, and its configs must keep their hashes.
+        unset = [name for name in ("label_edges", "label_head") if not getattr(self, name)]
         return {
             name: getattr(self, name) for name in SETTING_NAMES if name not in (*absent, *unset)
         }

@@ -1,10 +1,11 @@
-"""Whether a task's answers are spans of their prompts, and where a span may start and end."""
+"""Whether a task's answers are spans of their prompts."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from ..data.examples import TURN_MARKS, UNSPACED, Example, canonical
+from ..data.examples import TURN_MARKS, Example, canonical
+from ..data.sentences import units
 
 MAX_OTHER_ANSWERS = 10
 # The share of answers that must be spans, or among the few others. Published data has answers that
@@ -13,12 +14,6 @@ _LEAST_COVERED = 0.85
 _LEAST_COPIED = 0.5
 _LEAST_OF_ANOTHER = 0.005  # the share of rows that makes an answer one of the few others
 _SAMPLE = 2000
-# A span is made of whole units: runs of letters, runs of digits, and any other character.
-_UNIT = re.compile(rf"[^\W\d_{UNSPACED}]+|\d+|\S")
-
-
-def units(text: str) -> Iterator[tuple[int, int]]:
-    return (match.span() for match in _UNIT.finditer(text))
 
 
 def is_copied(example: Example) -> bool:

@@ -16,17 +16,18 @@ from .states import StateStore
 from .stream import Stream
 from .validation import Check
 
-DRILL_BUDGETS = (2, 3, 4)
+DRILL_BUDGETS = (3, 4, 5)
 CHECKED_DRILLS = 200
 _CHECK_EVERY = 50
-_LEARNED = 0.9  # the share of the checked drills at which the rate starts to decay
+_SHORT_FIRST = 0.25  # of the steps
+_LEARNED = 0.95  # the share of the checked drills at which the rate starts to decay
 
 
 def drill_recipe(marks: Recipe) -> Recipe:
     """From the marks' own."""
     changes = {"steps": marks.drill_steps, "check_every": _CHECK_EVERY, "average_steps": 20}
     return marks.model_copy(
-        update=changes | {"curriculum": 0, "short_first": 0, "sampled_tokens": 0}
+        update=changes | {"curriculum": 0, "short_first": _SHORT_FIRST, "sampled_tokens": 0}
     )
 
 

@@ -22,14 +22,22 @@ _IMPLIED_MARGIN = 2
 
 @torch.no_grad()
 def prepare_probe(
-    model: PrismeForCausalLM, labels: Sequence[Label], earlier: Sequence[Label]
+    model: PrismeForCausalLM,
+    labels: Sequence[Label],
+    earlier: Sequence[Label],
+    are_copied: bool = False,
 ) -> None:
-    """Give the editor a probe for `labels`, which keeps what it knew of the `earlier` ones."""
+    """Give the editor a probe for `labels`, which keeps what it knew of the `earlier` ones.
+
+    If they `are_copied` from the prompts, new marks point at them and get no head for labels,
+    with which they would learn a few long rows by heart.
+    """
     editor = model.editor
     old, old_head = editor.probe, editor.marks.classify
     ordered = sorted(set(map(tuple, labels)))
     nodes = _nodes(ordered)
-    editor.expect_labels(len(ordered), sum(map(len, nodes.values())))
+    has_head = old_head is not None or not are_copied
+    editor.expect_labels(len(ordered), sum(map(len, nodes.values())), has_head)
     if not isinstance(probe := editor.probe, TrieProbe):
         return
     _fill_trie(probe, nodes, model.backbone.get_output_embeddings().weight)

@@ -31,6 +31,7 @@ Records: TypeAlias = dict[str, dict[str, Any]]
 # for a sample until it is known whether the other parts need more.
 _MANY_TOKENS = 2**18
 _SAMPLE_TOKENS = 2**16
+_ACTIONS_ON_A_CPU = 12_288  # of the marks' tokens in one pass, which then holds about 0.4 GB
 _FEW_STEPS = 150  # of a glance that the marks do not need
 _TRIAL_STEPS = 100  # after which the marks are compared with and without drills
 _CLEARLY_LEARNING = 0.9  # an exact match at which there is no need to compare
@@ -109,7 +110,9 @@ def _train_marks(
 ) -> tuple[MarksObjective, Records]:
     marks = model.editor.marks
     recipe = marks_recipe(glance.recipe, len(glance.data.examples))
-    stream = Stream(glance.data, recipe, model.editor.settings.training_budgets, glance.seed)
+    budgets = model.editor.settings.training_budgets
+    most_actions = _ACTIONS_ON_A_CPU if model.device.type == "cpu" else None
+    stream = Stream(glance.data, recipe, budgets, glance.seed, most_actions)
     states = [stores["examples"]]
 
     records: Records = {}

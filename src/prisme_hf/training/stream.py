@@ -75,9 +75,17 @@ class Shuffled:
 
 
 class Stream:
+    """`most_actions` bounds a pass's tokens times its budget, where memory grows with both."""
+
     def __init__(
-        self, data: TrainingRows, recipe: Recipe, budgets: Sequence[int], seed: int
+        self,
+        data: TrainingRows,
+        recipe: Recipe,
+        budgets: Sequence[int],
+        seed: int,
+        most_actions: int | None = None,
     ) -> None:
+        self.most_actions = most_actions
         self.data = data
         self.recipe = recipe
         self.seed = seed
@@ -147,7 +155,10 @@ class Stream:
         )
         seeds = np.random.default_rng([self.seed, 3, step, source]).integers(2**31, size=len(rows))
         parts: list[MicroBatch] = []
-        for group in chosen.by_length(recipe.micro_tokens * state.num_processes):
+        budget = int(self.budgets[step])
+        tokens = recipe.micro_tokens
+        tokens = min(tokens, self.most_actions // budget) if self.most_actions else tokens
+        for group in chosen.by_length(tokens * state.num_processes):
             mine = group[state.process_index :: state.num_processes]
             # A rank with no rows must still join the gradient exchange, so it runs one at weight 0.
             is_spare = not len(mine)
@@ -158,5 +169,5 @@ class Stream:
             weights = torch.where(batch.scored, answer_weight, batch.mask * prompt_weight)
             weights = weights.float() * (not is_spare)
             route_seeds = torch.from_numpy(seeds[mine])
-            parts.append(MicroBatch(source, batch, weights, int(self.budgets[step]), route_seeds))
+            parts.append(MicroBatch(source, batch, weights, budget, route_seeds))
         return parts

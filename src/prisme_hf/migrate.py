@@ -53,6 +53,7 @@ FORMAT_1_RECIPE = {
     "least_gain": 0,
     "state_tokens": 0,
     "glance_in_16_bits": False,
+    "points": False,
 }
 FORMAT_1_SUITE = {"test_templates": [3, 4]}
 FORMAT_1_TASK: dict[str, Any] = {

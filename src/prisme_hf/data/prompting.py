@@ -23,7 +23,7 @@ from .chat import (
 from .columns import Columns, Layout
 from .examples import Example, Messages, as_new_word, canonical
 from .patterns import compile_pattern
-from .rows import TokenRows
+from .rows import TokenRows, common_prefix
 
 FILE = "prompting.json"
 ONE_LINE = "first-line"  # the answer pattern, where no answer has a second
@@ -155,6 +155,10 @@ class Prompting:
         """The tokens that each has after any prompt, the stop token included."""
         examples = [Example("", "?", answer, "the labels") for answer in answers]
         return self.encode(tokenizer, examples).answers()
+
+    def opening(self, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+        """What a chat template writes before every answer, such as an empty thought."""
+        return common_prefix(self.encode_answers(tokenizer, "ab")) if self.answer_marker else []
 
     def answer_proper(self, text: str) -> str:
         return text.rpartition(self.answer_marker)[2] if self.answer_marker else text

@@ -79,6 +79,7 @@ def default_sections(
             "glance_in_16_bits": True,
             "drill_steps": 2 * min(steps, FEWEST_STEPS) * has_drills,  # at most
             "buries": has_chains,
+            "points": True,
         },
         "controller_training": {
             "steps": min(steps, max(_CONTROLLER_STEPS, steps // 2), CONTROLLER_RECIPE.steps)

@@ -35,6 +35,7 @@ from ..training.marking import marks_recipe
 from ..training.probe import labels_in
 from ..training.sampled_softmax import HeadSampler
 from ..training.sharding import load_sharded
+from ..training.span_tables import SpanTask
 from ..training.stage_b import Practice, first_states, train_editor
 from ..training.states import StateStore
 from ..training.stores import Stores
@@ -65,7 +66,8 @@ class Prisme(SystemSpec):
             encode = partial(prompting.encode_answers, inputs.tokenizer)
             labels, earlier = encode(prompting.labels), encode(task.earlier_labels)
             prepare_probe(model, labels, earlier, are_copied(inputs.examples["training"]))
-        else:  # a stored fit goes on with the kind of probe that it began with
+        elif prompting.labels or not model.config.span_vocabulary:
+            # A stored fit goes on with the kind of probe that it began with.
             count = len(labels_in(inputs.rows("training"))) if prompting.labels else 0
             model.editor.expect_labels(count)
         return model
@@ -180,11 +182,14 @@ class Prisme(SystemSpec):
         has_salience = isinstance(model.editor, MarksEditor) and model.editor.marks.salience
         if not (has_salience and recipe.check_every):
             return Practice()
+        has_spans = recipe.points and inputs.prompting.spans
+        spans = SpanTask(inputs.tokenizer, inputs.prompting) if has_spans else None
         haystack = Haystack(inputs.tokenizer, inputs.rows("training")) if recipe.buries else None
         if not recipe.drill_steps or (setup.config.init_from and self.kind is None):
-            return Practice(haystack)
+            return Practice(haystack, spans=spans)
         count = CHECKED_DRILLS + min(recipe.drill_steps * recipe.batch_size, MOST_DRILLS)
-        return Practice(haystack, write_drills(examples, inputs.tokenizer, count, setup.seed))
+        drills = write_drills(examples, inputs.tokenizer, count, setup.seed)
+        return Practice(haystack, drills, spans)
 
     def _stores(self, model: PrismeForCausalLM, setup: Setup, practice: Practice) -> Stores:
         """Computed once for all editors and seeds. Those that are read most come first."""

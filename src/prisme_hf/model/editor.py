@@ -19,19 +19,22 @@ from .memory import in_order, position_ids_of, window
 from .probe import LabelProbe, TrieProbe
 from .reader import Reader, tail_of
 from .settings import FIRST_WITH_MARKS, SLOTS, EditorSettings
+from .span_probe import SpanProbe
 from .spelling import spelling_table
 from .thinking import ActionResult, Editor
 from .workspace import Workspace
 
 GATE_WINDOW = 32  # tokens, by whose mean features the gate knows the task
 _NUMBERS_AT_ONCE = 2**23  # in the links and marks of the tokens that think together
+_NUMBERS_OF_A_POINTER = 2048  # for each position of the text
 
 
 @dataclass(frozen=True)
 class EditorMemory(MarkMemory, GlanceMemory):
     own_gate: Tensor  # [..., 1]: a token's term in the logit of its own gate
     later_gates: Tensor  # [..., 1]: and in those of the next tokens, which average it
-    label_scores: Tensor  # [..., labels]: its term in the probe's logits
+    # What the probe keeps: a token's term in the logits of the labels, or what `SpanProbe` reads.
+    probe_inputs: Tensor
 
 
 class Trust(NamedTuple):
@@ -53,7 +56,7 @@ class Reading(NamedTuple):
 
 class MarksEditor(Editor):
     learns_in_parts = True
-    probe: TrieProbe | LabelProbe | None
+    probe: TrieProbe | LabelProbe | SpanProbe | None
 
     def __init__(self, settings: EditorSettings, head_weight: Tensor) -> None:
         super().__init__(settings)
@@ -69,7 +72,10 @@ class MarksEditor(Editor):
             self.trust = nn.Parameter(torch.ones(4))  # a `Trust`
             sizes = (settings.width, self.marks.reading_size, settings.controller_size)
             self.controller = MarksController(*sizes)
-        self.expect_labels(settings.label_count, settings.label_edges, settings.label_head)
+        if settings.span_vocabulary:
+            self.expect_spans(settings.span_vocabulary)
+        else:
+            self.expect_labels(settings.label_count, settings.label_edges, settings.label_head)
         self.float()
         if not self.trust.is_meta:  # or saved weights are on their way
             self.reader.initialise(head_weight)
@@ -85,6 +91,8 @@ class MarksEditor(Editor):
         self.settings.spelt_tokens = table.shape[1]
 
     def expect_labels(self, count: int, edges: int = 0, head: bool = False) -> None:
+        """In place of any probe that it has."""
+        self.settings.span_vocabulary = 0
         self.settings.label_count = count
         self.settings.label_edges = edges
         self.settings.label_head = head and self.settings.prisme_format > FIRST_WITH_MARKS
@@ -95,6 +103,14 @@ class MarksEditor(Editor):
             else:
                 self.probe = LabelProbe(taps * d, count) if count else None
             self.marks.expect_labels(count if self.settings.label_head else 0)
+
+    def expect_spans(self, vocabulary: int) -> SpanProbe:
+        """In place of any probe that it has."""
+        self.expect_labels(0)
+        self.settings.span_vocabulary = vocabulary
+        with self.trust.device:
+            self.probe = SpanProbe(self.settings, self.reader.feature_mean.shape[1])
+        return self.probe
 
     def fit_normalisation(
         self, head_weight: Tensor, ids: Tensor, features: Features, answers: Tensor | None = None
@@ -130,12 +146,13 @@ class MarksEditor(Editor):
         parts = parts | vars(self.marks.read(new, self.reader.principal_components(features), tail))
         gates = new.without_padding(F.linear(features, self.relevance.weight.view(2, -1)))
         own, later = gates.chunk(2, -1)
-        scores = (
-            new.without_padding(F.linear(features, self.probe.weight))
-            if self.probe
-            else gates[..., :0]
-        )
-        memory = EditorMemory(**parts, own_gate=own, later_gates=later, label_scores=scores)
+        if isinstance(self.probe, SpanProbe):
+            probed = new.without_padding(self.probe.read(self.reader, head_weight, ids, features))
+        elif self.probe:
+            probed = new.without_padding(F.linear(features, self.probe.weight))
+        else:
+            probed = gates[..., :0]
+        memory = EditorMemory(**parts, own_gate=own, later_gates=later, probe_inputs=probed)
         return earlier.followed_by(memory) if earlier else memory
 
     def relevance_of(self, memory: EditorMemory, sequences: Tensor, positions: Tensor) -> Tensor:
@@ -157,6 +174,7 @@ class MarksEditor(Editor):
     def tokens_at_once(self, length: int) -> int:
         marked = min(length, self.settings.window or length)
         each = 24 * self.marks.size * marked + (32 + 2 * self.settings.label_count) * length
+        each += _NUMBERS_OF_A_POINTER * length * isinstance(self.probe, SpanProbe)
         return max(1, _NUMBERS_AT_ONCE * (1 if self.trust.is_cpu else 16) // each)
 
     def begin(
@@ -175,10 +193,12 @@ class MarksEditor(Editor):
         """The probe's term of h', before trust and the gate: [tokens, d]."""
         assert self.probe
         sequences, positions = workspace.sequence, workspace.cache_position
+        if isinstance(self.probe, SpanProbe):
+            return self.probe(self.reader, memory, memory.probe_inputs, sequences, positions)
         size = min(memory.length, self.settings.window) if self.settings.window else memory.length
         scores, ids = (
             window(part, sequences, positions, workspace.position, size)
-            for part in (memory.label_scores, memory.ids[..., None] + 1)
+            for part in (memory.probe_inputs, memory.ids[..., None] + 1)
         )
         end_token, ends_inside = self.probe.turn
         is_pooled = (ids > 0) & ((ids == end_token + 1).cumsum(1) <= ends_inside)

@@ -155,6 +155,12 @@ class Reader(nn.Module):
         """The change to h, [..., d], that raises the token with this code."""
         return F.linear(code, self.token_projection.T) * (self.head_scale / code.shape[-1] ** 0.5)
 
+    def keys(self, head_weight: Tensor, ids: Tensor) -> Tensor:
+        """[..., code size]. Adding A' v to h adds a token's key times v to its logit, exactly."""
+        rows = F.embedding(ids.clamp(max=len(head_weight) - 1).to(head_weight.device), head_weight)
+        rows = rows.to(ids.device, self.token_mean.dtype) - self.token_mean
+        return F.linear(rows, self.token_projection)
+
     def _dtype(self, like: Tensor) -> torch.dtype:
         """Under autocast, the widest tensors of all stay in 16 bits throughout."""
         device = like.device.type

@@ -28,7 +28,8 @@ _LIMITS = {
 }
 # Settings of formats 1 and 2 only, with their defaults.
 RETIRED = {"key_window": 4, "context_window": 6, "ladder_layers": 1, "value_actions": 0}
-_SET_BY_THE_EDITOR = ("spelt_tokens", "label_count", "label_edges", "label_head")
+_SINCE_FORMAT_4 = ("label_edges", "label_head", "span_vocabulary")
+_SET_BY_THE_EDITOR = ("spelt_tokens", "label_count", *_SINCE_FORMAT_4)
 _SINCE_FORMAT_3 = ("mark_size", "window", *_SET_BY_THE_EDITOR)
 # These decide the shapes of the weights.
 SHAPE_NAMES = {"prisme_format", "editor", *_SET_BY_THE_EDITOR, *_LIMITS, *RETIRED}
@@ -59,6 +60,7 @@ class EditorSettings:
     label_count: int = 0  # set by training, where the answers are labels
     label_edges: int = 0  # of their trie; 0 in a stored editor whose probe has none
     label_head: bool = False  # whether the marks score whole labels, and do not point
+    span_vocabulary: int = 0  # the tokens that its probe of spans knows; 0 if it has none
     controller_size: int = 96
     training_budgets: list[int] = field(default_factory=lambda: [4, 8])
     route_seed: int = 0
@@ -139,7 +141,7 @@ class EditorSettings:
         """Those that its format has."""
         absent = RETIRED if self.has_marks() else _SINCE_FORMAT_3
         # Format 3 did not store these, and its configs must keep their hashes.
-        unset = [name for name in ("label_edges", "label_head") if not getattr(self, name)]
+        unset = [name for name in _SINCE_FORMAT_4 if not getattr(self, name)]
         return {
             name: getattr(self, name) for name in SETTING_NAMES if name not in (*absent, *unset)
         }

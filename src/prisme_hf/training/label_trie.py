@@ -33,7 +33,8 @@ def prepare_probe(
     with which they would learn a few long rows by heart.
     """
     editor = model.editor
-    old, old_head = editor.probe, editor.marks.classify
+    old = editor.probe if editor.settings.label_count else None
+    old_head = editor.marks.classify
     ordered = sorted(set(map(tuple, labels)))
     nodes = _nodes(ordered)
     has_head = old_head is not None or not are_copied

@@ -44,6 +44,7 @@ _LEARNED = 0.02  # a validation loss at which the rate decays; at half of it, tr
 _NEARLY_ALL = 0.98  # an exact match
 _GAIN_FROM_DEPTH = 0.1  # in exact match
 _HOPELESS_GAP = 1.5  # nats
+_GUESSED_LENGTHS = 4  # of a span
 _PROSE_TOKENS = 48  # in a buried row
 _PROSE_MARGIN = 4.0
 _SALIENCE_WARM_UP = 100  # steps
@@ -87,6 +88,8 @@ class MarksObjective(PartObjective):
 
     With a `haystack`, every second batch is buried in its prose, and is read without states.
     """
+
+    guesses_spans = False  # whether a blind guess among a prompt's spans is a rival
 
     def __init__(
         self,
@@ -197,7 +200,7 @@ class MarksObjective(PartObjective):
         return (is_due and self.is_far_behind(last)) or self.has_memorised(checks)
 
     def is_far_behind(self, check: Check) -> bool:
-        """Of the frozen model, as on long answers, whose wording takes the backbone's help."""
+        """Of the frozen model or of a guess, as on long answers and on real text."""
         store = self.validation
         assert store is not None
         if check["loss"] < _HOPELESS_GAP:
@@ -205,7 +208,9 @@ class MarksObjective(PartObjective):
         _, frozen = self.token_scores(
             store.rows, lambda batch: scored_places(batch, store[batch])[2]
         )
-        return check["loss"] > frozen + _HOPELESS_GAP
+        rows = store.rows
+        guess = np.log(_GUESSED_LENGTHS * rows.prompt_lengths).sum() / rows.answer_lengths.sum()
+        return check["loss"] > min(frozen, guess if self.guesses_spans else frozen) + _HOPELESS_GAP
 
     def needs_no_help(self, exact_match: float) -> bool:
         """Whether it answers nearly every row, or follows chains, which no other part can."""

@@ -180,7 +180,7 @@ def teach_labels(editor: MarksEditor, examples: StateStore, validation: StateSto
     parts have just learned never to give those.
     """
     own = editor.probe
-    assert own
+    assert isinstance(own, TrieProbe | LabelProbe)
 
     def labelled(store: StateStore) -> Labelled:
         answers = store.rows[:MAX_ROWS].answers()

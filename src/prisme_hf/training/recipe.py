@@ -38,6 +38,7 @@ class Recipe(Section):
     # whether every second batch is buried in prose.
     drill_steps: int = Field(0, ge=0, le=10_000_000)
     buries: bool = False
+    points: bool = False  # whether answers that are spans get a pointer, given checks
     # Steps between checks on the validation rows. With 0 there are none, and no early stop.
     check_every: int = Field(0, ge=0)
     patience: int = Field(2, ge=1)  # checks in a row without progress, before the rate decays

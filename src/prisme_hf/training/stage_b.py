@@ -19,8 +19,10 @@ from .gating import fit_gate
 from .loop import TrainingContext, train
 from .marking import MarksObjective, marks_recipe
 from .marks_losses import objective_for
+from .pointing import PointerObjective, pointer_recipe, prepare_pointer
 from .probe import teach_labels
 from .recipe import Recipe
+from .span_tables import SpanTask
 from .stores import Stores
 from .stream import Stream, TrainingRows
 from .weighing import weigh
@@ -41,10 +43,11 @@ _CLEAR_GAIN = 0.95  # the ratio of two validation losses that decides for the lo
 
 @dataclass(frozen=True)
 class Practice:
-    """What the marks get beside a task's stories. It needs no pass of the backbone."""
+    """What the parts get beside a task's rows. It needs no pass of the backbone."""
 
     haystack: Haystack | None = None
     drills: TokenRows | None = None
+    spans: SpanTask | None = None
 
 
 def first_states(rows: TokenRows, recipe: Recipe) -> TokenRows:
@@ -78,7 +81,7 @@ def train_editor(
     has_parts = editor.learns_in_parts
     if has_parts:
         marks, records = _train_marks(model, stream, stores, context, practice)
-        records = {"B": _train_glance(model, stream, stores, context, marks)} | records
+        records = _train_helpers(model, stream, stores, context, marks, practice.spans) | records
     else:
         whole = EditorObjective(
             model, stream, stores.among("examples", "text"), stores.get("validation")
@@ -89,7 +92,7 @@ def train_editor(
     release_free_memory()
     clock = Clock(context.part("settling").folder)
     unseen = stores.get("validation") or stores["controller"]
-    if has_parts and editor.probe and teach_labels(editor, stores["examples"], unseen):
+    if editor.settings.label_count and teach_labels(editor, stores["examples"], unseen):
         editor.trust.data.copy_(editor.trust.new_tensor([0, 0, 0, 1]))  # the probe alone
     elif has_parts:
         weigh(model, unseen)
@@ -131,6 +134,7 @@ def _train_marks(
     def learn(name: str, pause_at: int | None = None) -> tuple[MarksObjective, dict[str, Any]]:
         """From the checkpoint of this name, if there is one, and else from the present weights."""
         own = kind(model, stream, states, stores.get("validation"), practice.haystack)
+        own.guesses_spans = practice.spans is not None
         paused_at = _TRIAL_STEPS if practice.drills else 0
         return own, train(own, recipe, context.part(name, deadline), pause_at, paused_at)
 
@@ -161,32 +165,41 @@ def _train_marks(
     return objective, records
 
 
-def _train_glance(
+def _train_helpers(
     model: PrismeForCausalLM,
     stream: Stream,
     stores: Stores,
     context: TrainingContext,
     marks: MarksObjective,
-) -> dict[str, Any]:
-    """It first has the backbone read the rest of the rows, unless the marks need no help."""
+    spans: SpanTask | None,
+) -> Records:
+    """The pointer and the glance. Unless the marks need no help, the backbone reads all rows."""
     recipe = stream.recipe
-    rows = stream.data.examples
+    data = stream.data
     to_beat = marks.validate()[0] if marks.haystack else 0
     is_needless = marks.haystack is not None and marks.needs_no_help(to_beat)
+    if not is_needless and len(stores["examples"].rows) < len(data.examples):
+        stores.add({"examples": all_states(data.examples, recipe)})
+    if len(stores["examples"].rows) < len(data.examples):
+        data = TrainingRows(stores["examples"].rows, None, data.text)
+
+    records: Records = {}
+    if spans and not is_needless and prepare_pointer(model, spans, stores["examples"], stream.seed):
+        own = pointer_recipe(recipe, len(data.examples))
+        pointing = Stream(TrainingRows(data.examples), own, [1], stream.seed)
+        pointer = PointerObjective(model, pointing, spans, stores["examples"], stores["validation"])
+        deadline = timetable.begin("the pointer")
+        records["pointer"] = train(pointer, own, context.part("pointer", deadline))
+
     if is_needless:
         recipe = _shortened(recipe, _FEW_STEPS)
-    elif model.editor.marks.classify and recipe.least_gain:  # it only seconds two classifiers
+    elif (records or model.editor.marks.classify) and recipe.least_gain:  # it only seconds those
         recipe = _shortened(recipe, max(_FEW_STEPS, recipe.steps // 2))
-    if not is_needless and len(stores["examples"].rows) < len(rows):
-        stores.add({"examples": all_states(rows, recipe)})
-    data = stream.data
-    if len(stores["examples"].rows) < len(rows):
-        data = TrainingRows(stores["examples"].rows, None, data.text)
     stream = Stream(data, recipe, stream.budgets.tolist(), stream.seed)
     states = stores.among("examples", "text")
     glance = GlanceObjective(model, stream, states, stores.get("validation"))
     glance.to_beat = to_beat
-    return train(glance, recipe, context.part("B", timetable.begin("the glance")))
+    return {"B": train(glance, recipe, context.part("B", timetable.begin("the glance")))} | records
 
 
 def _shortened(recipe: Recipe, most_steps: int) -> Recipe:

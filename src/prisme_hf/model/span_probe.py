@@ -1,0 +1,225 @@
+"""The editor's probe for tasks whose answers are spans: the pointer's choice, token by token.
+
+Nothing tells an editor where a prompt ends. So it looks for the cue that ended the prompts in
+training, and takes what follows for the start of a span.
+`training/span_tables.py` fills the tables.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .layers import unit
+from .matching import Prompts, at
+from .memory import window
+from .pointer import EXCLUDED, OTHER_ANSWERS, SPAN_TOKENS, Pointer, following
+from .reader import Reader, TextMemory
+from .settings import EditorSettings
+
+CUES = 16
+CUE_TOKENS = 16
+ANY_TOKEN = -2  # in a cue, before its start
+_CUES_TRIED = 4  # the latest, since an answer may hold one too, as 7:30 holds a colon
+_CHANNELS = 192  # of each tap, by which states are compared
+_CANDIDATES = 8  # next tokens that get a vote
+_LEAST_CHANCE = 1e-3
+
+
+class TokenFacts(NamedTuple):
+    """The rows of the table, which have an entry for each token id."""
+
+    # A random number for each of its bytes but white space, added up. So a text has one checksum
+    # however it is cut into tokens. Anagrams share theirs, which only adds a rival for a vote.
+    checksum: Tensor
+    opening: Tensor  # the first token of an answer that starts with its text
+    starts_with_space: Tensor
+    has_full_stop: Tensor  # which ends a sentence if a space follows
+    ends_sentence: Tensor  # whatever follows
+    ends_line: Tensor
+    is_question_mark: Tensor
+
+
+class SpanProbe(nn.Module):
+    facts: Tensor  # [facts, vocabulary]: `TokenFacts`
+    rarity: Tensor  # [vocabulary]
+    cues: Tensor  # [cues, tokens], newest first: how prompts end
+    listed_ids: Tensor  # [1 + other answers]: the stop token, and the first of each; else -1
+    listed_keys: Tensor  # [1 + other answers, code size]
+
+    def __init__(self, settings: EditorSettings, hidden_size: int) -> None:
+        super().__init__()
+        self.taps = settings.taps
+        self.sizes = [settings.code_size, self.taps * min(_CHANNELS, hidden_size)]
+        self.sizes += [2 * settings.code_size]
+        tokens = settings.span_vocabulary
+        self.pointer = Pointer(settings)
+        self.register_buffer("facts", torch.zeros(len(TokenFacts._fields), tokens).int())
+        self.register_buffer("rarity", torch.ones(tokens))
+        self.register_buffer("cues", torch.zeros(CUES, CUE_TOKENS).int())
+        self.register_buffer("listed_ids", torch.full((1 + OTHER_ANSWERS,), -1).int())
+        self.register_buffer("listed_keys", torch.zeros(1 + OTHER_ANSWERS, settings.code_size))
+
+    def read(self, reader: Reader, head_weight: Tensor, ids: Tensor, features: Tensor) -> Tensor:
+        """What it keeps of each token, side by side: its states, and the keys that spell it."""
+        spellings = torch.stack([ids, self.facts_of(ids).opening], -1)
+        keys = reader.keys(head_weight, spellings).flatten(-2)
+        return torch.cat([self.states_of(reader, features), keys.to(features.dtype)], -1)
+
+    def states_of(self, reader: Reader, features: Tensor) -> Tensor:
+        """From standardised features. Any channels give a cosine, so it takes each tap's first."""
+        channels = torch.unflatten(features, -1, (self.taps, -1))[..., :_CHANNELS]
+        return torch.cat([reader.principal_components(features), unit(channels).flatten(-2)], -1)
+
+    def forward(
+        self, reader: Reader, memory: TextMemory, kept: Tensor, sequences: Tensor, positions: Tensor
+    ) -> Tensor:
+        """Its term of h', [tokens, d]; zero where no answer is under way. `kept` is `read`'s."""
+        ids = memory.ids[sequences]
+        own_ids = memory.position_ids[sequences, positions]
+        places = torch.arange(memory.length, device=ids.device)
+        in_text = places >= (positions - own_ids)[:, None]
+        checksums = self.facts_of(ids).checksum * in_text
+        recent = window(
+            memory.ids[..., None] + 1, sequences, positions, own_ids, SPAN_TOKENS + 2 + CUE_TOKENS
+        )
+        recent = recent[..., 0] - 1
+        written, checksum, is_found = self._answer_so_far(recent, checksums, positions)
+
+        last = positions - written
+        mask = in_text & (places <= last[:, None])
+        states, keys = kept[sequences].split([sum(self.sizes[:2]), self.sizes[2]], -1)
+        prompts = self.prompts(ids, memory.words[sequences], memory.pieces[sequences], states, mask)
+        logits = self.logits(prompts, last)
+        chances = logits.softmax(-1)
+        spans = chances[:, :-OTHER_ANSWERS].view(len(ids), -1, SPAN_TOKENS)
+        first = recent.gather(1, (written - 1).clamp(min=0)[:, None])
+        is_new = (written == 0)[:, None]
+        others = chances[:, -OTHER_ANSWERS:] * (is_new | (first == self.listed_ids[1:]))
+
+        # Some answers open with a token of white space, and only then with the text's own.
+        openings = self.facts_of(ids).opening
+        starts = spans.sum(-1) * (is_new | (openings == first)) * (checksum == 0)[:, None]
+        goes_on, stops = _continuations(spans, checksums, checksum, self.facts_of(recent[:, 0]))
+        by_place = starts + goes_on
+        total = by_place.sum(1, keepdim=True) + stops + others.sum(1, keepdim=True)
+        chances = torch.cat([by_place, stops, others * is_new], 1) / (total + 1e-12)
+
+        own_keys, opening_keys = keys.float().chunk(2, -1)
+        keys = opening_keys.where(is_new[..., None], own_keys)
+        keys = torch.cat([keys, self.listed_keys.expand(len(ids), -1, -1)], 1)
+        tokens = torch.cat([openings.where(is_new, ids), self.listed_ids.expand(len(ids), -1)], 1)
+        code = _voted(chances * is_found[:, None], tokens, keys)
+        return F.linear(code, reader.token_projection.T)
+
+    def prompts(
+        self, ids: Tensor, words: Tensor, pieces: Tensor, states: Tensor, mask: Tensor
+    ) -> Prompts:
+        """All are [prompts, positions], but for the `states_of` the tokens."""
+        facts = self.facts_of(ids)
+        to_come = mask.sum(1, keepdim=True) - mask.cumsum(1)
+        # The cue belongs to the last sentence, as does what ends that.
+        may_end = mask & (to_come > (self.cues[0] != ANY_TOKEN).sum())
+        is_before_space = F.pad(facts.starts_with_space, (0, 1))[:, 1:]
+        ends_sentence = facts.ends_sentence + facts.has_full_stop * is_before_space
+
+        def later(ends: Tensor) -> Tensor:
+            ends = ((ends > 0) & may_end).long()
+            return (ends.sum(1, keepdim=True) - ends.cumsum(1) + ends) * mask
+
+        components, states = states.where(mask[..., None], 0).split(self.sizes[:2], -1)
+        return Prompts(
+            mask=mask,
+            words=words * mask,
+            rarity=self.rarity[ids.clamp(max=len(self.rarity) - 1)] * mask,
+            is_blank=(facts.checksum == 0) & mask,
+            continues=(pieces > 1) & mask,
+            is_question_mark=(facts.is_question_mark > 0) & mask,
+            sentences=later(ends_sentence),
+            lines=later(facts.ends_line),
+            components=components,
+            states=torch.unflatten(states, -1, (self.taps, -1)),
+        )
+
+    def logits(self, prompts: Prompts, last: Tensor, kept: Tensor | None = None) -> Tensor:
+        """Of every span, and then of the other answers: [prompts, positions * 32 + 10]."""
+        spans, others = self.pointer(prompts, last, kept)
+        return torch.cat([spans.flatten(1), others.where(self.listed_ids[1:] >= 0, EXCLUDED)], 1)
+
+    def facts_of(self, ids: Tensor) -> TokenFacts:
+        """A token that the table lacks is blank."""
+        size = self.facts.shape[1]
+        facts = self.facts.index_select(1, ids.clamp(0, size - 1).flatten()).long()
+        return TokenFacts(*(facts.view(-1, *ids.shape) * ((ids >= 0) & (ids < size))))
+
+    def _answer_so_far(
+        self, recent: Tensor, checksums: Tensor, positions: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """How many tokens it has, their checksum, and whether there is one: each [tokens].
+
+        It is the longest run of the `recent` tokens that follows a cue and stands before that too.
+        """
+        lengths = torch.arange(SPAN_TOKENS + 2, device=recent.device)
+        endings = recent[:, lengths[:, None] + torch.arange(CUE_TOKENS, device=recent.device)]
+        differs = (endings[:, :, None] != self.cues) & (self.cues != ANY_TOKEN)
+        is_cued = differs.sum(-1).amin(-1) == 0  # [tokens, lengths]
+        tried = lengths.where(is_cued, len(lengths)).topk(_CUES_TRIED, largest=False).values
+        is_cued = tried < len(lengths)
+        tried = tried * is_cued
+        sums = F.pad(self.facts_of(recent).checksum.cumsum(1), (1, 0)).gather(1, tried)
+
+        places = torch.arange(checksums.shape[1], device=recent.device).expand_as(checksums)
+        ends = following(places, beyond=2**30)[:, None]
+        is_before = ends <= (positions[:, None] - tried)[..., None, None]
+        is_copy = (span_checksums(checksums)[:, None] == sums[..., None, None]) & is_before
+        is_answer = is_cued & ((sums == 0) | (is_copy.flatten(2).sum(-1) > 0))
+        best = ((tried + 1) * is_answer).argmax(1, keepdim=True)
+        written, checksum, is_found = (
+            each.gather(1, best)[:, 0] for each in (tried, sums, is_answer)
+        )
+        return written, checksum, is_found
+
+
+def span_checksums(checksums: Tensor) -> Tensor:
+    """From each token's, [prompts, positions], to those of the spans, [prompts, positions, 32]."""
+    return following(checksums).cumsum(-1)
+
+
+def _continuations(
+    spans: Tensor, checksums: Tensor, written: Tensor, newest: TokenFacts
+) -> tuple[Tensor, Tensor]:
+    """Of the `spans` that start as `written`: the chance that each position is next, or the end."""
+    is_so_far = span_checksums(checksums) == written[:, None, None]
+    is_so_far = is_so_far & ((following(checksums) == 0) == (newest.checksum == 0)[:, None, None])
+    ended = spans * is_so_far
+    longer = (spans.flip(-1).cumsum(-1).flip(-1) - spans) * is_so_far
+    length = checksums.shape[1]
+    places = torch.arange(length, device=spans.device)
+    nexts = following(places[None] + 1).flatten(1).expand(len(spans), -1)
+    by_place = spans.new_zeros(len(spans), length + 1).scatter_add(1, nexts, longer.flatten(1))
+    return by_place[:, :length], ended.sum((1, 2))[:, None]
+
+
+def _voted(chances: Tensor, tokens: Tensor, keys: Tensor) -> Tensor:
+    """A code whose product with each likely token's key is that token's vote: [tokens, code size].
+
+    `chances` and `tokens` are [tokens, candidates]. Keys are far from orthogonal, so each is met
+    along what is left of it beside the earlier ones, as in Gram-Schmidt.
+    """
+    likeliest = chances.topk(_CANDIDATES).indices
+    is_same = tokens.gather(1, likeliest)[..., None] == tokens[:, None]
+    votes = ((chances[:, None] * is_same).sum(-1).clamp(min=0) / _LEAST_CHANCE).log1p()
+    is_likely = chances.gather(1, likeliest) > _LEAST_CHANCE**2  # the rest may be any ties
+    keys = rest = at(keys, likeliest) * is_likely[..., None]
+    code = torch.zeros_like(keys[:, 0])
+    for rank in range(_CANDIDATES):
+        key, own = keys[:, rank], rest[:, rank]
+        step = own / (_dot(own, own) + 0.01 * _dot(key, key) + 1e-12)
+        code = code + step * (votes[:, rank, None] - _dot(key, code))
+        rest = rest - _dot(rest, own[:, None]) * step[:, None]
+    return code
+
+
+def _dot(one: Tensor, other: Tensor) -> Tensor:
+    return (one * other).sum(-1, keepdim=True)

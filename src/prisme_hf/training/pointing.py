@@ -1,0 +1,155 @@
+"""The pointer learns alone, from where each answer stands in its prompt."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import PreTrainedModel
+
+from ..data.rows import Indices, TokenBatch, TokenRows
+from ..model import PrismeForCausalLM
+from ..model.matching import Prompts
+from ..model.memory import position_ids_of
+from ..model.pointer import EXCLUDED, OTHER_ANSWERS, SPAN_TOKENS, WIDTH
+from ..model.span_probe import SpanProbe, span_checksums
+from ..ranks import map_shared
+from .editing import ALL_RIGHT, EditorBatch, PartObjective, dropout
+from .recipe import Recipe
+from .span_tables import SpanTask, fill_tables
+from .states import StateStore
+from .stream import Stream
+from .validation import Check
+
+_PASSES = 8
+_FEWEST_STEPS = 100
+_CHECKS = 6
+_LEAST_SHORT = 0.8  # the share of the answers that must be short enough to be pointed at
+_BATCH_TOKENS = 4096
+
+
+def pointer_recipe(glance: Recipe, rows: int) -> Recipe:
+    steps = min(glance.steps, max(_FEWEST_STEPS, _PASSES * math.ceil(rows / glance.batch_size)))
+    changes = {
+        "steps": steps,
+        "check_every": math.ceil(steps / _CHECKS),
+        "optimiser": "adamw",
+        "learning_rate": 0.02,
+        "warmup_steps": 10,
+        "decay_share": 0.7,
+        "weight_decay": 0.3,
+        "average_steps": steps // 4,
+        "length_pool": 8,
+        "text_rows": 0,
+        "sampled_tokens": 0,
+    }
+    return glance.model_copy(update=changes)
+
+
+@torch.no_grad()
+def prepare_pointer(
+    model: PrismeForCausalLM, task: SpanTask, examples: StateStore, seed: int
+) -> bool:
+    """Give the editor a probe of spans, or go on from its own. Not if the answers are too long."""
+    editor = model.editor
+    rows = examples.rows
+    if np.mean(rows.answer_lengths <= SPAN_TOKENS + len(task.opening)) < _LEAST_SHORT:
+        return False
+    is_new = editor.settings.span_vocabulary != len(task.tokenizer)
+    if is_new:
+        torch.manual_seed(seed)
+        editor.expect_spans(len(task.tokenizer))
+    fill_tables(editor.probe, task, rows, editor.reader, _head_weight(model.backbone))
+    if is_new:
+        batch = rows.batch(rows.sample(2 * _BATCH_TOKENS, 4 * _BATCH_TOKENS)[0]).to(model.device)
+        editor.probe.pointer.fit_normalisation(*_prompts(editor, task, examples, batch))
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            for tensor in editor.probe.pointer.buffers():
+                torch.distributed.broadcast(tensor, 0)
+    return True
+
+
+class PointerObjective(PartObjective):
+    """An answer that stands in several places may be pointed at in any of them."""
+
+    def __init__(
+        self,
+        model: PrismeForCausalLM,
+        stream: Stream,
+        task: SpanTask,
+        examples: StateStore,
+        validation: StateStore,
+    ) -> None:
+        super().__init__(model, stream, [examples], validation)
+        self.task = task
+
+    def trains(self, name: str) -> bool:
+        return name.startswith("probe.")
+
+    def forward(self, part: EditorBatch) -> Tensor:
+        device = self.frozen[0].device
+        micro = part.micro
+        channels = self.editor.settings.code_size + WIDTH
+        recipe = self.stream.recipe
+        kept = dropout(micro.route_seeds.to(device), channels, recipe.feature_dropout)
+        losses, _, _ = self._judged(self.states[0], micro.batch.to(device), kept)
+        return losses.sum() * float(micro.weights.any()) / recipe.batch_size  # 0 if spare
+
+    def is_finished(self, checks: Sequence[Check]) -> bool:
+        return checks[-1]["exact_match"] >= ALL_RIGHT
+
+    @torch.no_grad()
+    def _scores(self, rows: TokenRows, store: StateStore) -> tuple[float, float]:
+        """The loss is for a whole answer, of those that can be pointed at."""
+
+        def run(group: Indices) -> list[float]:
+            batch = rows.batch(group).to(store.lm.device)
+            return [float(each.sum()) for each in self._judged(store, batch)]
+
+        loss, right, found = np.sum(map_shared(run, rows.by_length(_BATCH_TOKENS)), 0).tolist()
+        return right / len(rows), loss / max(1, found)
+
+    def _judged(
+        self, store: StateStore, batch: TokenBatch, kept: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's loss, whether it is right, and whether its answer can be pointed at."""
+        probe: SpanProbe = self.editor.probe
+        prompts, last = _prompts(self.editor, self.task, store, batch)
+        logits = probe.logits(prompts, last, kept)
+
+        is_answer = batch.scored & (batch.scored.cumsum(1) > len(self.task.opening))
+        checksum = (probe.facts_of(batch.targets).checksum * is_answer).sum(1)
+        is_span = (
+            span_checksums(probe.facts_of(batch.input_ids).checksum) == checksum[:, None, None]
+        )
+        others = [probe.facts_of(checksum.new_tensor(each)) for each in self.task.other_answers]
+        is_other = checksum[:, None] == checksum.new_tensor(
+            [each.checksum.sum() for each in others]
+        )
+        is_other = F.pad(is_other, (0, OTHER_ANSWERS - len(others)))
+        is_span = is_span.flatten(1) & ~is_other.any(1, keepdim=True)  # a "no" that is no answer
+        is_right = torch.cat([is_span, is_other], 1) & (logits > EXCLUDED / 2)
+
+        is_found = is_right.any(1)
+        losses = logits.logsumexp(1) - logits.where(is_right, EXCLUDED).logsumexp(1)
+        return losses * is_found, is_right.gather(1, logits.argmax(1, keepdim=True)), is_found
+
+
+def _prompts(
+    editor: Any, task: SpanTask, store: StateStore, batch: TokenBatch
+) -> tuple[Prompts, Tensor]:
+    """As the probe sees them, and the position of each one's last token."""
+    reader = editor.reader
+    ids = batch.input_ids
+    text = reader(_head_weight(store.lm), ids, position_ids_of(batch.mask)).memory
+    states = editor.probe.states_of(reader, reader.standardised(store[batch]))
+    last = batch.scored.int().argmax(1) + len(task.opening)
+    mask = torch.arange(ids.shape[1], device=ids.device) <= last[:, None]
+    return editor.probe.prompts(ids, text.words, text.pieces, states, mask), last
+
+
+def _head_weight(lm: PreTrainedModel) -> Tensor:
+    return lm.get_output_embeddings().weight

@@ -1,0 +1,88 @@
+"""Filling a `SpanProbe`'s tables, from a task's tokenizer and its training rows."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from ..data.prompting import Prompting
+from ..data.rows import TokenRows, common_prefix
+from ..data.vocabulary import BARRIER, Vocabulary
+from ..model.reader import Reader
+from ..model.span_probe import ANY_TOKEN, CUE_TOKENS, CUES, SpanProbe
+
+_FULL_STOPS = (b".", b"?", b"!")
+_SENTENCE_ENDS = tuple(sign.encode() for sign in "\n。！？")  # noqa: RUF001
+_QUESTION_MARKS = tuple(sign.encode() for sign in "?？؟")  # noqa: RUF001
+_SAMPLE = 4000  # rows
+_RARE_ROWS = 2  # a token in so few is as rare as one in none, which no training row can have
+
+
+@dataclass(frozen=True)
+class SpanTask:
+    tokenizer: PreTrainedTokenizerBase
+    prompting: Prompting
+
+    @cached_property
+    def opening(self) -> list[int]:
+        """Tokens that start every answer, which the probe takes for part of the cue."""
+        return self.prompting.opening(self.tokenizer)
+
+    @cached_property
+    def other_answers(self) -> list[list[int]]:
+        """Without the opening, and with the stop token."""
+        answers = self.prompting.encode_answers(self.tokenizer, self.prompting.other_answers)
+        return [answer[len(self.opening) :] for answer in answers]
+
+
+@torch.no_grad()
+def fill_tables(
+    probe: SpanProbe, task: SpanTask, rows: TokenRows, reader: Reader, head_weight: Tensor
+) -> None:
+    rows = rows[:_SAMPLE]
+    vocabulary = Vocabulary.of(task.tokenizer)
+    answers = [vocabulary.spelled(answer[len(task.opening) :]) for answer in rows.answers()]
+    is_spaced = 2 * sum(answer.startswith(b" ") for answer in answers) > len(answers)
+    probe.facts.copy_(_facts(vocabulary, b" " if is_spaced else b""))
+
+    prompts = rows.prompts()
+    counts = np.bincount(np.concatenate([np.unique(p) for p in prompts]), None, len(probe.rarity))
+    commonness = np.log(counts[: len(probe.rarity)].clip(_RARE_ROWS) / _RARE_ROWS)
+    probe.rarity.copy_(torch.from_numpy(1 - commonness / max(1, commonness.max())))
+
+    endings = [(prompt + task.opening)[::-1][:CUE_TOKENS] for prompt in prompts]
+    size = max(1, len(common_prefix(endings)))
+    cues = [cue for cue, _ in Counter(tuple(each[:size]) for each in endings).most_common(CUES)]
+    probe.cues.fill_(ANY_TOKEN)
+    probe.cues[:, :size] = torch.tensor(cues + cues[:1] * (CUES - len(cues)))
+
+    listed = [task.prompting.stop_token_ids[0], *(answer[0] for answer in task.other_answers)]
+    ids = torch.tensor(listed, device=probe.listed_ids.device)
+    probe.listed_ids.fill_(-1)
+    probe.listed_ids[: len(ids)] = ids
+    probe.listed_keys[: len(ids)] = reader.keys(head_weight, ids)
+
+
+def _facts(vocabulary: Vocabulary, space: bytes) -> Tensor:
+    """`TokenFacts`, as [facts, vocabulary]. Answers start with `space`."""
+    by_byte = np.random.default_rng(0).integers(1, 2**22, 256).tolist()
+    facts = []
+    for token, piece in enumerate(vocabulary.pieces):
+        text = b"" if piece == BARRIER else b"".join(piece.split())
+        openings = vocabulary.tokens_at(piece.lstrip(), 0, before=space)
+        facts.append(
+            (
+                sum(by_byte[byte] for byte in text) % 2**31,
+                openings[-1] if openings else token,  # the longest
+                piece.startswith(b" "),
+                any(sign in piece for sign in _FULL_STOPS),
+                any(sign in piece for sign in _SENTENCE_ENDS),
+                b"\n" in piece,
+                any(sign in piece for sign in _QUESTION_MARKS),
+            )
+        )
+    return torch.tensor(facts).T

@@ -1,4 +1,4 @@
-"""How the tokens of a prompt match its question. Nothing here is trained."""
+"""How the tokens of a prompt match its question: the pointer's inputs. Nothing here is trained."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-WINDOWS = (3, 10)  # matches are averaged over so many tokens on either side
-COVERAGES = 3 * 2 * 3  # measures, of sentences and of lines, by kinds of match
+_QUESTION_TOKENS = 40  # its last
+_BRIDGE_TOKENS = 48  # that may lead from the question's paragraph to another
+_NEARBY = (-2, -1, 0, 1, 2)  # a token sees the matches at these offsets
+_WINDOWS = (3, 10)  # and their means over so many tokens on either side
+_HEADING_DECAY = 0.7  # for each token from the start of a line
 
 
 class Prompts(NamedTuple):
@@ -25,72 +28,128 @@ class Prompts(NamedTuple):
     states: Tensor  # [..., taps, channels]: some of each tap's channels, as a unit vector
 
 
-class Question(NamedTuple):
-    """The tokens that are likeliest to be part of it, the later of equals first."""
+def input_size(taps: int) -> int:
+    matches = 4 + 2 * taps
+    traits, coverages, second_hop = 5, 18, 6
+    return len(_NEARBY) * (matches + traits) + 2 * len(_WINDOWS) * matches + coverages + second_hop
 
-    places: Tensor  # [prompts, question]
-    weights: Tensor  # [prompts, question], from 0 to 1
+
+def question_of(prompts: Prompts) -> Tensor:
+    """Whether each token is in the last sentence, or in that of the last question mark."""
+    sentences = prompts.sentences
+    marked = sentences.where(prompts.is_question_mark, sentences.shape[1]).amin(1, keepdim=True)
+    return ((sentences == 0) | (sentences == marked)) & prompts.mask
 
 
-def compared(prompts: Prompts, question: Question, last: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's matches, [..., 4 + 2 taps], and how much its sentence and its line cover.
+def matched(prompts: Prompts, last: Tensor) -> Tensor:
+    """[prompts, positions, `input_size`]. `last` is each prompt's last position.
 
     Tokens match by their words, and by the cosine of their states, which finds other wordings.
-    They are also compared with the `last`, whose state is about to write the answer.
+    They are also compared with the last token, whose state is about to write the answer.
     """
-    places, weights = question
+    asks = question_of(prompts)
+    ranks, places = _largest(asks * prompts.mask.cumsum(1), _QUESTION_TOKENS)  # newest first
+    importance = prompts.rarity.gather(1, places) * (ranks > 0)  # [prompts, question]
 
-    def alike(values: Tensor) -> Tensor:
-        return values[..., None] == values.gather(1, places)[:, None]
-
-    # These are [prompts, positions, question]. No sentence is compared with itself.
-    is_compared = prompts.mask[..., None] & ~alike(prompts.sentences)
-    same = (alike(prompts.words) & is_compared).to(weights.dtype)
-    pairs = same * F.pad(same, (-1, 1, 1, -1))  # whose words before match too
+    # These are [prompts, positions, question].
+    is_compared = ((prompts.mask & ~asks)[..., None] & (ranks > 0)[:, None]).float()
+    same = _alike(prompts.words, places) * is_compared
+    pairs = same * F.pad(same, (0, 1, 1, 0))[:, :-1, 1:]  # whose words before match too
+    rare = same * importance[:, None]
+    unique = rare / same.sum(1, keepdim=True).clamp(min=1)
     taps = prompts.states.unbind(2)
     cosines = [(tap @ at(tap, places).mT).relu() * is_compared for tap in taps]
-    importance = weights * prompts.rarity.gather(1, places)
-    rare = same * importance[:, None]
 
-    matches = [(each * weights[:, None]).amax(2) for each in (same, pairs, *cosines)]
-    matches += [rare.amax(2), (rare / same.sum(1, keepdim=True).clamp(min=1)).amax(2)]
-    matches += [(tap @ at(tap, last[:, None]).mT)[..., 0] for tap in taps]
-    kinds = (same, cosines[0] ** 3, cosines[(len(taps) - 1) // 2] ** 3)
-    groupings = (prompts.sentences, prompts.lines)
-    coverage = [_coverage(kind, groups, importance) for kind in kinds for groups in groupings]
-    return torch.stack(matches, -1), torch.cat(coverage, -1)
+    best = [each.amax(2) for each in (same, pairs, rare, unique, *cosines)]
+    matches = torch.stack(best + [(tap @ at(tap, last[:, None]).mT)[..., 0] for tap in taps], -1)
+    traits = (asks, prompts.rarity, prompts.continues, prompts.is_blank, prompts.mask)
+    own = torch.cat([matches, torch.stack([each.float() for each in traits], -1)], -1)
+
+    kinds = torch.stack([same, cosines[0] ** 3, cosines[(len(taps) - 1) // 2] ** 3], 2)
+    by_sentence = _coverage(kinds, prompts.sentences, importance)
+    by_line = _coverage(kinds, prompts.lines, importance)
+    second_hop = _second_hop(prompts, best[0] + asks, by_sentence[..., 0], by_line[..., 0])
+    nearby = [shifted(own, by) for by in _NEARBY]
+    return torch.cat([*nearby, *_window_means(matches), by_sentence, by_line, second_hop], -1)
 
 
 def _coverage(found: Tensor, groups: Tensor, importance: Tensor) -> Tensor:
-    """The share of the question that each token's group has, in three measures."""
-    by_group = sums_by_group(found, groups).clamp(max=1)
-    telling = by_group / (by_group.sum(1, keepdim=True) + 0.1)  # what few other groups have
-    importance = importance / (importance.sum(1, keepdim=True) + 0.1)
-    share, telling_share = (each @ importance[..., None] for each in (by_group, telling))
-    relative = share / (share.amax(1, keepdim=True) + 0.01)
-    return at(torch.cat([share, telling_share, relative], -1), groups)
+    """How much of the question each token's group has: [prompts, positions, 3 * kinds].
+
+    `found` is [prompts, positions, kinds, question]. The measures are the group's share over the
+    best group's, the share itself, and its share of what few other groups have.
+    """
+    by_group = _sums_by_group(found.flatten(2), groups).clamp(max=1).view_as(found)
+    importance = (importance / (importance.sum(1, keepdim=True) + 0.1))[:, None, None]
+    share = (by_group * importance).sum(-1)
+    telling = (by_group * (importance / (by_group.sum(1, keepdim=True) + 0.1))).sum(-1)
+    return at(torch.cat([_over_the_best(share), share, telling], -1), groups)
 
 
-def window_means(values: Tensor) -> list[Tensor]:
+def _second_hop(prompts: Prompts, is_asked: Tensor, sentence: Tensor, line: Tensor) -> Tensor:
+    """Which lines are about a rare word from the line that the question is about: [..., 6].
+
+    A retrieved paragraph is a line, and starts with its subject. `sentence` and `line` are each
+    token's coverage of the question.
+    """
+    lines = prompts.lines
+    sizes = _sums_by_group(prompts.mask[..., None].float(), lines)
+    before = at(sizes.sum(1, keepdim=True) - sizes.cumsum(1), lines)[..., 0]
+    heading = _HEADING_DECAY ** (prompts.mask.cumsum(1) - 1 - before).clamp(0, 40) * prompts.rarity
+
+    def in_heading(values: Tensor) -> Tensor:
+        sums = _sums_by_group(torch.stack([values * heading, heading], -1), lines)
+        return at(sums[..., :1] / (sums[..., 1:] + 0.1), lines)[..., 0]
+
+    named = in_heading(is_asked)
+    leads = named.maximum(line) ** 2 * (1 + sentence) / 2 * (1 - is_asked) * prompts.rarity
+    # Ranked by whole numbers, so that neither padding nor rounding changes the choice.
+    ranks = ((1024 * leads).long() * 2**24 + prompts.mask.cumsum(1)) * prompts.mask
+    ranks, places = _largest(ranks, _BRIDGE_TOKENS)
+    is_link = _alike(prompts.words, places) & ~_alike(lines, places)
+    linked = (is_link * (leads.gather(1, places) * (ranks > 0))[:, None]).amax(2, keepdim=True)
+    about = in_heading(linked[..., 0])[..., None]
+    in_sentence = at(_sums_by_group(linked, prompts.sentences), prompts.sentences).log1p()
+    own = [torch.stack([heading, named], -1), linked, in_sentence]
+    return torch.cat([*own, about, _over_the_best(about)], -1)
+
+
+def _window_means(values: Tensor) -> list[Tensor]:
     """Of [prompts, positions, x]: over the tokens before each, and over those after it."""
-    reach = max(WINDOWS) + 1
+    reach = max(_WINDOWS) + 1
     sums = F.pad(values, (0, 0, reach, reach)).cumsum(1)
 
     def up_to(offset: int) -> Tensor:
         return sums[:, reach + offset : reach + offset + values.shape[1]]
 
-    before = [(up_to(-1) - up_to(-1 - size)) / size for size in WINDOWS]
-    return before + [(up_to(size) - up_to(0)) / size for size in WINDOWS]
+    before = [(up_to(-1) - up_to(-1 - size)) / size for size in _WINDOWS]
+    return before + [(up_to(size) - up_to(0)) / size for size in _WINDOWS]
 
 
-def sums_by_group(values: Tensor, groups: Tensor) -> Tensor:
+def _largest(ranks: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The largest of each prompt, and their positions; 0 where it has too few."""
+    largest, places = F.pad(ranks, (0, count)).topk(count)
+    return largest, places * (largest > 0)
+
+
+def _alike(values: Tensor, places: Tensor) -> Tensor:
+    """Whether each of [prompts, positions] equals the one at each of [prompts, places]."""
+    return values[..., None] == values.gather(1, places)[:, None]
+
+
+def _over_the_best(values: Tensor) -> Tensor:
+    return values / (values.amax(1, keepdim=True) + 0.01)
+
+
+def _sums_by_group(values: Tensor, groups: Tensor) -> Tensor:
     """[prompts, positions, x] to [prompts, groups, x], with as many groups as positions."""
     return torch.zeros_like(values).scatter_add(1, groups[..., None].expand_as(values), values)
 
 
 def shifted(values: Tensor, by: int) -> Tensor:
     """Of [prompts, positions, x]: each token gets the value of the one `by` places before it."""
-    return F.pad(values, (0, 0, 2, 2))[:, 2 - by : 2 - by + values.shape[1]]
+    reach = abs(by)
+    return F.pad(values, (0, 0, reach, reach))[:, reach - by : reach - by + values.shape[1]]
 
 
 def at(values: Tensor, places: Tensor) -> Tensor:

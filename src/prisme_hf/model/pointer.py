@@ -8,26 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .matching import (
-    COVERAGES,
-    WINDOWS,
-    Prompts,
-    Question,
-    at,
-    compared,
-    shifted,
-    sums_by_group,
-    window_means,
-)
+from .matching import Prompts, at, input_size, matched, question_of, shifted
 from .settings import EditorSettings
 
 SPAN_TOKENS = 32  # in the longest span
 OTHER_ANSWERS = 10  # such as yes and no
 EXCLUDED = -1e4  # the logit of what cannot be the answer
 WIDTH = 128
-_QUESTION_TOKENS = 40
-_NEARBY = (-2, -1, 0, 1, 2)  # a token sees the matches at these offsets
-_TRAITS = 5  # of a token, beside its matches
 _INSIDE_A_WORD = -8.0  # added to the logit of a start or an end there
 # The inputs' deviations. States are many and easily learned by heart, so they count for less.
 _MATCH_SCALE = 0.3
@@ -41,13 +28,9 @@ class Pointer(nn.Module):
     def __init__(self, settings: EditorSettings) -> None:
         super().__init__()
         size = settings.code_size
-        matches = 4 + 2 * settings.taps
-        inputs = len(_NEARBY) * (matches + _TRAITS) + 2 * len(WINDOWS) * matches + COVERAGES
+        inputs = input_size(settings.taps)
         self.register_buffer("input_mean", torch.zeros(inputs))
         self.register_buffer("input_scale", torch.ones(inputs))
-        # The weights of the signs in `_asks`, and a bias. At first the last sentence is the
-        # question, and so is any that has a question mark.
-        self.signs = nn.Parameter(torch.tensor([4.0, 4, 0, 0, 0, -2]))
         self.read_matches = nn.Linear(inputs, WIDTH + 2)
         self.read_states = nn.Linear(3 * size, WIDTH + 2, bias=False)
         self.read_question = nn.Linear(2 * size, WIDTH + OTHER_ANSWERS)
@@ -63,14 +46,14 @@ class Pointer(nn.Module):
         `last` is each prompt's last position. `kept`, [prompts, 1, code size + width], is for
         dropout.
         """
-        inputs, (places, weights) = self._inputs(prompts, last)
         states = _STATE_SCALE * prompts.components
         states = states if kept is None else states * kept[..., :-WIDTH]
-        pooled = (weights[:, None] @ at(states, places))[:, 0] / (weights.sum(1, keepdim=True) + 1)
+        asks = question_of(prompts)[..., None]
+        pooled = (states * asks).sum(1) / (asks.sum(1) + 1)
         question = torch.cat([at(states, last[:, None])[:, 0], 2 * pooled], -1)
         question, others = self.read_question(question).split([WIDTH, OTHER_ANSWERS], -1)
 
-        read = self.read_matches((inputs - self.input_mean) * self.input_scale)
+        read = self.read_matches((matched(prompts, last) - self.input_mean) * self.input_scale)
         read = read + self.read_states(torch.cat([shifted(states, by) for by in (-1, 0, 1)], -1))
         hidden, linear = read.split([WIDTH, 2], -1)
         hidden = F.gelu(hidden + question[:, None])
@@ -85,38 +68,9 @@ class Pointer(nn.Module):
 
     @torch.no_grad()
     def fit_normalisation(self, prompts: Prompts, last: Tensor) -> None:
-        inputs, _ = self._inputs(prompts, last)
-        deviation, mean = torch.std_mean(inputs[prompts.mask], 0, correction=0)
+        deviation, mean = torch.std_mean(matched(prompts, last)[prompts.mask], 0, correction=0)
         self.input_mean.copy_(mean)
         self.input_scale.copy_(_MATCH_SCALE / (deviation + 0.05))
-
-    def _inputs(self, prompts: Prompts, last: Tensor) -> tuple[Tensor, Question]:
-        asks = self._asks(prompts)
-        # Ranked by whole numbers, so that padding and the device do not change the choice.
-        ranks = ((64 * asks + 1).long() * 2**24 + prompts.mask.cumsum(1)) * prompts.mask
-        places = F.pad(ranks, (0, _QUESTION_TOKENS)).topk(_QUESTION_TOKENS).indices
-        weights = F.pad(asks, (0, _QUESTION_TOKENS)).gather(1, places)
-        question = Question(places.minimum(last[:, None]), weights)
-
-        matches, coverage = compared(prompts, question, last)
-        traits = (asks, prompts.rarity, prompts.continues, prompts.is_blank, prompts.mask)
-        own = torch.cat([matches, torch.stack([each.to(asks.dtype) for each in traits], -1)], -1)
-        nearby = [shifted(own, by) for by in _NEARBY]
-        return torch.cat([*nearby, *window_means(matches), coverage], -1), question
-
-    def _asks(self, prompts: Prompts) -> Tensor:
-        """How likely each token is to be part of the question: [prompts, positions]."""
-        sentences, lines = prompts.sentences, prompts.lines
-        question_marks = sums_by_group(prompts.is_question_mark[..., None].float(), sentences)
-        signs = (
-            sentences == 0,
-            at(question_marks, sentences)[..., 0] > 0,
-            sentences == 1,
-            (lines == 0) & (lines.amax(1, keepdim=True) > 0),
-            sentences == sentences.amax(1, keepdim=True),
-            prompts.mask,
-        )
-        return (torch.stack(signs, -1) * self.signs).sum(-1).sigmoid() * prompts.mask
 
 
 def following(values: Tensor, beyond: float = 0) -> Tensor:

@@ -45,14 +45,14 @@ def train_system(run: Run, job: Job, until: str, wait_seconds: float = 0) -> Non
         with PeakMemory() as memory:
             torch.manual_seed(job.seed)
             model = spec.build(setup)
-            sizes = _sizes(run, job, model)
+            _sizes(run, job, model)  # which refuses a mismatch before the long work
             stages = spec.train(model, setup)
         if until != spec.stages[-1]:
             return
         peaks = [stage.get("peak_memory_mb", 0) for stage in stages.values()]
         record = {
             **job._asdict(),
-            **sizes,
+            **_sizes(run, job, model),
             **spec.record(model, stages),
             "peak_memory_mb": max([memory.megabytes, *peaks]),
             "threads": torch.get_num_threads(),

@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from prisme_hf import PrismeForCausalLM, to_adapter
 from prisme_hf.cli import app
 from prisme_hf.data.tokenizer import train_tokenizer
+from prisme_hf.model.span_probe import ANY_TOKEN
 from prisme_hf.suite.generate import generate_splits
 from prisme_hf.suite.splits import SuiteSpec
 from prisme_hf.training.states import weights_digest
@@ -64,9 +65,11 @@ def tiny_lm(architecture="llama", seed=0, vocab_size=64, **settings):
 
 
 @torch.no_grad()
-def randomised(lm, form="model", tuned=tuple(_THRESHOLD_NAMES), **settings):
+def randomised(lm, form="model", tuned=tuple(_THRESHOLD_NAMES), points=False, **settings):
     """No weight is left at zero, and each `tuned` router stops some tokens and not others."""
     model = PrismeForCausalLM.from_backbone(lm, **EDITOR | settings)
+    if points:
+        _add_pointer(model.editor)
     for tensor in model.editor.state_dict().values():
         if tensor.is_floating_point():
             tensor.add_(0.15 * torch.randn_like(tensor))
@@ -79,6 +82,17 @@ def randomised(lm, form="model", tuned=tuple(_THRESHOLD_NAMES), **settings):
             _FOUND_THRESHOLDS[identity, router] = _threshold(model, router)
         model.config.update({_THRESHOLD_NAMES[router]: _FOUND_THRESHOLDS[identity, router]})
     return model if form == "model" else to_adapter(model)
+
+
+def _add_pointer(editor):
+    """Every fourth token is a cue, and checksums are few, so answers are often under way."""
+    probe = editor.expect_spans(64)
+    probe.facts.random_(2)
+    probe.facts[0].random_(4)
+    probe.facts[1].random_(64)
+    probe.cues.fill_(ANY_TOKEN)
+    probe.cues[:, 0] = torch.arange(0, 64, 4)
+    probe.listed_ids[:3] = torch.tensor([1, 2, 3])
 
 
 def _threshold(model, router):

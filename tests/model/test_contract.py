@@ -15,7 +15,10 @@ NEW = 5
 
 @pytest.fixture(
     scope="module",
-    params=[(name, form) for name in ARCHITECTURES for form in ("model", "adapter")],
+    params=[
+        *((name, form) for name in ARCHITECTURES for form in ("model", "adapter")),
+        ("llama", "adapter", "pointer"),
+    ],
     ids="-".join,
 )
 def case(request):
@@ -24,7 +27,8 @@ def case(request):
 
 @pytest.fixture(scope="module")
 def model(case):
-    return randomised(tiny_lm(case[0]), case[1], tuned=[DIAL["router"]]).requires_grad_(False)
+    model = randomised(tiny_lm(case[0]), case[1], [DIAL["router"]], points="pointer" in case)
+    return model.requires_grad_(False)
 
 
 @pytest.fixture(scope="module")

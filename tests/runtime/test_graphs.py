@@ -116,6 +116,15 @@ def test_the_editors_graphs_think_as_the_equations_do(base, router):
     assert 0 in counts and len(counts) > 1
 
 
+def test_a_pointer_thinks_in_a_graph_as_in_the_equations(base):
+    with plainly():
+        model = randomised(read_lm(base), tuned=[], points=True)
+    for length in (3, 70):
+        ids = some_ids(2, length + 20)
+        ids[1, : length // 2] = 0
+        assert assert_steps_match(model, ids, length, router="uniform", budget=1).any()
+
+
 def test_an_adapter_of_format_3_thinks_as_it_did():
     model = load_system(ROOT / "tests/fixtures/format-3/fit").model
     model.editor.relevance.bias.fill_(50)

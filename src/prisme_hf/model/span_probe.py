@@ -25,6 +25,7 @@ _CUES_TRIED = 4  # the latest, since an answer may hold one too, as 7:30 holds a
 _CHANNELS = 192  # of each tap, by which states are compared
 _CANDIDATES = 8  # next tokens that get a vote
 _LEAST_CHANCE = 1e-3
+_TINY = 1e-12
 
 
 class TokenFacts(NamedTuple):
@@ -104,7 +105,7 @@ class SpanProbe(nn.Module):
         goes_on, stops = _continuations(spans, checksums, checksum, self.facts_of(recent[:, 0]))
         by_place = starts + goes_on
         total = by_place.sum(1, keepdim=True) + stops + others.sum(1, keepdim=True)
-        chances = torch.cat([by_place, stops, others * is_new], 1) / (total + 1e-12)
+        chances = torch.cat([by_place, stops, others * is_new], 1) / total.clamp(min=_TINY)
 
         own_keys, opening_keys = keys.float().chunk(2, -1)
         keys = opening_keys.where(is_new[..., None], own_keys)
@@ -215,7 +216,7 @@ def _voted(chances: Tensor, tokens: Tensor, keys: Tensor) -> Tensor:
     code = torch.zeros_like(keys[:, 0])
     for rank in range(_CANDIDATES):
         key, own = keys[:, rank], rest[:, rank]
-        step = own / (_dot(own, own) + 0.01 * _dot(key, key) + 1e-12)
+        step = own / (_dot(own, own) + 0.01 * _dot(key, key)).clamp(min=_TINY)
         code = code + step * (votes[:, rank, None] - _dot(key, code))
         rest = rest - _dot(rest, own[:, None]) * step[:, None]
     return code

@@ -42,6 +42,7 @@ _CODE_DROPOUT = 0.1
 VALIDATION_TOKENS = 4096  # of a batch
 _LEARNED = 0.02  # a validation loss at which the rate decays; at half of it, training ends
 _NEARLY_ALL = 0.98  # an exact match
+_BEYOND_A_POINTER = 0.8  # an exact match
 _GAIN_FROM_DEPTH = 0.1  # in exact match
 _HOPELESS_GAP = 1.5  # nats
 _GUESSED_LENGTHS = 4  # of a span
@@ -89,7 +90,7 @@ class MarksObjective(PartObjective):
     With a `haystack`, every second batch is buried in its prose, and is read without states.
     """
 
-    guesses_spans = False  # whether a blind guess among a prompt's spans is a rival
+    has_spans = False  # for answers, which a pointer could give instead
 
     def __init__(
         self,
@@ -210,10 +211,12 @@ class MarksObjective(PartObjective):
         )
         rows = store.rows
         guess = np.log(_GUESSED_LENGTHS * rows.prompt_lengths).sum() / rows.answer_lengths.sum()
-        return check["loss"] > min(frozen, guess if self.guesses_spans else frozen) + _HOPELESS_GAP
+        return check["loss"] > min(frozen, guess if self.has_spans else frozen) + _HOPELESS_GAP
 
     def needs_no_help(self, exact_match: float) -> bool:
         """Whether it answers nearly every row, or follows chains, which no other part can."""
+        if self.has_spans and exact_match < _BEYOND_A_POINTER:
+            return False
         after_one_action, _ = self.scores(with_states=False, budget=1)
         return exact_match >= _NEARLY_ALL or exact_match >= after_one_action + _GAIN_FROM_DEPTH
 

@@ -134,7 +134,7 @@ def _train_marks(
     def learn(name: str, pause_at: int | None = None) -> tuple[MarksObjective, dict[str, Any]]:
         """From the checkpoint of this name, if there is one, and else from the present weights."""
         own = kind(model, stream, states, stores.get("validation"), practice.haystack)
-        own.guesses_spans = practice.spans is not None
+        own.has_spans = practice.spans is not None
         paused_at = _TRIAL_STEPS if practice.drills else 0
         return own, train(own, recipe, context.part(name, deadline), pause_at, paused_at)
 

@@ -194,7 +194,7 @@ def _continuations(
     is_so_far = span_checksums(checksums) == written[:, None, None]
     is_so_far = is_so_far & ((following(checksums) == 0) == (newest.checksum == 0)[:, None, None])
     ended = spans * is_so_far
-    longer = (spans.flip(-1).cumsum(-1).flip(-1) - spans) * is_so_far
+    longer = F.pad(spans[..., 1:], (0, 1)).flip(-1).cumsum(-1).flip(-1) * is_so_far
     length = checksums.shape[1]
     places = torch.arange(length, device=spans.device)
     nexts = following(places[None] + 1).flatten(1).expand(len(spans), -1)
@@ -208,15 +208,19 @@ def _voted(chances: Tensor, tokens: Tensor, keys: Tensor) -> Tensor:
     `chances` and `tokens` are [tokens, candidates]. Keys are far from orthogonal, so each is met
     along what is left of it beside the earlier ones, as in Gram-Schmidt.
     """
-    likeliest = chances.topk(_CANDIDATES).indices
+    tie_break = 1 + 1e-6 * torch.arange(chances.shape[1], device=chances.device)
+    likeliest = (chances * tie_break).topk(_CANDIDATES).indices
     is_same = tokens.gather(1, likeliest)[..., None] == tokens[:, None]
-    votes = ((chances[:, None] * is_same).sum(-1).clamp(min=0) / _LEAST_CHANCE).log1p()
-    is_likely = chances.gather(1, likeliest) > _LEAST_CHANCE**2  # the rest may be any ties
-    keys = rest = at(keys, likeliest) * is_likely[..., None]
+    votes = ((chances[:, None] * is_same).sum(-1) / _LEAST_CHANCE).log1p()
+    # A candidate of next to no chance fades out, so that it matters little which such is taken.
+    shares = (10 * chances.gather(1, likeliest) / _LEAST_CHANCE).clamp(max=1)
+    keys = rest = at(keys, likeliest)
     code = torch.zeros_like(keys[:, 0])
     for rank in range(_CANDIDATES):
         key, own = keys[:, rank], rest[:, rank]
-        step = own / (_dot(own, own) + 0.01 * _dot(key, key)).clamp(min=_TINY)
+        step = (
+            shares[:, rank, None] * own / (_dot(own, own) + 0.01 * _dot(key, key)).clamp(min=_TINY)
+        )
         code = code + step * (votes[:, rank, None] - _dot(key, code))
         rest = rest - _dot(rest, own[:, None]) * step[:, None]
     return code

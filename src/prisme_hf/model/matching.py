@@ -14,7 +14,7 @@ _HEADING_DECAY = 0.7  # for each token from the start of a line
 
 
 class Prompts(NamedTuple):
-    """Each starts [prompts, positions], and is zero outside the prompt."""
+    """Each starts [prompts, positions], and all but `states` are zero outside the prompt."""
 
     mask: Tensor
     words: Tensor  # hashes
@@ -61,7 +61,8 @@ def matched(prompts: Prompts, last: Tensor) -> Tensor:
     cosines = [(tap @ at(tap, places).mT).relu() * is_compared for tap in taps]
 
     best = [each.amax(2) for each in (same, pairs, rare, unique, *cosines)]
-    matches = torch.stack(best + [(tap @ at(tap, last[:, None]).mT)[..., 0] for tap in taps], -1)
+    like_the_last = [(tap * at(tap, last[:, None])).sum(-1) * prompts.mask for tap in taps]
+    matches = torch.stack(best + like_the_last, -1)
     traits = (asks, prompts.rarity, prompts.continues, prompts.is_blank, prompts.mask)
     own = torch.cat([matches, torch.stack([each.float() for each in traits], -1)], -1)
 

@@ -129,7 +129,7 @@ class SpanProbe(nn.Module):
             ends = ((ends > 0) & may_end).long()
             return (ends.sum(1, keepdim=True) - ends.cumsum(1) + ends) * mask
 
-        components, states = states.where(mask[..., None], 0).split(self.sizes[:2], -1)
+        components, states = states.split(self.sizes[:2], -1)
         return Prompts(
             mask=mask,
             words=words * mask,
@@ -139,7 +139,7 @@ class SpanProbe(nn.Module):
             is_question_mark=(facts.is_question_mark > 0) & mask,
             sentences=later(ends_sentence),
             lines=later(facts.ends_line),
-            components=components,
+            components=components * mask[..., None],
             states=torch.unflatten(states, -1, (self.taps, -1)),
         )
 

@@ -221,7 +221,7 @@ class PartObjective(EditorObjective):
 class GlanceObjective(PartObjective):
     """The glance alone, on every answer token."""
 
-    to_beat = 0.0  # the marks' exact match, on stories
+    to_beat = 0.0  # the exact match of the pointer, or of the marks on stories
 
     def trains(self, name: str) -> bool:
         return name.startswith("glance.")

@@ -190,6 +190,7 @@ def _train_helpers(
         pointer = PointerObjective(model, pointing, spans, stores["examples"], stores["validation"])
         deadline = timetable.begin("the pointer")
         records["pointer"] = train(pointer, own, context.part("pointer", deadline))
+        to_beat = max(to_beat, records["pointer"].get("best", {}).get("exact_match", 0))
 
     if is_needless:
         recipe = _shortened(recipe, _FEW_STEPS)

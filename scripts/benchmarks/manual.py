@@ -23,6 +23,7 @@ import study_tables
 from measures.tables import stored_table
 from panel_table import (
     CONDITIONS,
+    DEFAULT,
     by_seed,
     digits_as_flags,
     markdown,
@@ -88,6 +89,28 @@ def against_lora() -> str:
             for row, title in rows.items()
         }
     )
+
+
+def real_text() -> str:
+    """SQuAD's F1, of each folder's tasks of spans."""
+    conditions = {"frozen": "frozen"} | DIALS | {"`lora-tuned`": "tuned LoRA"}
+    columns: dict[str, dict[str, str]] = {}
+    for folder in ("few-rows", "real-text"):
+        for name, task in read_tasks(RESULTS / folder).items():
+            rows = task["systems"]["prisme"][0]["training_rows"]
+            for number, split in enumerate(task["new_wording"]):
+                cells = {"training rows": f"{rows:,}"}
+                for condition, title in conditions.items():
+                    found = by_seed(task, split, CONDITIONS[condition])
+                    f1 = [int(each) for seed in found for each in seed.get("f1", "").split()]
+                    cells[title] = f"{fmean(f1):.1f}" if f1 else ""
+                (default,) = by_seed(task, split, DEFAULT)
+                cells["exact match"] = exact_match(task, split, DEFAULT)
+                cells["calibration error"] = f"{default['calibration_error']:.3f}"
+                label = f"`{name}/{split}`" if number else f"`{name}`"
+                for title, cell in cells.items():
+                    columns.setdefault(title, {})[label + ", few" * (folder == "few-rows")] = cell
+    return markdown({title: column for title, column in columns.items() if any(column.values())})
 
 
 def fit_options() -> str:
@@ -156,6 +179,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "panel": against_lora,
     "panel cost": partial(panel_cost.table, RESULTS / "panel"),
     "chains": partial(headline, "chains", {"frozen": "frozen"} | BUDGETS | DIALS),
+    "real text": real_text,
     "documents": partial(documents.table, RESULTS / "documents"),
     "length costs": partial(length_costs.table, RESULTS / "length-costs.json"),
     "evidence": partial(evidence.table, RESULTS / "evidence"),

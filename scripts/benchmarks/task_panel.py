@@ -20,12 +20,14 @@ from panel_table import flags_as_digits, panel_tables
 
 from prisme_hf import fit
 from prisme_hf.config.study import StudyConfig
+from prisme_hf.inference.confidence import calibration_error
 from prisme_hf.methods.registry import BACKBONE, SUBJECT, Job
 from prisme_hf.runs.folder import Run
 from prisme_hf.runs.predictions import read_predictions
 from prisme_hf.runs.run import run_stages, start_run
 from prisme_hf.schema import validated
 from prisme_hf.storage import read_json_if_any, sha256_file, sha256_json, write_json
+from prisme_hf.tasks.metrics import span_scores
 from prisme_hf.training.probe import PROBE
 
 LORA = "lora-tuned"
@@ -99,14 +101,28 @@ def summarise(run: Run, job: Job, predictions: pd.DataFrame) -> dict[str, Any]:
     return {key: run.training(job)[key] for key in ("seed", "hardware", "versions", "stages")} | {
         "dtype": run.config.backbone.dtype,
         "training_rows": len(run.inputs.examples[part]),
-        "scores": scores_of(own),
+        "scores": scores_of(own, run.inputs.prompting.spans),
     }
 
 
-def scores_of(predictions: pd.DataFrame) -> list[dict[str, Any]]:
+def scores_of(predictions: pd.DataFrame, has_spans: bool = False) -> list[dict[str, Any]]:
     """Of one system and seed, for each split and dial."""
     groups = predictions.groupby(["split", "router", "budget"], sort=False)
-    return [item_scores(*key, group) for key, group in groups]
+    return [
+        item_scores(*key, group) | (span_item_scores(group) if has_spans else {})
+        for key, group in groups
+    ]
+
+
+def span_item_scores(group: pd.DataFrame) -> dict[str, Any]:
+    """`f1` has SQuAD's for each item, in percent."""
+    answers = zip(group["prediction"].fillna(""), group["answer"], group["aliases"], strict=True)
+    f1 = [span_scores(said, [answer, *aliases])[1] for said, answer, aliases in answers]
+    probabilities = group["probability"].astype(float).fillna(0).tolist()
+    return {
+        "f1": " ".join(f"{100 * each:.0f}" for each in f1),
+        "calibration_error": calibration_error(probabilities, group["correct"].tolist()),
+    }
 
 
 def item_scores(split: str, router: str, budget: int, group: pd.DataFrame) -> dict[str, Any]:

@@ -150,7 +150,9 @@ def bench_table(measured: Mapping[str, Any]) -> Table:
 
 def _learning_stages(record: dict[str, Any]) -> list[dict[str, Any]]:
     """Those in which a system learns the task's answers."""
-    return [stage for name in ("A", "B", "marks", "pointer") if (stage := record["stages"].get(name))]
+    return [
+        stage for name in ("A", "B", "marks", "pointer") if (stage := record["stages"].get(name))
+    ]
 
 
 def _step_kept(stage: dict[str, Any]) -> str:

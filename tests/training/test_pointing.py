@@ -110,5 +110,8 @@ def test_a_fit_learns_to_look_up_from_few_rows(base, tmp_path, question_first):
     fitted = prisme_hf.fit(base, rows, tmp_path, **options)
     record = read_json(tmp_path / "training.json")
     assert record["stages"]["pointer"]["best"]["exact_match"] > 0.8
-    answered = prisme_hf.predict(fitted.adapter, lookups(40, 1, question_first))
+    unseen = lookups(40, 1, question_first)
+    if not question_first:  # every training prompt had one, but it is no part of the cue
+        unseen = [row | {"prompt": row["prompt"].replace("?", "")} for row in unseen]
+    answered = prisme_hf.predict(fitted.adapter, unseen)
     assert sum(row["prediction"] == row["answer"] for row in answered) > 30

@@ -8,13 +8,15 @@ round of message passing between *marks*, short vectors on the text's tokens. Th
     h' = h + gate * ((t0 - 1) h + t1 glance + t2 marks + t3 probe)
 
 where the gate shuts on text that is not the task's, and the probe is a linear classifier of the
-task's labels, if it has any. With no action, h' = h: the glance is dropped too.
+task's labels, or a pointer at spans of the prompt. With no action, h' = h: the glance is
+dropped too.
 
 Read in this order:
 
 - `editor.py` joins the parts: `reader.py` (fixed inputs and outputs, with `features.py` and
   `spelling.py`), `glance.py` (with `attention.py`), `marks.py` (with `links.py` and `salience.py`)
-  and `probe.py`. `settings.py` has their sizes, and `memory.py` and `workspace.py` their state.
+  and `probe.py` or `span_probe.py` (with `pointer.py` and `matching.py`). `settings.py` has their
+  sizes, and `memory.py` and `workspace.py` their state.
 - `thinking.py` is the loop over actions, which `routers.py` and `controller.py` stop.
 - `modeling.py` and `adapter.py` are the two forms. They share `forward.py` and `cache.py`.
 - `format_1.py` and `format_2.py` are earlier editors, which only stored models need.

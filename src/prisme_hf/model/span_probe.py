@@ -22,6 +22,7 @@ CUES = 16
 CUE_TOKENS = 16
 ANY_TOKEN = -2  # in a cue, before its start
 _CUES_TRIED = 4  # the latest, since an answer may hold one too, as 7:30 holds a colon
+_RECENT = SPAN_TOKENS + 2 + CUE_TOKENS  # an answer with its opening, and the cue before it
 _CHANNELS = 192  # of each tap, by which states are compared
 _CANDIDATES = 8  # next tokens that get a vote
 _LEAST_CHANCE = 1e-3
@@ -42,10 +43,21 @@ class TokenFacts(NamedTuple):
     is_question_mark: Tensor
 
 
+class Answer(NamedTuple):
+    """What has been written of it. All but the length are [tokens, 1]."""
+
+    length: Tensor
+    is_found: Tensor  # or no answer is under way
+    checksum: Tensor
+    first: Tensor  # its first token
+    is_after_blank: Tensor  # whether its newest is white space
+
+
 class SpanProbe(nn.Module):
     facts: Tensor  # [facts, vocabulary]: `TokenFacts`
     rarity: Tensor  # [vocabulary]
     cues: Tensor  # [cues, tokens], newest first: how prompts end
+    ending_length: Tensor  # how many last tokens all prompts shared, the cue's among them
     listed_ids: Tensor  # [1 + other answers]: the stop token, and the first of each; else -1
     listed_keys: Tensor  # [1 + other answers, code size]
 
@@ -59,6 +71,7 @@ class SpanProbe(nn.Module):
         self.register_buffer("facts", torch.zeros(len(TokenFacts._fields), tokens).int())
         self.register_buffer("rarity", torch.ones(tokens))
         self.register_buffer("cues", torch.zeros(CUES, CUE_TOKENS).int())
+        self.register_buffer("ending_length", torch.ones(()).int())
         self.register_buffer("listed_ids", torch.full((1 + OTHER_ANSWERS,), -1).int())
         self.register_buffer("listed_keys", torch.zeros(1 + OTHER_ANSWERS, settings.code_size))
 
@@ -78,41 +91,27 @@ class SpanProbe(nn.Module):
     ) -> Tensor:
         """Its term of h', [tokens, d]; zero where no answer is under way. `kept` is `read`'s."""
         ids = memory.ids[sequences]
-        own_ids = memory.position_ids[sequences, positions]
+        position_ids = memory.position_ids[sequences, positions]
         places = torch.arange(memory.length, device=ids.device)
-        in_text = places >= (positions - own_ids)[:, None]
-        checksums = self.facts_of(ids).checksum * in_text
-        recent = window(
-            memory.ids[..., None] + 1, sequences, positions, own_ids, SPAN_TOKENS + 2 + CUE_TOKENS
-        )
-        recent = recent[..., 0] - 1
-        written, checksum, is_found = self._answer_so_far(recent, checksums, positions)
+        in_text = places >= (positions - position_ids)[:, None]
+        facts = self.facts_of(ids)
+        checksums = facts.checksum * in_text
+        recent = window(memory.ids[..., None] + 1, sequences, positions, position_ids, _RECENT)
+        answer = self._answer_so_far(recent[..., 0] - 1, checksums, positions)
 
-        last = positions - written
+        last = positions - answer.length
         mask = in_text & (places <= last[:, None])
         states, keys = kept[sequences].split([sum(self.sizes[:2]), self.sizes[2]], -1)
         prompts = self.prompts(ids, memory.words[sequences], memory.pieces[sequences], states, mask)
-        logits = self.logits(prompts, last)
-        chances = logits.softmax(-1)
-        spans = chances[:, :-OTHER_ANSWERS].view(len(ids), -1, SPAN_TOKENS)
-        first = recent.gather(1, (written - 1).clamp(min=0)[:, None])
-        is_new = (written == 0)[:, None]
-        others = chances[:, -OTHER_ANSWERS:] * (is_new | (first == self.listed_ids[1:]))
+        chances = self._next_chances(self.logits(prompts, last), answer, checksums, facts.opening)
 
-        # Some answers open with a token of white space, and only then with the text's own.
-        openings = self.facts_of(ids).opening
-        starts = spans.sum(-1) * (is_new | (openings == first)) * (checksum == 0)[:, None]
-        goes_on, stops = _continuations(spans, checksums, checksum, self.facts_of(recent[:, 0]))
-        by_place = starts + goes_on
-        total = by_place.sum(1, keepdim=True) + stops + others.sum(1, keepdim=True)
-        chances = torch.cat([by_place, stops, others * is_new], 1) / total.clamp(min=_TINY)
-
+        is_new = (answer.length == 0)[:, None]
         own_keys, opening_keys = keys.float().chunk(2, -1)
         keys = opening_keys.where(is_new[..., None], own_keys)
         keys = torch.cat([keys, self.listed_keys.expand(len(ids), -1, -1)], 1)
-        tokens = torch.cat([openings.where(is_new, ids), self.listed_ids.expand(len(ids), -1)], 1)
-        code = _voted(chances * is_found[:, None], tokens, keys)
-        return F.linear(code, reader.token_projection.T)
+        tokens = facts.opening.where(is_new, ids)
+        tokens = torch.cat([tokens, self.listed_ids.expand(len(ids), -1)], 1)
+        return F.linear(_voted(chances, tokens, keys), reader.token_projection.T)
 
     def prompts(
         self, ids: Tensor, words: Tensor, pieces: Tensor, states: Tensor, mask: Tensor
@@ -120,8 +119,8 @@ class SpanProbe(nn.Module):
         """All are [prompts, positions], but for the `states_of` the tokens."""
         facts = self.facts_of(ids)
         to_come = mask.sum(1, keepdim=True) - mask.cumsum(1)
-        # The cue belongs to the last sentence, as does what ends that.
-        may_end = mask & (to_come > (self.cues[0] != ANY_TOKEN).sum())
+        # The ending belongs to the last sentence, as does the token before it.
+        may_end = mask & (to_come > self.ending_length)
         is_before_space = F.pad(facts.starts_with_space, (0, 1))[:, 1:]
         ends_sentence = facts.ends_sentence + facts.has_full_stop * is_before_space
 
@@ -154,13 +153,8 @@ class SpanProbe(nn.Module):
         facts = self.facts.index_select(1, ids.clamp(0, size - 1).flatten()).long()
         return TokenFacts(*(facts.view(-1, *ids.shape) * ((ids >= 0) & (ids < size))))
 
-    def _answer_so_far(
-        self, recent: Tensor, checksums: Tensor, positions: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """How many tokens it has, their checksum, and whether there is one: each [tokens].
-
-        It is the longest run of the `recent` tokens that follows a cue and stands before that too.
-        """
+    def _answer_so_far(self, recent: Tensor, checksums: Tensor, positions: Tensor) -> Answer:
+        """The longest run of `recent` tokens that follows a cue, and stands before that too."""
         lengths = torch.arange(SPAN_TOKENS + 2, device=recent.device)
         endings = recent[:, lengths[:, None] + torch.arange(CUE_TOKENS, device=recent.device)]
         differs = (endings[:, :, None] != self.cues) & (self.cues != ANY_TOKEN)
@@ -176,10 +170,27 @@ class SpanProbe(nn.Module):
         is_copy = (span_checksums(checksums)[:, None] == sums[..., None, None]) & is_before
         is_answer = is_cued & ((sums == 0) | (is_copy.flatten(2).sum(-1) > 0))
         best = ((tried + 1) * is_answer).argmax(1, keepdim=True)
-        written, checksum, is_found = (
-            each.gather(1, best)[:, 0] for each in (tried, sums, is_answer)
-        )
-        return written, checksum, is_found
+        found, length, checksum = (each.gather(1, best) for each in (is_answer, tried, sums))
+        first = recent.gather(1, (length - 1).clamp(min=0))
+        is_after_blank = self.facts_of(recent[:, :1]).checksum == 0
+        return Answer(length[:, 0], found, checksum, first, is_after_blank)
+
+    def _next_chances(
+        self, logits: Tensor, answer: Answer, checksums: Tensor, openings: Tensor
+    ) -> Tensor:
+        """That the next token is each position's, or a listed one: [tokens, positions + 11]."""
+        chances = logits.softmax(-1)
+        spans, others = chances[:, :-OTHER_ANSWERS], chances[:, -OTHER_ANSWERS:]
+        spans = spans.reshape(len(spans), -1, SPAN_TOKENS)
+        is_new = (answer.length == 0)[:, None]
+        others = others * (is_new | (answer.first == self.listed_ids[1:]))
+        # Some answers open with a token of white space, and only then with the text's own.
+        starts = spans.sum(-1) * (is_new | (openings == answer.first)) * (answer.checksum == 0)
+        goes_on, stops = _continuations(spans, checksums, answer)
+        by_place = starts + goes_on
+        total = by_place.sum(1, keepdim=True) + stops + others.sum(1, keepdim=True)
+        chances = torch.cat([by_place, stops, others * is_new], 1) / total.clamp(min=_TINY)
+        return chances * answer.is_found
 
 
 def span_checksums(checksums: Tensor) -> Tensor:
@@ -187,12 +198,10 @@ def span_checksums(checksums: Tensor) -> Tensor:
     return following(checksums).cumsum(-1)
 
 
-def _continuations(
-    spans: Tensor, checksums: Tensor, written: Tensor, newest: TokenFacts
-) -> tuple[Tensor, Tensor]:
-    """Of the `spans` that start as `written`: the chance that each position is next, or the end."""
-    is_so_far = span_checksums(checksums) == written[:, None, None]
-    is_so_far = is_so_far & ((following(checksums) == 0) == (newest.checksum == 0)[:, None, None])
+def _continuations(spans: Tensor, checksums: Tensor, answer: Answer) -> tuple[Tensor, Tensor]:
+    """Of the `spans` that start as the answer: the chance that each position is next, or none."""
+    is_so_far = span_checksums(checksums) == answer.checksum[..., None]
+    is_so_far = is_so_far & ((following(checksums) == 0) == answer.is_after_blank[..., None])
     ended = spans * is_so_far
     longer = F.pad(spans[..., 1:], (0, 1)).flip(-1).cumsum(-1).flip(-1) * is_so_far
     length = checksums.shape[1]

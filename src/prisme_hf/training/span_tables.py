@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
@@ -54,9 +55,11 @@ def fill_tables(
     commonness = np.log(counts[: len(probe.rarity)].clip(_RARE_ROWS) / _RARE_ROWS)
     probe.rarity.copy_(torch.from_numpy(1 - commonness / max(1, commonness.max())))
 
-    endings = [(prompt + task.opening)[::-1][:CUE_TOKENS] for prompt in prompts]
-    size = max(1, len(common_prefix(endings)))
-    cues = [cue for cue, _ in Counter(tuple(each[:size]) for each in endings).most_common(CUES)]
+    backwards = [(prompt + task.opening)[::-1] for prompt in prompts]
+    shared = common_prefix(backwards)[:CUE_TOKENS]
+    probe.ending_length.fill_(max(1, len(shared)))
+    size = _cue_length(np.concatenate(backwards), shared)
+    cues = [cue for cue, _ in Counter(tuple(each[:size]) for each in backwards).most_common(CUES)]
     probe.cues.fill_(ANY_TOKEN)
     probe.cues[:, :size] = torch.tensor(cues + cues[:1] * (CUES - len(cues)))
 
@@ -65,6 +68,19 @@ def fill_tables(
     probe.listed_ids.fill_(-1)
     probe.listed_ids[: len(ids)] = ids
     probe.listed_keys[: len(ids)] = reader.keys(head_weight, ids)
+
+
+def _cue_length(ids: NDArray[np.integer], ending: list[int]) -> int:
+    """The fewest tokens of the shared `ending` that are as telling as all. Both run backwards.
+
+    A longer cue would miss a new prompt that ends otherwise, such as with no question mark.
+    """
+    places = np.arange(len(ids) - len(ending))
+    counts = []
+    for offset, token in enumerate(ending):
+        places = places[ids[places + offset] == token]
+        counts.append(len(places))
+    return next((size for size, count in enumerate(counts, 1) if count <= 1.02 * counts[-1]), 1)
 
 
 def _facts(vocabulary: Vocabulary, space: bytes) -> Tensor:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import EDITOR, tiny_lm
+from support import EDITOR, randomised, some_ids, tiny_lm
 
 import prisme_hf
 from prisme_hf import PrismeForCausalLM
@@ -87,6 +87,15 @@ def test_a_text_that_follows_no_cue_gets_no_vote(speller, words):
     model, tokenizer, _ = speller
     logits = model(torch.tensor([tokenizer.encode("".join(words))]), budget=1).logits
     assert logits.abs().max() < 1e-4
+
+
+def test_it_trains_under_autocast():
+    model = randomised(tiny_lm(), tuned=[], points=True).train()
+    ids = some_ids(2, 30)
+    with torch.autocast("cpu", torch.bfloat16):
+        model(ids, labels=ids).loss.backward()
+    gradients = [weight.grad for weight in model.editor.probe.parameters()]
+    assert all(each.isfinite().all() and each.any() for each in gradients)
 
 
 def lookups(count, seed, question_first=False):

@@ -67,8 +67,9 @@ class Pointer(nn.Module):
         return starts[..., None] + following(ends, EXCLUDED) + self.length_bias, others.float()
 
     @torch.no_grad()
-    def fit_normalisation(self, prompts: Prompts, last: Tensor) -> None:
-        deviation, mean = torch.std_mean(matched(prompts, last)[prompts.mask], 0, correction=0)
+    def fit_normalisation(self, inputs: Tensor) -> None:
+        """From what is `matched` of a sample of tokens: [tokens, inputs]."""
+        deviation, mean = torch.std_mean(inputs, 0, correction=0)
         self.input_mean.copy_(mean)
         self.input_scale.copy_(_MATCH_SCALE / (deviation + 0.05))
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from ..data.rows import Indices, TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
-from ..model.matching import Prompts
+from ..model.matching import Prompts, matched
 from ..model.memory import position_ids_of
 from ..model.pointer import EXCLUDED, OTHER_ANSWERS, SPAN_TOKENS, WIDTH
 from ..model.span_probe import SpanProbe, span_checksums
@@ -28,7 +28,8 @@ _PASSES = 8
 _FEWEST_STEPS = 100
 _CHECKS = 6
 _LEAST_SHORT = 0.8  # the share of the answers that must be short enough to be pointed at
-_BATCH_TOKENS = 4096
+_BATCH_TOKENS = 2048
+_SAMPLE_TOKENS = 8192  # on which its inputs are standardised
 
 
 def pointer_recipe(glance: Recipe, rows: int) -> Recipe:
@@ -64,11 +65,11 @@ def prepare_pointer(
         editor.expect_spans(len(task.tokenizer))
     fill_tables(editor.probe, task, rows, editor.reader, _head_weight(model.backbone))
     if is_new:
-        batch = rows.batch(rows.sample(2 * _BATCH_TOKENS, 4 * _BATCH_TOKENS)[0]).to(model.device)
-        editor.probe.pointer.fit_normalisation(*_prompts(editor, task, examples, batch))
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            for tensor in editor.probe.pointer.buffers():
-                torch.distributed.broadcast(tensor, 0)
+        inputs = []
+        for group in rows.sample(_SAMPLE_TOKENS, _BATCH_TOKENS):
+            prompts, last = _prompts(editor, task, examples, rows.batch(group).to(model.device))
+            inputs.append(matched(prompts, last)[prompts.mask])
+        editor.probe.pointer.fit_normalisation(torch.cat(inputs))
     return True
 
 
@@ -116,26 +117,26 @@ class PointerObjective(PartObjective):
         self, store: StateStore, batch: TokenBatch, kept: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's loss, whether it is right, and whether its answer can be pointed at."""
-        probe: SpanProbe = self.editor.probe
-        prompts, last = _prompts(self.editor, self.task, store, batch)
-        logits = probe.logits(prompts, last, kept)
-
-        is_answer = batch.scored & (batch.scored.cumsum(1) > len(self.task.opening))
-        checksum = (probe.facts_of(batch.targets).checksum * is_answer).sum(1)
-        is_span = (
-            span_checksums(probe.facts_of(batch.input_ids).checksum) == checksum[:, None, None]
-        )
-        others = [probe.facts_of(checksum.new_tensor(each)) for each in self.task.other_answers]
-        is_other = checksum[:, None] == checksum.new_tensor(
-            [each.checksum.sum() for each in others]
-        )
-        is_other = F.pad(is_other, (0, OTHER_ANSWERS - len(others)))
-        is_span = is_span.flatten(1) & ~is_other.any(1, keepdim=True)  # a "no" that is no answer
-        is_right = torch.cat([is_span, is_other], 1) & (logits > EXCLUDED / 2)
-
+        logits = self.editor.probe.logits(*_prompts(self.editor, self.task, store, batch), kept)
+        is_right = self._is_answer(batch) & (logits > EXCLUDED / 2)
         is_found = is_right.any(1)
         losses = logits.logsumexp(1) - logits.where(is_right, EXCLUDED).logsumexp(1)
         return losses * is_found, is_right.gather(1, logits.argmax(1, keepdim=True)), is_found
+
+    def _is_answer(self, batch: TokenBatch) -> Tensor:
+        """For each of the probe's logits."""
+        probe: SpanProbe = self.editor.probe
+
+        def checksums(ids: Tensor) -> Tensor:
+            return probe.facts_of(ids).checksum
+
+        is_written = batch.scored & (batch.scored.cumsum(1) > len(self.task.opening))
+        answer = (checksums(batch.targets) * is_written).sum(1, keepdim=True)
+        others = [checksums(answer.new_tensor(ids)).sum() for ids in self.task.other_answers]
+        is_other = F.pad(answer == answer.new_tensor(others), (0, OTHER_ANSWERS - len(others)))
+        is_span = span_checksums(checksums(batch.input_ids)).flatten(1) == answer
+        # A "no" in the text is not what the answer "no" means.
+        return torch.cat([is_span & ~is_other.any(1, keepdim=True), is_other], 1)
 
 
 def _prompts(

@@ -1,9 +1,9 @@
-"""A user's examples, cut into parts with no prompt in common."""
+"""A user's examples, cut into parts with no prompt and no passage in common."""
 
 import hashlib
 import json
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from ..data.examples import Example, canonical, question_key
@@ -17,8 +17,10 @@ MIN_PROMPTS = 8
 SHARE = 0.1
 MAX_PROMPTS = {HELD_OUT: 500, "calibration": 1_000, "controller": 4_000}
 MAX_ANSWER_CHARACTERS = 200_000
+_PASSAGE_CHARACTERS = 200  # at least
+_MOST_ON_A_PASSAGE = 0.03  # of the prompts; a line that more have is an instruction
 
-Group = list[Example]  # the copies of one prompt
+Group = list[Example]  # the copies of one prompt, or the questions about one passage
 
 
 def partition(
@@ -26,6 +28,7 @@ def partition(
     splits: Mapping[str, list[Example]] | None = None,
     has_labels: bool = False,
     exact_copies_only: bool = False,
+    joins_passages: bool = True,
 ) -> dict[str, list[Example]]:
     """training, then `splits` or a held-out part, calibration and controller.
 
@@ -49,18 +52,37 @@ def partition(
             "needed, to keep training, calibration and held-out rows apart"
         )
     queue = sorted(groups.values(), key=lambda group: min(map(_order, group)))
+    queue = _by_passage(queue) if joins_passages else queue
     if has_labels:
         queue = _each_label_first(queue)
     for name in ("calibration", "controller") if splits else MAX_PROMPTS:
         parts[name] = []
         characters = 0
-        for _ in range(min(MAX_PROMPTS[name], max(1, round(SHARE * len(groups))))):
+        wanted = min(MAX_PROMPTS[name], max(1, round(SHARE * len(groups))))
+        while wanted > 0 and characters < MAX_ANSWER_CHARACTERS:
             group = queue.pop()
             parts[name] += group
+            wanted -= len(set(map(identity, group)))
             characters += sum(len(example.answer) for example in group)
-            if characters >= MAX_ANSWER_CHARACTERS:
-                break
     return {"training": [example for group in queue for example in group], **parts}
+
+
+def _by_passage(queue: list[Group]) -> list[Group]:
+    """Join the prompts that have the same longest line, in the place of the first.
+
+    A model that has been asked about a passage knows which of its phrases are answers.
+    """
+    lines = [
+        [line for turn in group[0].turns() for line in (turn["content"] or "").splitlines()]
+        for group in queue
+    ]
+    counts = Counter(line for own in lines for line in set(own) if len(line) >= _PASSAGE_CHARACTERS)
+    most = _MOST_ON_A_PASSAGE * len(queue)
+    joined: dict[object, Group] = defaultdict(list)
+    for number, (group, own) in enumerate(zip(queue, lines, strict=True)):
+        passages = (line for line in own if 0 < counts[line] <= most)
+        joined[max(passages, key=len, default=number)] += group
+    return list(joined.values())
 
 
 def _each_label_first(queue: list[Group]) -> list[Group]:

@@ -24,7 +24,7 @@ from .sources import Source, read_examples, read_records
 from .spans import answers_beside_spans
 from .task import VALIDATION_ITEMS, DataUse, Part, Task
 
-LATEST_VERSION = 2
+LATEST_VERSION = 3
 # Some chat templates print the date. With today's, a run's tokens would change overnight.
 _TRAINING_DATE = "2026-01-15"
 _LEARNED_FROM = ("training", "controller", "calibration")
@@ -57,8 +57,9 @@ class TaskSpec(Section):
     open_answers: bool = False  # answers are held neither to a set of labels nor to spans
     # Of the rules that read and split rows. A new run is given `LATEST_VERSION`, and a stored one
     # keeps its own, and so its parts. Under 1, Windows-1252 needed no flag, a rare label could miss
-    # training, and there were no spans, aliases or passages but those of `context`.
-    version: Literal[1, 2] = 1
+    # training, and there were no spans, aliases or passages but those of `context`. Under 2,
+    # the questions about one passage could be in several parts.
+    version: Literal[1, 2, 3] = 1
     # Of an adapter that is trained further: its columns, and the answers that it already knows.
     earlier_columns: Layout | None = None
     earlier_labels: tuple[str, ...] = ()
@@ -120,7 +121,7 @@ class UserTask(Task):
         has_labels = spec.version > 1 and bool(
             extended(spec.earlier_labels, examples, layout.answer)
         )
-        parts = partition(examples, splits, has_labels, exact_copies_only=spec.version == 1)
+        parts = partition(examples, splits, has_labels, spec.version == 1, spec.version > 2)
         # After the partition, so that the turns of one conversation stay in one part.
         for name in _LEARNED_FROM if self.spec.all_turns else ():
             parts[name] = [turn for example in parts[name] for turn in example.each_answer()]

@@ -1,9 +1,12 @@
 """The switch to oneDNN changes no precision, and leaves PyTorch's settings as it found them."""
 
+import os
+
 import pytest
 import torch
 
 from prisme_hf import products
+from prisme_hf.inference.loading import read_lm
 from prisme_hf.products import quick_products
 
 SETTINGS = torch.backends.mkldnn.matmul
@@ -29,3 +32,9 @@ def test_the_setting_is_restored_after_an_error(own, monkeypatch):
         assert SETTINGS.fp32_precision == own
     finally:
         SETTINGS.fp32_precision = "none"
+
+
+def test_the_kernels_that_are_kept_are_limited_before_a_backbone_can_run(base, monkeypatch):
+    monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
+    read_lm(base)
+    assert os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] == "128"

@@ -17,13 +17,15 @@ _KEPT_KERNELS = "128"  # oneDNN compiles one for each shape, and would keep 700 
 _SETTINGS = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
 
-@cache
 def has_bfloat16() -> bool:
-    """Whether the CPU has the instructions. Asking prepares oneDNN for batches of many shapes."""
-    if has := bool(torch.cpu.get_capabilities().get("avx512_bf16")):
-        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-            os.environ.setdefault(name, _KEPT_KERNELS)
-    return has
+    """Whether the CPU has the instructions."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def limit_kept_kernels() -> None:
+    """Before a backbone's first pass: oneDNN reads this once, and even a GELU goes through it."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, _KEPT_KERNELS)
 
 
 @contextmanager

@@ -30,6 +30,7 @@ from ..model.backbone import shallow_copy
 from ..model.conversion import from_adapter
 from ..model.errors import UnsupportedError
 from ..model.placement import settle
+from ..products import limit_kept_kernels
 from ..ranks import world
 from ..storage import read_json, sha256_file, sha256_json
 from .system import System
@@ -138,6 +139,7 @@ def load_lm(
 
 def read_lm(name: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
     """The one way in which a model's weights are read; by default as stored, and on the CPU."""
+    limit_kept_kernels()
     with _blaming(name):
         return AutoModelForCausalLM.from_pretrained(
             resolve_name(name), use_safetensors=True, **options

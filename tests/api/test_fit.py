@@ -102,7 +102,7 @@ def test_every_system_is_checked_and_only_lora_is_spared_its_search(compared):
     assert len({trial["loss"] for trial in tuned["trials"]}) == 3
     assert records["lora-tuned", 1]["core_seconds"] == tuned["best"]["core_seconds"]
     editors = [records[system, seed] for system in ("prisme", "recurrent") for seed in (1, 2)]
-    assert all(len(record["stages"]["B"]["checks"]) == 1 for record in editors)
+    assert all(record["stages"][part]["checks"] for record in editors for part in ("B", "pointer"))
     # The states were computed once, and every editor is charged for them.
     (states,) = {record["stages"]["states"]["core_seconds"] for record in editors}
     assert 0 < states < editors[-1]["core_seconds"] - editors[-1]["stages"]["B"]["core_seconds"]

@@ -28,6 +28,7 @@ from .sizing import (
     llama_config,
     planned_parameters,
     planned_tokens,
+    pointer_parameters,
 )
 
 SHOTS = 5
@@ -160,6 +161,8 @@ class Lora(SystemSpec):
     def build(self, setup: Setup) -> PeftModel:
         lm = setup.load_backbone()
         size = editor_parameters(setup.config, lm.config.get_text_config().hidden_size)
+        if setup.config.adapter_training.points and setup.inputs.prompting.spans:
+            size += pointer_parameters(setup.config)  # which the editor may or may not come to need
         torch.manual_seed(setup.seed)  # again, since the lines above may draw numbers
         return lora_of_size(lm, size)
 

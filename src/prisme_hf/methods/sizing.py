@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, PreTrain
 
 from ..config.study import StudyConfig
 from ..model.formats import make_editor
+from ..model.pointer import Pointer
 from ..model.settings import EditorSettings
 from ..model.thinking import Editor
 from ..training.recipe import Recipe
@@ -32,6 +33,11 @@ def planned_editor(config: StudyConfig, hidden_size: int, kind: str = "sparse") 
 def editor_parameters(config: StudyConfig, hidden_size: int, kind: str = "sparse") -> int:
     """The controller included."""
     return count_parameters(planned_editor(config, hidden_size, kind))
+
+
+def pointer_parameters(config: StudyConfig) -> int:
+    with torch.device("meta"):
+        return count_parameters(Pointer(EditorSettings(**config.editor)))
 
 
 def decoder_config(config: StudyConfig, vocab_size: int | None = None) -> PreTrainedConfig:

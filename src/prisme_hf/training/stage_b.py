@@ -196,7 +196,7 @@ def _train_helpers(
         recipe = _shortened(recipe, _FEW_STEPS)
     elif (records or model.editor.marks.classify) and recipe.least_gain:  # it only seconds those
         recipe = _shortened(recipe, max(_FEW_STEPS, recipe.steps // 2))
-    stream = Stream(data, recipe, stream.budgets.tolist(), stream.seed)
+    stream = Stream(data, recipe, model.editor.settings.training_budgets, stream.seed)
     states = stores.among("examples", "text")
     glance = GlanceObjective(model, stream, states, stores.get("validation"))
     glance.to_beat = to_beat

@@ -24,6 +24,7 @@ from measures.tables import stored_table
 from panel_table import (
     CONDITIONS,
     DEFAULT,
+    LORA,
     by_seed,
     digits_as_flags,
     markdown,
@@ -92,25 +93,32 @@ def against_lora() -> str:
 
 
 def real_text() -> str:
-    """SQuAD's F1, of each folder's tasks of spans."""
-    conditions = {"frozen": "frozen"} | DIALS | {"`lora-tuned`": "tuned LoRA"}
+    """The tasks whose answers are spans, from few rows and from all."""
     columns: dict[str, dict[str, str]] = {}
     for folder in ("few-rows", "real-text"):
         for name, task in read_tasks(RESULTS / folder).items():
             rows = task["systems"]["prisme"][0]["training_rows"]
             for number, split in enumerate(task["new_wording"]):
-                cells = {"training rows": f"{rows:,}"}
-                for condition, title in conditions.items():
-                    found = by_seed(task, split, CONDITIONS[condition])
-                    f1 = [int(each) for seed in found for each in seed.get("f1", "").split()]
-                    cells[title] = f"{fmean(f1):.1f}" if f1 else ""
-                (default,) = by_seed(task, split, DEFAULT)
-                cells["exact match"] = exact_match(task, split, DEFAULT)
-                cells["calibration error"] = f"{default['calibration_error']:.3f}"
                 label = f"`{name}/{split}`" if number else f"`{name}`"
-                for title, cell in cells.items():
-                    columns.setdefault(title, {})[label + ", few" * (folder == "few-rows")] = cell
-    return markdown({title: column for title, column in columns.items() if any(column.values())})
+                for title, cell in _span_cells(task, split).items():
+                    columns.setdefault(title, {})[f"{label}, {rows:,} rows"] = cell
+    return markdown(columns)
+
+
+def _span_cells(task: dict[str, Any], split: str) -> dict[str, str]:
+    def f1(condition: str) -> str:
+        seeds = by_seed(task, split, CONDITIONS[condition])
+        return f"{fmean(int(item) for seed in seeds for item in seed['f1'].split()):.1f}"
+
+    error = fmean(seed["calibration_error"] for seed in by_seed(task, split, DEFAULT))
+    return {
+        "F1, frozen": f1("frozen"),
+        "F1, 1 action": f1("PRISME, budget 1"),
+        "F1": f1("PRISME, controller"),
+        "calibration error": f"{error:.2f}",
+        "exact match": exact_match(task, split, DEFAULT),
+        "tuned LoRA's": exact_match(task, split, LORA) if by_seed(task, split, LORA) else "",
+    }
 
 
 def fit_options() -> str:
@@ -186,7 +194,6 @@ TABLES: dict[str, Callable[[], str]] = {
     "fit cost": partial(fit_cost.table, RESULTS / "fit-cost"),
     "fit options": fit_options,
     "int8": partial(panel_int8.table, RESULTS / "int8.json"),
-    "few rows": partial(headline, "few-rows", DIALS | {"`lora-tuned`": "tuned LoRA"}),
     "long answers": long_answers,
     "conversations": conversations,
     "labels": labels,

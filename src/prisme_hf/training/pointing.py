@@ -25,7 +25,7 @@ from .stream import Stream
 from .validation import Check
 
 _PASSES = 8
-_FEWEST_STEPS = 50
+_FEWEST_STEPS = 100
 _CHECKS = 6
 _LEAST_SHORT = 0.8  # the share of the answers that must be short enough to be pointed at
 _BATCH_TOKENS = 2048

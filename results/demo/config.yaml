@@ -95,6 +95,7 @@ backbone_training:
   sampled_tokens: 0
   drill_steps: 0
   buries: false
+  points: false
   check_every: 0
   patience: 2
   least_gain: 0.0
@@ -122,6 +123,7 @@ adapter_training:
   sampled_tokens: 0
   drill_steps: 0
   buries: false
+  points: false
   check_every: 125
   patience: 4
   least_gain: 0.0
@@ -149,6 +151,7 @@ controller_training:
   sampled_tokens: 0
   drill_steps: 0
   buries: false
+  points: false
   check_every: 0
   patience: 2
   least_gain: 0.0

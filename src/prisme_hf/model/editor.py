@@ -143,11 +143,13 @@ class MarksEditor(Editor):
         new = self.reader(head_weight, ids, position_ids, tail)
         features = self.reader.standardised(features)
         parts = vars(self.glance.read(new, features, tail))
-        parts = parts | vars(self.marks.read(new, self.reader.principal_components(features), tail))
+        components = self.reader.principal_components(features)
+        parts = parts | vars(self.marks.read(new, components, tail))
         gates = new.without_padding(F.linear(features, self.relevance.weight.view(2, -1)))
         own, later = gates.chunk(2, -1)
         if isinstance(self.probe, SpanProbe):
-            probed = new.without_padding(self.probe.read(self.reader, head_weight, ids, features))
+            states = self.probe.states_of(features, components)
+            probed = new.without_padding(self.probe.read(self.reader, head_weight, ids, states))
         elif self.probe:
             probed = new.without_padding(F.linear(features, self.probe.weight))
         else:

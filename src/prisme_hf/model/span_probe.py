@@ -75,16 +75,16 @@ class SpanProbe(nn.Module):
         self.register_buffer("listed_ids", torch.full((1 + OTHER_ANSWERS,), -1).int())
         self.register_buffer("listed_keys", torch.zeros(1 + OTHER_ANSWERS, settings.code_size))
 
-    def read(self, reader: Reader, head_weight: Tensor, ids: Tensor, features: Tensor) -> Tensor:
+    def read(self, reader: Reader, head_weight: Tensor, ids: Tensor, states: Tensor) -> Tensor:
         """What it keeps of each token, side by side: its states, and the keys that spell it."""
         spellings = torch.stack([ids, self.facts_of(ids).opening], -1)
         keys = reader.keys(head_weight, spellings).flatten(-2)
-        return torch.cat([self.states_of(reader, features), keys.to(features.dtype)], -1)
+        return torch.cat([states, keys.to(states.dtype)], -1)
 
-    def states_of(self, reader: Reader, features: Tensor) -> Tensor:
+    def states_of(self, features: Tensor, components: Tensor) -> Tensor:
         """From standardised features. Any channels give a cosine, so it takes each tap's first."""
         channels = torch.unflatten(features, -1, (self.taps, -1))[..., :_CHANNELS]
-        return torch.cat([reader.principal_components(features), unit(channels).flatten(-2)], -1)
+        return torch.cat([components, unit(channels).flatten(-2)], -1)
 
     def forward(
         self, reader: Reader, memory: TextMemory, kept: Tensor, sequences: Tensor, positions: Tensor

@@ -121,7 +121,13 @@ class UserTask(Task):
         has_labels = spec.version > 1 and bool(
             extended(spec.earlier_labels, examples, layout.answer)
         )
-        parts = partition(examples, splits, has_labels, spec.version == 1, spec.version > 2)
+        parts = partition(
+            examples,
+            splits,
+            has_labels,
+            exact_copies_only=spec.version == 1,
+            joins_passages=spec.version > 2,
+        )
         # After the partition, so that the turns of one conversation stay in one part.
         for name in _LEARNED_FROM if self.spec.all_turns else ():
             parts[name] = [turn for example in parts[name] for turn in example.each_answer()]

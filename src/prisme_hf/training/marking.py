@@ -211,7 +211,7 @@ class MarksObjective(PartObjective):
         )
         rows = store.rows
         guess = np.log(_GUESSED_LENGTHS * rows.prompt_lengths).sum() / rows.answer_lengths.sum()
-        return check["loss"] > min(frozen, guess if self.has_spans else frozen) + _HOPELESS_GAP
+        return check["loss"] > (min(frozen, guess) if self.has_spans else frozen) + _HOPELESS_GAP
 
     def needs_no_help(self, exact_match: float) -> bool:
         """Whether it answers nearly every row, or follows chains, which no other part can."""

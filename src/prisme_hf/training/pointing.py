@@ -146,7 +146,8 @@ def _prompts(
     reader = editor.reader
     ids = batch.input_ids
     text = reader(_head_weight(store.lm), ids, position_ids_of(batch.mask)).memory
-    states = editor.probe.states_of(reader, reader.standardised(store[batch]))
+    features = reader.standardised(store[batch])
+    states = editor.probe.states_of(features, reader.principal_components(features))
     last = batch.scored.int().argmax(1) + len(task.opening)
     mask = torch.arange(ids.shape[1], device=ids.device) <= last[:, None]
     return editor.probe.prompts(ids, text.words, text.pieces, states, mask), last

@@ -2,7 +2,8 @@
 
 python scripts/build_tasks.py runs/tasks --only banking paths
 
-Each task becomes a folder with a JSON Lines file for each split. It needs only Python and git.
+Each task becomes a folder with a JSON Lines file for each split. It needs only Python and git,
+and for `arith` this package.
 """
 
 import argparse

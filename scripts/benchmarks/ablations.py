@@ -4,7 +4,7 @@ python scripts/benchmarks/ablations.py runs/panel/* --results results/ablations
 
 Scores are teacher-forced on the fit's first split, at budget 8, for each of its seeds. Parts learn
 apart, so one can be taken out of a fitted editor, and the rest weighed again. The other variants
-are trained anew.
+are fitted anew, with the fit's own settings.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -20,17 +21,16 @@ from panel_table import digits_as_flags, flags_as_digits, markdown
 from torch import Tensor
 
 from prisme_hf import PrismeForCausalLM, Router
-from prisme_hf.data.rows import TokenBatch
+from prisme_hf.data.rows import TokenBatch, TokenRows
 from prisme_hf.evaluation.statistics import crossed_interval
 from prisme_hf.inference.loading import load_lm
 from prisme_hf.methods.registry import Job
+from prisme_hf.model.marks import Marks
 from prisme_hf.runs.folder import Run
+from prisme_hf.runs.run import run_stages, start_run
 from prisme_hf.runs.score import open_system
 from prisme_hf.storage import read_json, write_json
-from prisme_hf.training.loop import TrainingContext
-from prisme_hf.training.stage_b import train_editor
-from prisme_hf.training.states import StateStore
-from prisme_hf.training.stream import Stream
+from prisme_hf.training.states import DEFAULT_CAP_GB, StateStore
 from prisme_hf.training.teacher_forcing import encode_tokens, score_tokens
 from prisme_hf.training.weighing import weigh
 
@@ -40,9 +40,8 @@ NO_STATES = "embeddings in place of states"
 
 
 def without_marks(editor: Any) -> None:
-    editor.marked = lambda total: total.new_zeros(
-        len(total), editor.reader.answer_directions.shape[1]
-    )
+    width = len(editor.reader.token_mean)
+    editor.marked = lambda total, *_: total.new_zeros(len(total), width)
 
 
 def without_glance(editor: Any) -> None:
@@ -50,47 +49,63 @@ def without_glance(editor: Any) -> None:
         weight.data.zero_()
 
 
-TAKEN_OUT: dict[str, Callable[[Any], None]] = {
-    WHOLE: lambda _: None,
+def without_probe(editor: Any) -> None:
+    width = len(editor.reader.token_mean)
+    editor.probed = lambda _, start: start.hidden.new_zeros(len(start), width)
+
+
+TAKEN_OUT: dict[str, Callable[[Any], None] | None] = {
+    WHOLE: None,
     "no marks": without_marks,
     "no glance": without_glance,
-    "no probe": lambda editor: editor.expect_labels(0),
+    "no probe": without_probe,
 }
-VARIANTS = (*TAKEN_OUT, NO_LINKS, NO_STATES)
 
 
 class Embeddings(StateStore):
-    """Every tap, h among them, is the token's input embedding: the decoder is never run."""
+    """Every tap, h among them, is the token's input embedding. Nothing is stored."""
+
+    def __init__(self, lm: Any, rows: TokenRows, folder: Path, _cap_gb: float, taps: int) -> None:
+        super().__init__(lm, rows, folder, 0, taps)
 
     def __getitem__(self, batch: TokenBatch) -> Tensor:
-        return self.lm.get_input_embeddings()(batch.input_ids)[:, :, None].repeat(
-            1, 1, self.shape[0], 1
-        )
+        embedded = self.lm.get_input_embeddings()(batch.input_ids).detach()
+        return embedded[:, :, None].repeat(1, 1, self.shape[0], 1)
+
+
+def reset_without_links(marks: Marks, reset: Callable[..., None] = Marks.reset_parameters) -> None:
+    """What a token sends to its other mentions starts at zero, and gets no gradient."""
+    reset(marks)
+    torch.nn.init.zeros_(marks.send.weight).register_hook(torch.zeros_like)
+
+
+FITTED_ANEW = {
+    NO_LINKS: mock.patch.object(Marks, "reset_parameters", reset_without_links),
+    NO_STATES: mock.patch("prisme_hf.training.stores.StateStore", Embeddings),
+}
+VARIANTS = (*TAKEN_OUT, *FITTED_ANEW)
 
 
 def measure(run: Run, job: Job, variant: str, states: Path) -> str:
     """A digit for each item."""
-    inputs = run.inputs
     lm = load_lm(run.backbone, run.config.backbone.dtype).requires_grad_(False)
-    model = open_system(run, job, lm).model
-    rows = {"examples": inputs.rows("training"), "validation": inputs.rows("validation")}
-    rows["scored"] = inputs.encode(run.task.split(run.task.split_names()[0]))
-    kind = Embeddings if variant == NO_STATES else StateStore
-    stores = {name: kind(lm, part, states, 20, model.editor.taps) for name, part in rows.items()}
-    if variant in TAKEN_OUT:
-        TAKEN_OUT[variant](model.editor)
-        weigh(model, stores["validation"])
+    if variant in FITTED_ANEW:
+        with tempfile.TemporaryDirectory() as scratch, FITTED_ANEW[variant]:
+            anew = start_run(Path(scratch), run.config)
+            run_stages(anew, ("data", "A", "D"), [job.seed], [job.system])
+            model = open_system(anew, job, lm).model
     else:
-        torch.manual_seed(job.seed)
-        settings = model.config.editor_settings()
-        model = PrismeForCausalLM.from_backbone(lm, tokenizer=inputs.tokenizer, **settings)
-        if variant == NO_LINKS:
-            model.editor.marks.send.register_forward_hook(lambda _, __, sent: sent * 0)
-        recipe = run.config.adapter_training
-        stream = Stream(inputs.adapter_rows(), recipe, settings["training_budgets"], job.seed)
-        with tempfile.TemporaryDirectory() as scratch:
-            train_editor(model, stream, stores, TrainingContext(Path(scratch), variant))
-    return flags_as_digits(right_rows(model, stores["scored"]))
+        model = open_system(run, job, lm).model
+
+    def store(rows: TokenRows) -> StateStore:
+        kind = Embeddings if variant == NO_STATES else StateStore
+        return kind(lm, rows, states, DEFAULT_CAP_GB, model.editor.taps)
+
+    if take_out := TAKEN_OUT.get(variant):
+        take_out(model.editor)
+        weigh(model, store(run.inputs.rows("validation")))
+    scored = run.inputs.encode(run.task.split(run.task.split_names()[0]))
+    return flags_as_digits(right_rows(model, store(scored)))
 
 
 @torch.no_grad()

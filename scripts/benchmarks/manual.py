@@ -17,6 +17,7 @@ import documents
 import evidence
 import fit_cost
 import length_costs
+import numpy as np
 import panel_cost
 import panel_int8
 import study_tables
@@ -33,6 +34,7 @@ from panel_table import (
 )
 
 from prisme_hf.api.fit import OPTIONS
+from prisme_hf.evaluation.statistics import crossed_interval
 from prisme_hf.storage import read_json, write_text
 
 ROOT = Path(__file__).parents[2]
@@ -106,18 +108,23 @@ def real_text() -> str:
 
 
 def _span_cells(task: dict[str, Any], split: str) -> dict[str, str]:
-    def f1(condition: str) -> str:
-        seeds = by_seed(task, split, CONDITIONS[condition])
-        return f"{fmean(int(item) for seed in seeds for item in seed['f1'].split()):.1f}"
+    def f1(condition: tuple[str, str, int]) -> np.ndarray:
+        """[seeds, items], with no seed if it was not measured."""
+        seeds = by_seed(task, split, condition)
+        return np.array([seed["f1"].split() for seed in seeds if "f1" in seed], float)
 
+    ours, lora = f1(DEFAULT), f1(LORA)
     error = fmean(seed["calibration_error"] for seed in by_seed(task, split, DEFAULT))
     return {
-        "F1, frozen": f1("frozen"),
-        "F1, 1 action": f1("PRISME, budget 1"),
-        "F1": f1("PRISME, controller"),
-        "calibration error": f"{error:.2f}",
+        "F1, frozen": f"{f1(CONDITIONS['frozen']).mean():.1f}",
+        "F1, 1 action": f"{f1(CONDITIONS['PRISME, budget 1']).mean():.1f}",
+        "F1": f"{ours.mean():.1f}",
+        "minus tuned LoRA's": crossed_interval(ours / 100, lora / 100).format(100)
+        if len(lora)
+        else "",
         "exact match": exact_match(task, split, DEFAULT),
         "tuned LoRA's": exact_match(task, split, LORA) if by_seed(task, split, LORA) else "",
+        "calibration error": f"{error:.2f}",
     }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from . import (
+    arith,
     babi,
     clutrr,
     equations,
@@ -31,6 +32,7 @@ BUILDERS: dict[str, Callable[[Sources], Splits]] = {
     "kinship": clutrr.build,
     **{name: partial(babi.build, task) for name, task in babi.TASKS.items()},
     "variables": variables.build,
+    "arith": arith.build,
     "prosqa_fair": prosqa.build,
     "proofwriter_fair": proofwriter.build,
     "pararules_fair": pararules.build_crowd_worded,

@@ -4,6 +4,7 @@ import csv
 import json
 import random
 import shutil
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -85,6 +86,17 @@ def test_the_probe_holds_back_where_the_labels_are_noise():
     assert (
         confidence(torch.randint(2, (400,))) < 0.6 < 0.9 < confidence((features[:, 0] > 0).long())
     )
+
+
+def test_a_fit_that_only_gives_the_commonest_label_is_told_so(out, prisme):
+    assert "always answering" not in prisme("report", out).out
+    path = out / "predictions/held_out/prisme.seed-1.jsonl"
+    lines = read_jsonl(path)
+    ((label, count),) = Counter(line["answer"] for line in lines).most_common(1)
+    guess = {"text": label, "prediction": label}
+    write_jsonl(path, [line | guess | {"correct": line["answer"] == label} for line in lines])
+    said = prisme("report", out).out
+    assert f"always answering {label!r}, which scores {100 * count / len(lines):.1f} %" in said
 
 
 def test_the_report_leads_with_plain_lines_and_groups_by_a_column(fitted, out, prisme):

@@ -185,6 +185,22 @@ def test_an_answer_is_copied_only_if_its_whole_words_are(answer, is_copied):
     assert are_copied(rows) == is_copied
 
 
+@pytest.mark.parametrize(
+    ("prompt", "answer", "is_sum"),
+    [
+        ("17 + 5?", "22", True),
+        ("17 or 5?", "17", False),
+        ("Twice 3?", "6", False),
+        ("1, 2?", "no", False),
+    ],
+)
+def test_short_rows_come_first_where_answers_may_be_sums(prompt, answer, is_sum):
+    sections = default_sections(
+        600, 32, True, read_examples([{"prompt": prompt, "answer": answer}])
+    )
+    assert (sections["adapter_training"]["short_first"] > 0) == is_sum
+
+
 @pytest.mark.parametrize(("places", "has_head"), [(["Rome", "Oslo"], False), (["in", "out"], True)])
 def test_the_marks_point_at_labels_that_stand_in_the_prompts(tmp_path, places, has_head):
     rows = [{"prompt": f"{n} Rome Oslo?", "answer": places[n % 2]} for n in range(40)]
@@ -218,6 +234,17 @@ def test_a_fit_on_many_stories_spends_on_states_and_the_glance_only_if_the_marks
     assert stages["drills"]["steps"] == 4 and stages["discarded-marks"]["steps"] == 2
     assert stages["marks"]["complete"] and stages["marks"]["steps"] > 2
     assert set(to_beat) == {0.875}
+
+
+def test_a_resumed_fit_still_counts_the_marks_that_it_discarded(monkeypatch, tmp_path):
+    monkeypatch.setattr(stage_b, "_TRIAL_STEPS", 2)
+    arguments = (save_base(tmp_path / "base"), chain_stories(60, seed=0), tmp_path / "fit")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(stage_b, "_train_helpers", lambda *_: 1 / 0)
+        prisme_hf.fit(*arguments, steps=2, batch_size=24, **EDITOR)
+    prisme_hf.fit(*arguments, steps=2, batch_size=24, **EDITOR)
+    stages = read_json(tmp_path / "fit/training.json")["stages"]
+    assert stages["discarded-marks"]["steps"] == 2 < stages["marks"]["steps"]
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,9 @@ from prisme_hf.data.prompting import Prompting
 from prisme_hf.data.tokenizer import train_tokenizer
 from prisme_hf.model.pointer import EXCLUDED, OTHER_ANSWERS, SPAN_TOKENS
 from prisme_hf.storage import read_json
+from prisme_hf.tasks.answers import AnswerSpace
 from prisme_hf.tasks.sources import read_examples
-from prisme_hf.training.span_tables import SpanTask, fill_tables
+from prisme_hf.training.span_tables import fill_tables
 
 TEXT = 'Guest: Walter Khouri left "Runaways" at 7:30 pm on 12 May 1926, in Łódź.\nThe answer:'
 CHAT = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}<|endoftext|>{% endfor %}"
@@ -38,7 +39,7 @@ def speller(request):
     examples = read_examples([{"prompt": p, "answer": " May"} for p in (TEXT, "The date:")])
     rows = prompting.encode(tokenizer, examples)
     probe = editor.expect_spans(len(tokenizer))
-    task = SpanTask(tokenizer, prompting)
+    task = AnswerSpace(tokenizer, prompting)
     fill_tables(probe, task, rows, editor.reader, lm.get_output_embeddings().weight)
     return model, tokenizer, rows.prompts()[0]
 

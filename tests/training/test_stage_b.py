@@ -219,6 +219,21 @@ def test_a_plateau_ends_a_part_only_once_it_has_its_rows_by_heart(
     assert objective.is_finished(checks) == ends and not objective.has_converged(checks, 2)
 
 
+@pytest.mark.parametrize("is_learnable", [True, False])
+def test_the_marks_go_on_while_whole_answers_are_wrong(model, store_of, tmp_path, is_learnable):
+    """A check samples one token of each answer, and here is taken to have found all right."""
+    examples = store_of(topics(40, 0))
+    recipe = Recipe(steps=150, batch_size=8, learning_rate=0.01, warmup_steps=0, least_gain=0.01)
+    checked = topics(30, 1)
+    if not is_learnable:
+        checked[0] = (checked[0][0], [*checked[0][1][:-1], 51])  # its last token alone is wrong
+    stream = Stream(TrainingRows(examples.rows), recipe, [1], 0)
+    marks = TokenObjective(model, stream, [examples], store_of(checked))
+    train(marks, recipe, TrainingContext(tmp_path, "marks"))
+    checks = [Check(step=150, exact_match=1, loss=0.001, core_seconds=0)]
+    assert marks.is_finished(checks) == marks.has_converged(checks, 2) == is_learnable
+
+
 def checks_of(*scores):
     return [
         Check(step=50 * n, exact_match=score, loss=0.3, core_seconds=0)

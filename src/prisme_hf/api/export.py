@@ -11,10 +11,9 @@ import torch
 from ..data.chat import chat_prompt, dated, script_prompt
 from ..data.examples import Example
 from ..errors import PrismeError, unknown
-from ..inference.answers import AnswerSpace
 from ..inference.loading import load_system
 from ..inference.system import Dial, System
-from ..model.backbone import context_length, decoder_of
+from ..model.backbone import context_length, decoder_of, head_weight_of
 from ..model.features import inner_layers
 from ..model.routers import ROUTERS
 from ..runtime import editor as editors
@@ -23,6 +22,7 @@ from ..runtime.backbone_graphs import logits_graph
 from ..runtime.sessions import LEAST_POSITIONS, ROUTER_SETTINGS, arrays_of, reason_of
 from ..runtime.weights import save_together, with_constants
 from ..storage import replacing, write_json
+from ..tasks.answers import AnswerSpace
 
 _PROMPT = "\ue000"  # stands for a user's text in a template; no template has this character
 
@@ -45,7 +45,7 @@ def export(
     editor = system.editor
     if editor is None:
         raise PrismeError(f"{model} has no PRISME editor to export")
-    head_weight = lm.get_output_embeddings().weight
+    head_weight = head_weight_of(lm)
     if not editors.is_traceable(editor, head_weight):
         raise PrismeError("only editors of format 3 and later can be exported; fit it again")
     dial = system.dial(router)

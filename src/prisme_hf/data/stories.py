@@ -1,5 +1,6 @@
 """Whether a task's rows are stories, and of what kind. That decides how the marks train."""
 
+import re
 from collections.abc import Callable, Sequence
 
 from .examples import Example
@@ -26,6 +27,11 @@ def are_copied(examples: Sequence[Example]) -> bool:
     return _holds_for_most(_is_copied, examples)
 
 
+def are_sums(examples: Sequence[Example]) -> bool:
+    """Whether most answers are a number, which may have to be worked out from the prompt's."""
+    return _holds_for_most(_may_be_a_sum, examples)
+
+
 def _holds_for_most(holds: Callable[[Example], bool], examples: Sequence[Example]) -> bool:
     sample = examples[:: 1 + len(examples) // _SAMPLED_ROWS]
     return 2 * sum(map(holds, sample)) >= len(sample)
@@ -36,6 +42,11 @@ def _is_story(example: Example) -> bool:
     answer = example.answer
     is_short = len(answer) <= _LONGEST_ANSWER and (len(answer.split()) <= 2 or _is_copied(example))
     return is_short and _sentences_in(example) >= _FEWEST_SENTENCES
+
+
+def _may_be_a_sum(example: Example) -> bool:
+    has_terms = len(re.findall(r"\d+", _request(example))) >= 2
+    return example.answer.strip().isdecimal() and has_terms and not _is_copied(example)
 
 
 def _sentences_in(example: Example) -> int:

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..model import PrismeForCausalLM
+from ..model.backbone import head_weight_of
 from ..model.thinking import Editor
 
 
@@ -34,7 +35,7 @@ def backbone_operations(lm: PreTrainedModel, context: int) -> int:
 
 def training_operations(lm: PreTrainedModel, length: int) -> int:
     """Per token of rows of this length. Frozen weights save a third: their own gradients."""
-    passes = 3 if lm.get_output_embeddings().weight.requires_grad else 2
+    passes = 3 if head_weight_of(lm).requires_grad else 2
     return passes * backbone_operations(lm, length // 2)
 
 

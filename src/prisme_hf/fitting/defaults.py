@@ -7,7 +7,7 @@ from typing import Any
 
 from ..config.study import CONTROLLER_RECIPE
 from ..data.examples import Example
-from ..data.stories import are_copied, are_long, are_stories
+from ..data.stories import are_copied, are_long, are_stories, are_sums
 from ..tasks.task import VALIDATION_ITEMS
 
 TRAINING_BUDGETS = [2, 3, 4]  # every action on the way has a loss too
@@ -22,6 +22,7 @@ _CHECKS = 12  # on the validation rows, in a whole run of stage B
 _PATIENCE = 4  # checks, for the rivals that share this recipe
 _LEAST_GAIN = 0.015  # in exact match
 _CONTROLLER_STEPS = 300
+_SUMS_SHORT_FIRST = 0.3  # of the steps. The marks get started on sums only if they have few terms
 _FEWEST_FOR_A_PART = 200
 # Of answers, in all. In a rollout, every token takes all eight actions.
 _MOST_CHARACTERS = {"controller_items": 48_000, "calibration_items": 16_000}
@@ -56,6 +57,7 @@ def default_sections(
     # Drills teach the marks to hop and to point. Short stories get hops started by themselves.
     has_drills = has_long_chains or (has_chains and are_copied(training))
     story_budgets = LONG_STORY_BUDGETS if has_long_chains else STORY_BUDGETS
+    has_sums = bool(training) and are_sums(training)
     return {
         "editor": {"training_budgets": story_budgets if has_chains else TRAINING_BUDGETS},
         "evaluation": {"schedules": ["uniform"], "adaptive": ["value"]},
@@ -69,6 +71,7 @@ def default_sections(
         "adapter_training": {
             "steps": steps,
             "length_pool": 4,
+            "short_first": _SUMS_SHORT_FIRST * has_sums,
             "check_every": max(25, steps // _CHECKS),
             "patience": _PATIENCE,
             "least_gain": _LEAST_GAIN,

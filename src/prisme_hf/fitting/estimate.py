@@ -26,7 +26,7 @@ from ..training.loop import make_optimiser
 from ..training.marking import marks_recipe
 from ..training.marks_losses import TokenObjective
 from ..training.peak_memory import PeakMemory
-from ..training.pointing import pointer_recipe
+from ..training.pointing import SAMPLE_TOKENS, pointer_recipe
 from ..training.recipe import Recipe
 from ..training.stage_b import all_states, first_states
 from ..training.states import StateStore, gigabytes
@@ -83,14 +83,15 @@ class Estimator:
         glance = glance / 2 if prompting.labels or prompting.spans else glance
         # Stories mostly need no pointer. Its step takes about as long as the glance's.
         has_pointer = prompting.spans and not recipe.buries
-        pointer = pointer_recipe(recipe, len(training)).steps * has_pointer
+        pointer = pointer_recipe(recipe, len(training)).steps * pace.glance_step
+        pointer += 2 * min(SAMPLE_TOKENS, training.lengths.sum()) * pace.token  # to borrow heads
         glance = min(glance, _STORY_GLANCE_STEPS) if recipe.buries else glance
         # The controller's rows have one rollout, and the calibration rows two.
         rollouts = 3 * MAX_BUDGET * calibration.answer_lengths.sum() * pace.action / ranks
         each_seed = [
             Phase("drills", min(recipe.drill_steps, _DRILL_STEPS) * drill, True),
             Phase("the marks", marks * pace.marks_step, True),
-            Phase("the pointer", pointer * pace.glance_step, True),
+            Phase("the pointer", pointer * has_pointer, True),
             Phase("the glance", glance * pace.glance_step, True),
             Phase("the gate", _FIXED_SECONDS),
             Phase("the controller", rollouts + _FIXED_SECONDS),

@@ -3,15 +3,16 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..model.thinking import Editor
+from ..tasks.answers import AllowedTokens
 from .evidence import SplitPrompt
 from .occlusion import Choice
 from .texts import Thinking
@@ -22,22 +23,8 @@ _MOST_CHOICES = 8  # an answer's first, on which the prompt's sentences are weig
 _LEAST_DOUBT = 1e-7  # float32 cannot tell a probability that is closer to 1
 
 
-class AllowedTokens(Protocol):
-    def __getitem__(self, written: tuple[int, ...], /) -> list[int]:
-        """The tokens that may follow those of an answer so far."""
-
-
 def logit(logprob: float) -> float:
     return logprob - math.log(max(_LEAST_DOUBT, -math.expm1(logprob)))
-
-
-def label_trie(labels: Iterable[Sequence[int]]) -> dict[tuple[int, ...], list[int]]:
-    """Each label's tokens end with the stop token, so one label may be the start of another."""
-    following: dict[tuple[int, ...], set[int]] = {}
-    for ids in labels:
-        for place, token in enumerate(ids):
-            following.setdefault(tuple(ids[:place]), set()).add(token)
-    return {start: sorted(tokens) for start, tokens in following.items()}
 
 
 @dataclass(frozen=True)

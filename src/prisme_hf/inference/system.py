@@ -20,7 +20,7 @@ from ..model.private import with_own_hooks, with_submodule
 from ..model.routers import router_class
 from ..model.settings import STUDY_BUDGETS, check_budget
 from ..model.thinking import Editor
-from .answers import AnswerSpace
+from ..tasks.answers import AnswerSpace
 from .decoding import Generation, Token
 from .evidence import Evidence, SplitPrompt
 from .texts import Thinking

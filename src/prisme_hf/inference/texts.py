@@ -14,10 +14,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from .. import runtime  # noqa: F401 - which gives editors their graphs
-from ..model.backbone import decoder_of, final_state, logits_of
+from ..model.backbone import decoder_of, final_state, head_weight_of, logits_of
 from ..model.cache import EditorCache, Tokens, batch_index
 from ..model.features import features_of, layers_for
-from ..model.memory import PADDING, Memory, in_order
+from ..model.memory import PADDING, Memory, at_positions
 from ..model.routers import Router, router_class
 from ..model.thinking import SHUT_BELOW, Editor
 from ..model.versions import CACHE
@@ -132,7 +132,7 @@ class Texts:
             self.mask = self.mask.gather(1, order)
             padding.reorder_positions(self.cache, order)
             for editor, (sequences, _) in self._remembered.items():
-                memory = self._memory(editor).map(partial(in_order, order=order[sequences]))
+                memory = self._memory(editor).map(partial(at_positions, positions=order[sequences]))
                 self._remembered[editor] = _Remembered(sequences, EditorCache(memory=memory))
         if not getattr(decoder_of(self.lm), "keeps_every_position", False):
             self.cache = padding.with_sliding_layers(self.cache, self.lm)
@@ -157,7 +157,7 @@ class Texts:
                 **{CACHE: self.cache},
             )
         features = {count: features_of(self.lm, decoded, count) for count in taps}
-        head_weight = self.lm.get_output_embeddings().weight
+        head_weight = head_weight_of(self.lm)
         for editor, (sequences, cache) in self._remembered.items():
             own = batch_index(sequences)
             new = ids[own], features[editor.taps][own]
@@ -227,7 +227,7 @@ class Texts:
             return hidden, hidden.new_zeros(len(sequences), 1, dtype=torch.long)
         own, cache = self._remembered[thinking.editor]
         cache.may_trace = self.may_trace
-        cache.use_graph(thinking.editor, self.lm.get_output_embeddings().weight)
+        cache.use_graph(thinking.editor, head_weight_of(self.lm))
         places = [bisect_left(own, sequence) for sequence in sequences]
         return cache.think(
             hidden, self._router(thinking), thinking.budget, places, thinking.is_gated
@@ -253,7 +253,7 @@ class Texts:
         return router_class(thinking.router)(thinking.editor, partial(logits_of, self.lm))
 
     def _memory(self, editor: Editor) -> Memory:
-        head_weight = self.lm.get_output_embeddings().weight
+        head_weight = head_weight_of(self.lm)
         return self._remembered[editor].cache.remember(editor, head_weight)
 
     def _in_memory(

@@ -25,6 +25,7 @@ from ..model.conversion import to_adapter
 from ..model.editor import MarksEditor
 from ..model.settings import SHAPE_NAMES
 from ..ranks import in_lockstep, on_first_rank
+from ..tasks.answers import AnswerSpace
 from ..training.calibration import calibrate
 from ..training.clock import Clock
 from ..training.control import ControllerObjective
@@ -35,7 +36,6 @@ from ..training.marking import marks_recipe
 from ..training.probe import labels_in
 from ..training.sampled_softmax import HeadSampler
 from ..training.sharding import load_sharded
-from ..training.span_tables import SpanTask
 from ..training.stage_b import Practice, first_states, train_editor
 from ..training.states import StateStore
 from ..training.stores import Stores
@@ -183,7 +183,7 @@ class Prisme(SystemSpec):
         if not (has_salience and recipe.check_every):
             return Practice()
         has_spans = recipe.points and inputs.prompting.spans
-        spans = SpanTask(inputs.tokenizer, inputs.prompting) if has_spans else None
+        spans = AnswerSpace(inputs.tokenizer, inputs.prompting) if has_spans else None
         haystack = Haystack(inputs.tokenizer, inputs.rows("training")) if recipe.buries else None
         if not recipe.drill_steps or (setup.config.init_from and self.kind is None):
             return Practice(haystack, spans=spans)

@@ -15,8 +15,8 @@ Read in this order:
 
 - `editor.py` joins the parts: `reader.py` (fixed inputs and outputs, with `features.py` and
   `spelling.py`), `glance.py` (with `attention.py`), `marks.py` (with `links.py` and `salience.py`)
-  and `probe.py` or `span_probe.py` (with `pointer.py` and `matching.py`). `settings.py` has their
-  sizes, and `memory.py` and `workspace.py` their state.
+  and `probe.py` or `span_probe.py` (with `pointer.py`, `matching.py` and `heads.py`).
+  `settings.py` has their sizes, and `memory.py` and `workspace.py` their state.
 - `thinking.py` is the loop over actions, which `routers.py` and `controller.py` stop.
 - `modeling.py` and `adapter.py` are the two forms. They share `forward.py` and `cache.py`.
 - `format_1.py` and `format_2.py` are earlier editors, which only stored models need.

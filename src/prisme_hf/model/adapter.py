@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from .backbone import (
     decoder_name,
     decoder_of,
+    head_weight_of,
     require_supported,
     shallow_copy,
     text_config,
@@ -210,7 +211,7 @@ class PrismeTuner(TunerHooks, BaseTuner):
         learns_spellings = config.finds_tokenizer and not is_being_loaded
         if learns_spellings:
             config.spelt_tokens = 0  # the config may have served another backbone
-        editor: Any = make_editor(config, lm.get_output_embeddings().weight)
+        editor: Any = make_editor(config, head_weight_of(lm))
         if learns_spellings and (tokenizer := tokenizer_of(lm, config.revision)):
             editor.learn_spellings(tokenizer)
         # TRL makes a reference adapter from another's very config, and copies only parameters.

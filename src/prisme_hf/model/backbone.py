@@ -29,6 +29,11 @@ def decoder_of(lm: PreTrainedModel) -> nn.Module:
     return getattr(lm, decoder_name(lm))
 
 
+def head_weight_of(lm: PreTrainedModel) -> Tensor:
+    """The LM head's matrix, [vocabulary, d]."""
+    return lm.get_output_embeddings().weight
+
+
 def shallow_copy(lm: PreTrainedModel) -> PreTrainedModel:
     """The same weights, in a model that can take an adapter without changing `lm`."""
     other = with_submodule(lm, decoder_name(lm), decoder_of(lm))
@@ -38,7 +43,7 @@ def shallow_copy(lm: PreTrainedModel) -> PreTrainedModel:
 
 def final_state(lm: PreTrainedModel, decoded: Any) -> Tensor:
     """h, on the head's device, which under a device map need not be the last layer's."""
-    return decoded.last_hidden_state.to(lm.get_output_embeddings().weight.device)
+    return decoded.last_hidden_state.to(head_weight_of(lm).device)
 
 
 def text_config(lm: PreTrainedModel) -> Any:
@@ -101,7 +106,7 @@ def finish(lm: PreTrainedModel, decoded: Any, **kwargs: Any) -> Any:
 
 def logits_of(lm: PreTrainedModel, hidden: Tensor) -> Tensor:
     """[tokens, d] to [tokens, vocabulary]."""
-    hidden = hidden.to(lm.get_output_embeddings().weight.dtype)
+    hidden = hidden.to(head_weight_of(lm).dtype)
     return finish(lm, Decoded(last_hidden_state=hidden[None])).logits[0]
 
 
@@ -134,7 +139,7 @@ def _obstacle(lm: PreTrainedModel) -> str | None:
         return "it wraps another model; attach PRISME to the plain language model"
     if not any(isinstance(layer, DynamicLayer) for layer in DynamicCache(config=lm.config).layers):
         return "it has no attention layer, whose cache the editor's memory could keep step with"
-    if lm.get_output_embeddings().weight.shape[1] != text_config(lm).hidden_size:
+    if head_weight_of(lm).shape[1] != text_config(lm).hidden_size:
         return "its LM head does not read the final hidden state directly"
     settle(lm)
     if lm.device.type == "meta":

@@ -15,7 +15,7 @@ from .controller import SIGNALS, MarksController
 from .features import Features
 from .glance import Glance, GlanceMemory
 from .marks import MarkedText, MarkMemory, Marks
-from .memory import in_order, position_ids_of, window
+from .memory import at_positions, position_ids_of, window
 from .probe import LabelProbe, TrieProbe
 from .reader import Reader, tail_of
 from .settings import FIRST_WITH_MARKS, SLOTS, EditorSettings
@@ -26,7 +26,7 @@ from .workspace import Workspace
 
 GATE_WINDOW = 32  # tokens, by whose mean features the gate knows the task
 _NUMBERS_AT_ONCE = 2**23  # in the links and marks of the tokens that think together
-_NUMBERS_OF_A_POINTER = 2048  # for each position of the text
+_NUMBERS_OF_A_POINTER = 3072  # for each position of the text
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class MarksEditor(Editor):
         tail = None
         if earlier:
             positions = tail_of(earlier)
-            tail = earlier.map(lambda part: in_order(part, positions))
+            tail = earlier.map(lambda part: at_positions(part, positions))
         position_ids = position_ids_of(attention_mask, starts, tail.position_ids if tail else None)
         new = self.reader(head_weight, ids, position_ids, tail)
         features = self.reader.standardised(features)

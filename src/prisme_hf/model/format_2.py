@@ -24,7 +24,7 @@ from .attention import AttentionInputs, KeyValueMemory
 from .features import Features
 from .format_1 import CountingController
 from .layers import FeedForward, norm, unit
-from .memory import PADDING, has_gaps, in_order, position_ids_of, window
+from .memory import PADDING, at_positions, has_gaps, position_ids_of, window
 from .settings import MAX_BUDGET, SLOTS, EditorSettings
 from .thinking import ActionResult, Editor
 from .workspace import Workspace
@@ -227,13 +227,13 @@ class LadderReader(nn.Module):
         # Close the gaps: the earlier padding goes to the front, and the new padding to the end.
         if earlier:
             to_front = (earlier.position_ids != PADDING).argsort(dim=1, stable=True)
-            earlier = earlier.map(lambda part: in_order(part, to_front[:, -REACH:]))
+            earlier = earlier.map(lambda part: at_positions(part, to_front[:, -REACH:]))
         order = (position_ids == PADDING).argsort(dim=1, stable=True)
         inputs, codes, position_ids = (
-            in_order(part, order) for part in (inputs, codes, position_ids)
+            at_positions(part, order) for part in (inputs, codes, position_ids)
         )
         new = self._in_chunks(inputs, codes, position_ids, earlier)
-        return new.map(lambda part: in_order(part, order.argsort(1)))
+        return new.map(lambda part: at_positions(part, order.argsort(1)))
 
     def embed(
         self, tokens: Tensor, features: Features, kept: Tensor | None = None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from .backbone import final_state, finish, logits_of, nearest_tokens
+from .backbone import final_state, finish, head_weight_of, logits_of, nearest_tokens
 from .cache import EditorCache, Tokens
 from .call import Call, positions_with_loss, wanted_positions
 from .errors import UnsupportedError
@@ -229,7 +229,7 @@ def _edit(
     hidden = call.hidden
     past_length = int(past_length)
     assert isinstance(editor, Editor)
-    head_weight = parts.lm.get_output_embeddings().weight
+    head_weight = head_weight_of(parts.lm)
     head_weight = head_weight.detach() if torch.is_grad_enabled() else head_weight
     router, budget = _read_dial(editor, partial(logits_of, parts.lm), budget, router_name, hidden)
     layer = None if cache is None else EditorCache.within(cache, past_length, call.share)

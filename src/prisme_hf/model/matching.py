@@ -6,39 +6,44 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .heads import HEAD_SIZE, HEADS, attention_over_even
+from .memory import at_positions
+
 _QUESTION_TOKENS = 40  # its last
 _BRIDGE_TOKENS = 48  # that may lead from the question's paragraph to another
 _NEARBY = (-2, -1, 0, 1, 2)  # a token sees the matches at these offsets
-_WINDOWS = (3, 10)  # and their means over so many tokens on either side
+_ATTENDED_NEARBY = (-1, 0, 1)  # and the attention at these
+_WINDOWS = (3, 10)  # and the matches' means over so many tokens on either side
 _HEADING_DECAY = 0.7  # for each token from the start of a line
+ATTENTION_INPUTS = 2 * HEADS * len(_ATTENDED_NEARBY)  # the last of the pointer's inputs
 
 
 class Prompts(NamedTuple):
-    """Each starts [prompts, positions], and all but `states` are zero outside the prompt."""
+    """Each starts [prompts, positions], and all but the last two are zero outside the prompt."""
 
     mask: Tensor
     words: Tensor  # hashes
     rarity: Tensor  # from 0, for a token of every training row, to 1
     is_blank: Tensor  # white space or a special token, with which no span starts or ends
     continues: Tensor  # a word that an earlier token began
-    is_question_mark: Tensor
+    asks: Tensor  # in the question: the last sentence, and that of the last question mark
     sentences: Tensor  # how many sentences follow a token's own
     lines: Tensor  # and how many lines
     components: Tensor  # [..., code size]: the principal ones of the backbone's states
     states: Tensor  # [..., taps, channels]: some of each tap's channels, as a unit vector
+    heads: Tensor  # [..., channels]: the queries and keys of `BorrowedHeads`
+
+    @property
+    def is_text(self) -> Tensor:
+        """What the question is about. The first token is left out: idle heads attend to it."""
+        return self.mask & ~self.asks & (self.mask.cumsum(1) > 1)
 
 
 def input_size(taps: int) -> int:
     matches = 4 + 2 * taps
     traits, coverages, second_hop = 5, 18, 6
-    return len(_NEARBY) * (matches + traits) + 2 * len(_WINDOWS) * matches + coverages + second_hop
-
-
-def question_of(prompts: Prompts) -> Tensor:
-    """Whether each token is in the last sentence, or in that of the last question mark."""
-    sentences = prompts.sentences
-    marked = sentences.where(prompts.is_question_mark, sentences.shape[1]).amin(1, keepdim=True)
-    return ((sentences == 0) | (sentences == marked)) & prompts.mask
+    nearby = len(_NEARBY) * (matches + traits) + 2 * len(_WINDOWS) * matches
+    return nearby + coverages + second_hop + ATTENTION_INPUTS
 
 
 def matched(prompts: Prompts, last: Tensor) -> Tensor:
@@ -47,7 +52,7 @@ def matched(prompts: Prompts, last: Tensor) -> Tensor:
     Tokens match by their words, and by the cosine of their states, which finds other wordings.
     They are also compared with the last token, whose state is about to write the answer.
     """
-    asks = question_of(prompts)
+    asks = prompts.asks
     ranks, places = _largest(asks * prompts.mask.cumsum(1), _QUESTION_TOKENS)  # newest first
     importance = prompts.rarity.gather(1, places) * (ranks > 0)  # [prompts, question]
 
@@ -58,10 +63,10 @@ def matched(prompts: Prompts, last: Tensor) -> Tensor:
     rare = same * importance[:, None]
     unique = rare / same.sum(1, keepdim=True).clamp(min=1)
     taps = prompts.states.unbind(2)
-    cosines = [(tap @ at(tap, places).mT).relu() * is_compared for tap in taps]
+    cosines = [(tap @ at_positions(tap, places).mT).relu() * is_compared for tap in taps]
 
     best = [each.amax(2) for each in (same, pairs, rare, unique, *cosines)]
-    like_the_last = [(tap * at(tap, last[:, None])).sum(-1) * prompts.mask for tap in taps]
+    like_the_last = [(t * at_positions(t, last[:, None])).sum(-1) * prompts.mask for t in taps]
     matches = torch.stack(best + like_the_last, -1)
     traits = (asks, prompts.rarity, prompts.continues, prompts.is_blank, prompts.mask)
     own = torch.cat([matches, torch.stack([each.float() for each in traits], -1)], -1)
@@ -70,8 +75,25 @@ def matched(prompts: Prompts, last: Tensor) -> Tensor:
     by_sentence = _coverage(kinds, prompts.sentences, importance)
     by_line = _coverage(kinds, prompts.lines, importance)
     second_hop = _second_hop(prompts, best[0] + asks, by_sentence[..., 0], by_line[..., 0])
-    nearby = [shifted(own, by) for by in _NEARBY]
-    return torch.cat([*nearby, *_window_means(matches), by_sentence, by_line, second_hop], -1)
+    nearby = [shifted(own, by) for by in _NEARBY] + _window_means(matches)
+    attention = _attention(prompts, places, ranks > 0)
+    attended = [shifted(attention, by) for by in _ATTENDED_NEARBY]
+    return torch.cat([*nearby, by_sentence, by_line, second_hop, *attended], -1)
+
+
+def _attention(prompts: Prompts, places: Tensor, is_asking: Tensor) -> Tensor:
+    """What each token gets from the question's last, and from all of it: [..., 2 * heads].
+
+    `places` and `is_asking` are [prompts, question], newest first.
+    """
+    queries, keys = prompts.heads.chunk(2, -1)
+    queries, keys = (
+        torch.unflatten(each, -1, (HEADS, HEAD_SIZE)).transpose(1, 2)
+        for each in (at_positions(queries, places), keys)
+    )
+    weights = attention_over_even(queries, keys, prompts.is_text) * is_asking[:, None, :, None]
+    mean = weights.sum(2) / is_asking.sum(1).clamp(min=1)[:, None, None]
+    return torch.cat([weights[:, :, 0], mean], 1).mT.log1p()
 
 
 def _coverage(found: Tensor, groups: Tensor, importance: Tensor) -> Tensor:
@@ -84,7 +106,7 @@ def _coverage(found: Tensor, groups: Tensor, importance: Tensor) -> Tensor:
     importance = (importance / (importance.sum(1, keepdim=True) + 0.1))[:, None, None]
     share = (by_group * importance).sum(-1)
     telling = (by_group * (importance / (by_group.sum(1, keepdim=True) + 0.1))).sum(-1)
-    return at(torch.cat([_over_the_best(share), share, telling], -1), groups)
+    return at_positions(torch.cat([_over_the_best(share), share, telling], -1), groups)
 
 
 def _second_hop(prompts: Prompts, is_asked: Tensor, sentence: Tensor, line: Tensor) -> Tensor:
@@ -95,12 +117,12 @@ def _second_hop(prompts: Prompts, is_asked: Tensor, sentence: Tensor, line: Tens
     """
     lines = prompts.lines
     sizes = _sums_by_group(prompts.mask[..., None].float(), lines)
-    before = at(sizes.sum(1, keepdim=True) - sizes.cumsum(1), lines)[..., 0]
+    before = at_positions(sizes.sum(1, keepdim=True) - sizes.cumsum(1), lines)[..., 0]
     heading = _HEADING_DECAY ** (prompts.mask.cumsum(1) - 1 - before).clamp(0, 40) * prompts.rarity
 
     def in_heading(values: Tensor) -> Tensor:
         sums = _sums_by_group(torch.stack([values * heading, heading], -1), lines)
-        return at(sums[..., :1] / (sums[..., 1:] + 0.1), lines)[..., 0]
+        return at_positions(sums[..., :1] / (sums[..., 1:] + 0.1), lines)[..., 0]
 
     named = in_heading(is_asked)
     leads = named.maximum(line) ** 2 * (1 + sentence) / 2 * (1 - is_asked) * prompts.rarity
@@ -110,7 +132,7 @@ def _second_hop(prompts: Prompts, is_asked: Tensor, sentence: Tensor, line: Tens
     is_link = _alike(prompts.words, places) & ~_alike(lines, places)
     linked = (is_link * (leads.gather(1, places) * (ranks > 0))[:, None]).amax(2, keepdim=True)
     about = in_heading(linked[..., 0])[..., None]
-    in_sentence = at(_sums_by_group(linked, prompts.sentences), prompts.sentences).log1p()
+    in_sentence = at_positions(_sums_by_group(linked, prompts.sentences), prompts.sentences).log1p()
     own = [torch.stack([heading, named], -1), linked, in_sentence]
     return torch.cat([*own, about, _over_the_best(about)], -1)
 
@@ -151,8 +173,3 @@ def shifted(values: Tensor, by: int) -> Tensor:
     """Of [prompts, positions, x]: each token gets the value of the one `by` places before it."""
     reach = abs(by)
     return F.pad(values, (0, 0, reach, reach))[:, reach - by : reach - by + values.shape[1]]
-
-
-def at(values: Tensor, places: Tensor) -> Tensor:
-    """[prompts, positions, x] at [prompts, places]."""
-    return values.gather(1, places[..., None].expand(-1, -1, values.shape[2]))

@@ -37,7 +37,8 @@ class Memory:
         if not has_gaps(self.position_ids):
             return self, positions
         order = (self.position_ids == PADDING).argsort(dim=1, stable=True)
-        return self.map(lambda part: in_order(part, order)), order.argsort(1)[sequences, positions]
+        moved = order.argsort(1)[sequences, positions]
+        return self.map(lambda part: at_positions(part, order)), moved
 
 
 def round_length(length: int) -> int:
@@ -49,9 +50,9 @@ def has_gaps(position_ids: Tensor) -> bool:
     return bool(((position_ids[:, :-1] == PADDING) & (position_ids[:, 1:] > 0)).any())
 
 
-def in_order(part: Tensor, order: Tensor) -> Tensor:
-    """Each sequence of [batch, positions, ...] with its positions in that sequence's `order`."""
-    return part[torch.arange(len(order), device=order.device)[:, None], order]
+def at_positions(part: Tensor, positions: Tensor) -> Tensor:
+    """Each sequence of [batch, length, ...] at its own `positions`, [batch, n]."""
+    return part[torch.arange(len(positions), device=positions.device)[:, None], positions]
 
 
 def window(

@@ -14,7 +14,7 @@ from transformers import (
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from .backbone import decoder_of, require_supported, text_config, tokenizer_of
+from .backbone import decoder_of, head_weight_of, require_supported, text_config, tokenizer_of
 from .configuration import PrismeConfig
 from .errors import UnsupportedError
 from .formats import make_editor
@@ -56,7 +56,7 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
             backbone = auto.from_config(config.text_config)
         self.backbone = backbone.requires_grad_(False)
         keep_picklable(backbone)
-        self.editor: Any = make_editor(config, backbone.get_output_embeddings().weight)
+        self.editor: Any = make_editor(config, head_weight_of(backbone))
         self.fast_path: _FastPath | None = None
         self.post_init()
 
@@ -102,7 +102,7 @@ class PrismeForCausalLM(ModelHooks, PreTrainedModel, GenerationMixin):
     @classmethod
     def _around(cls, lm: PreTrainedModel, settings: dict[str, Any]) -> "PrismeForCausalLM":
         require_supported(lm)
-        if lm.get_output_embeddings().weight is not lm.get_input_embeddings().weight:
+        if head_weight_of(lm) is not lm.get_input_embeddings().weight:
             lm.config.tie_word_embeddings = False  # a head that was trained apart must load apart
         model = cls(PrismeConfig(**settings | {"text_config": copy.deepcopy(lm.config)}), lm)
         model.config.text_config = lm.config

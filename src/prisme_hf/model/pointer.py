@@ -1,14 +1,15 @@
 """The pointer scores every span of a prompt as the answer, where answers are copied from the text.
 
 It has little to learn, and so needs few rows: `matching.py` compares the text with the question,
-and one hidden layer reads off where an answer starts and where it ends.
+and one hidden layer reads off where an answer starts, where it ends, and what it may hold.
 """
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .matching import Prompts, at, input_size, matched, question_of, shifted
+from .matching import ATTENTION_INPUTS, Prompts, input_size, matched, shifted
+from .memory import at_positions
 from .settings import EditorSettings
 
 SPAN_TOKENS = 32  # in the longest span
@@ -16,8 +17,10 @@ OTHER_ANSWERS = 10  # such as yes and no
 EXCLUDED = -1e4  # the logit of what cannot be the answer
 WIDTH = 128
 _INSIDE_A_WORD = -8.0  # added to the logit of a start or an end there
+_HOLD_GAIN = 0.5
 # The inputs' deviations. States are many and easily learned by heart, so they count for less.
 _MATCH_SCALE = 0.3
+_ATTENTION_SCALE = 0.6
 _STATE_SCALE = 0.15
 
 
@@ -35,8 +38,10 @@ class Pointer(nn.Module):
         self.read_states = nn.Linear(3 * size, WIDTH + 2, bias=False)
         self.read_question = nn.Linear(2 * size, WIDTH + OTHER_ANSWERS)
         self.write = nn.Linear(WIDTH, 2, bias=False)
+        self.hold = nn.Linear(WIDTH, 1, bias=False)  # summed over a span's tokens
         self.length_bias = nn.Parameter(torch.zeros(SPAN_TOKENS))
         nn.init.zeros_(self.write.weight)
+        nn.init.zeros_(self.hold.weight)
 
     def forward(
         self, prompts: Prompts, last: Tensor, kept: Tensor | None = None
@@ -48,9 +53,9 @@ class Pointer(nn.Module):
         """
         states = _STATE_SCALE * prompts.components
         states = states if kept is None else states * kept[..., :-WIDTH]
-        asks = question_of(prompts)[..., None]
+        asks = prompts.asks[..., None]
         pooled = (states * asks).sum(1) / (asks.sum(1) + 1)
-        question = torch.cat([at(states, last[:, None])[:, 0], 2 * pooled], -1)
+        question = torch.cat([at_positions(states, last[:, None])[:, 0], 2 * pooled], -1)
         question, others = self.read_question(question).split([WIDTH, OTHER_ANSWERS], -1)
 
         read = self.read_matches((matched(prompts, last) - self.input_mean) * self.input_scale)
@@ -64,14 +69,18 @@ class Pointer(nn.Module):
         edges = (linear + self.write(hidden)).float() + _INSIDE_A_WORD * is_inside
         is_edge = prompts.mask & ~prompts.is_blank
         starts, ends = edges.where(is_edge[..., None], EXCLUDED).unbind(-1)
-        return starts[..., None] + following(ends, EXCLUDED) + self.length_bias, others.float()
+        held = following(_HOLD_GAIN * self.hold(hidden)[..., 0].float()).cumsum(-1)
+        spans = starts[..., None] + held + following(ends, EXCLUDED) + self.length_bias
+        return spans, others.float()
 
     @torch.no_grad()
     def fit_normalisation(self, inputs: Tensor) -> None:
         """From what is `matched` of a sample of tokens: [tokens, inputs]."""
         deviation, mean = torch.std_mean(inputs, 0, correction=0)
         self.input_mean.copy_(mean)
-        self.input_scale.copy_(_MATCH_SCALE / (deviation + 0.05))
+        scales = torch.full_like(deviation, _MATCH_SCALE)
+        scales[-ATTENTION_INPUTS:] = _ATTENTION_SCALE
+        self.input_scale.copy_(scales / (deviation + 0.05))
 
 
 def following(values: Tensor, beyond: float = 0) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .backbone import decoder_of
+from .backbone import decoder_of, head_weight_of
 
 _MATRIX_SAMPLES = 32
 # The head's last rows may be those of added tokens, which start at random.
@@ -23,7 +23,7 @@ _FLOAT32_TOLERANCE = 1e-4  # two machines that merge the same LoRA round differe
 
 def signature(lm: PreTrainedModel) -> dict[str, Any]:
     """`samples` are rounded weights of three matrices, and `tensors` exact ones of all tensors."""
-    shape = list(lm.get_output_embeddings().weight.shape)
+    shape = list(head_weight_of(lm).shape)
     tensors = {
         kind: base64.b64encode(values.numpy().astype("<f4").tobytes()).decode()
         for kind, values in _tensor_samples(lm).items()
@@ -36,7 +36,7 @@ def signature_mismatch(expected: dict[str, Any], lm: PreTrainedModel) -> str | N
     """A backbone whose vocabulary has been resized is still the same one."""
     if expected["model_type"] != lm.config.model_type:
         return f"model_type is {lm.config.model_type}, not {expected['model_type']}"
-    shape = list(lm.get_output_embeddings().weight.shape)
+    shape = list(head_weight_of(lm).shape)
     reason = "the architecture is the same, but the weights differ"
     if shape != expected["head_shape"]:
         reason = f"head_shape is {shape}, not {expected['head_shape']}"
@@ -82,7 +82,7 @@ def _tensor_samples(lm: PreTrainedModel) -> dict[str, Tensor]:
 def _matrix_samples(lm: PreTrainedModel, head_shape: list[int]) -> dict[str, list[float]]:
     """The head is sampled as if it had this shape."""
     inner = [weight for weight in decoder_of(lm).parameters() if weight.ndim == 2]
-    matrices = {"head": lm.get_output_embeddings().weight}
+    matrices = {"head": head_weight_of(lm)}
     matrices |= {"middle": inner[len(inner) // 2], "last": inner[-1]}
     samples = {}
     for name, weight in matrices.items():

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .heads import CHANNELS, BorrowedHeads
 from .layers import unit
-from .matching import Prompts, at
-from .memory import window
+from .matching import Prompts
+from .memory import at_positions, window
 from .pointer import EXCLUDED, OTHER_ANSWERS, SPAN_TOKENS, Pointer, following
 from .reader import Reader, TextMemory
 from .settings import EditorSettings
@@ -23,7 +24,7 @@ CUE_TOKENS = 16
 ANY_TOKEN = -2  # in a cue, before its start
 _CUES_TRIED = 4  # the latest, since an answer may hold one too, as 7:30 holds a colon
 _RECENT = SPAN_TOKENS + 2 + CUE_TOKENS  # an answer with its opening, and the cue before it
-_CHANNELS = 192  # of each tap, by which states are compared
+_COMPARED = 192  # channels of each tap, by which states are compared
 _CANDIDATES = 8  # next tokens that get a vote
 _LEAST_CHANCE = 1e-3
 _TINY = 1e-12
@@ -64,9 +65,10 @@ class SpanProbe(nn.Module):
     def __init__(self, settings: EditorSettings, hidden_size: int) -> None:
         super().__init__()
         self.taps = settings.taps
-        self.sizes = [settings.code_size, self.taps * min(_CHANNELS, hidden_size)]
-        self.sizes += [2 * settings.code_size]
+        compared = self.taps * min(_COMPARED, hidden_size)
+        self.state_sizes = [settings.code_size, compared, CHANNELS]  # the parts of `states_of`
         tokens = settings.span_vocabulary
+        self.heads = BorrowedHeads(hidden_size)
         self.pointer = Pointer(settings)
         self.register_buffer("facts", torch.zeros(len(TokenFacts._fields), tokens).int())
         self.register_buffer("rarity", torch.ones(tokens))
@@ -83,8 +85,9 @@ class SpanProbe(nn.Module):
 
     def states_of(self, features: Tensor, components: Tensor) -> Tensor:
         """From standardised features. Any channels give a cosine, so it takes each tap's first."""
-        channels = torch.unflatten(features, -1, (self.taps, -1))[..., :_CHANNELS]
-        return torch.cat([components, unit(channels).flatten(-2)], -1)
+        features = torch.unflatten(features, -1, (self.taps, -1))
+        compared = unit(features[..., :_COMPARED]).flatten(-2)
+        return torch.cat([components, compared, self.heads(features)], -1)
 
     def forward(
         self, reader: Reader, memory: TextMemory, kept: Tensor, sequences: Tensor, positions: Tensor
@@ -97,13 +100,17 @@ class SpanProbe(nn.Module):
         facts = self.facts_of(ids)
         checksums = facts.checksum * in_text
         recent = window(memory.ids[..., None] + 1, sequences, positions, position_ids, _RECENT)
-        answer = self._answer_so_far(recent[..., 0] - 1, checksums, positions)
+        of_spans = span_checksums(checksums)
+        answer = self._answer_so_far(recent[..., 0] - 1, of_spans, positions)
+        ends_alike = (following(checksums) == 0) == answer.is_after_blank[..., None]
+        is_so_far = (of_spans == answer.checksum[..., None]) & ends_alike
 
         last = positions - answer.length
         mask = in_text & (places <= last[:, None])
-        states, keys = kept[sequences].split([sum(self.sizes[:2]), self.sizes[2]], -1)
+        sizes = [sum(self.state_sizes), 2 * self.listed_keys.shape[1]]
+        states, keys = kept[sequences].split(sizes, -1)
         prompts = self.prompts(ids, memory.words[sequences], memory.pieces[sequences], states, mask)
-        chances = self._next_chances(self.logits(prompts, last), answer, checksums, facts.opening)
+        chances = self._next_chances(self.logits(prompts, last), answer, is_so_far, facts.opening)
 
         is_new = (answer.length == 0)[:, None]
         own_keys, opening_keys = keys.float().chunk(2, -1)
@@ -128,18 +135,22 @@ class SpanProbe(nn.Module):
             ends = ((ends > 0) & may_end).long()
             return (ends.sum(1, keepdim=True) - ends.cumsum(1) + ends) * mask
 
-        components, states = states.split(self.sizes[:2], -1)
+        sentences = later(ends_sentence)
+        is_question_mark = (facts.is_question_mark > 0) & mask
+        questioned = sentences.where(is_question_mark, mask.shape[1]).amin(1, keepdim=True)
+        components, states, heads = states.split(self.state_sizes, -1)
         return Prompts(
             mask=mask,
             words=words * mask,
             rarity=self.rarity[ids.clamp(max=len(self.rarity) - 1)] * mask,
             is_blank=(facts.checksum == 0) & mask,
             continues=(pieces > 1) & mask,
-            is_question_mark=(facts.is_question_mark > 0) & mask,
-            sentences=later(ends_sentence),
+            asks=((sentences == 0) | (sentences == questioned)) & mask,
+            sentences=sentences,
             lines=later(facts.ends_line),
             components=components * mask[..., None],
             states=torch.unflatten(states, -1, (self.taps, -1)),
+            heads=heads,
         )
 
     def logits(self, prompts: Prompts, last: Tensor, kept: Tensor | None = None) -> Tensor:
@@ -153,7 +164,7 @@ class SpanProbe(nn.Module):
         facts = self.facts.index_select(1, ids.clamp(0, size - 1).flatten()).long()
         return TokenFacts(*(facts.view(-1, *ids.shape) * ((ids >= 0) & (ids < size))))
 
-    def _answer_so_far(self, recent: Tensor, checksums: Tensor, positions: Tensor) -> Answer:
+    def _answer_so_far(self, recent: Tensor, of_spans: Tensor, positions: Tensor) -> Answer:
         """The longest run of `recent` tokens that follows a cue, and stands before that too."""
         lengths = torch.arange(SPAN_TOKENS + 2, device=recent.device)
         endings = recent[:, lengths[:, None] + torch.arange(CUE_TOKENS, device=recent.device)]
@@ -164,10 +175,10 @@ class SpanProbe(nn.Module):
         tried = tried * is_cued
         sums = F.pad(self.facts_of(recent).checksum.cumsum(1), (1, 0)).gather(1, tried)
 
-        places = torch.arange(checksums.shape[1], device=recent.device).expand_as(checksums)
+        places = torch.arange(of_spans.shape[1], device=recent.device)[None]
         ends = following(places, beyond=2**30)[:, None]
         is_before = ends <= (positions[:, None] - tried)[..., None, None]
-        is_copy = (span_checksums(checksums)[:, None] == sums[..., None, None]) & is_before
+        is_copy = (of_spans[:, None] == sums[..., None, None]) & is_before
         is_answer = is_cued & ((sums == 0) | (is_copy.flatten(2).sum(-1) > 0))
         best = ((tried + 1) * is_answer).argmax(1, keepdim=True)
         found, length, checksum = (each.gather(1, best) for each in (is_answer, tried, sums))
@@ -176,9 +187,12 @@ class SpanProbe(nn.Module):
         return Answer(length[:, 0], found, checksum, first, is_after_blank)
 
     def _next_chances(
-        self, logits: Tensor, answer: Answer, checksums: Tensor, openings: Tensor
+        self, logits: Tensor, answer: Answer, is_so_far: Tensor, openings: Tensor
     ) -> Tensor:
-        """That the next token is each position's, or a listed one: [tokens, positions + 11]."""
+        """That the next token is each position's, or a listed one: [tokens, positions + 11].
+
+        `is_so_far`, [tokens, positions, 32], is whether a span spells what has been written.
+        """
         chances = logits.softmax(-1)
         spans, others = chances[:, :-OTHER_ANSWERS], chances[:, -OTHER_ANSWERS:]
         spans = spans.reshape(len(spans), -1, SPAN_TOKENS)
@@ -186,7 +200,7 @@ class SpanProbe(nn.Module):
         others = others * (is_new | (answer.first == self.listed_ids[1:]))
         # Some answers open with a token of white space, and only then with the text's own.
         starts = spans.sum(-1) * (is_new | (openings == answer.first)) * (answer.checksum == 0)
-        goes_on, stops = _continuations(spans, checksums, answer)
+        goes_on, stops = _continuations(spans, is_so_far)
         by_place = starts + goes_on
         total = by_place.sum(1, keepdim=True) + stops + others.sum(1, keepdim=True)
         chances = torch.cat([by_place, stops, others * is_new], 1) / total.clamp(min=_TINY)
@@ -198,13 +212,11 @@ def span_checksums(checksums: Tensor) -> Tensor:
     return following(checksums).cumsum(-1)
 
 
-def _continuations(spans: Tensor, checksums: Tensor, answer: Answer) -> tuple[Tensor, Tensor]:
+def _continuations(spans: Tensor, is_so_far: Tensor) -> tuple[Tensor, Tensor]:
     """Of the `spans` that start as the answer: the chance that each position is next, or none."""
-    is_so_far = span_checksums(checksums) == answer.checksum[..., None]
-    is_so_far = is_so_far & ((following(checksums) == 0) == answer.is_after_blank[..., None])
     ended = spans * is_so_far
     longer = F.pad(spans[..., 1:], (0, 1)).flip(-1).cumsum(-1).flip(-1) * is_so_far
-    length = checksums.shape[1]
+    length = spans.shape[1]
     places = torch.arange(length, device=spans.device)
     nexts = following(places[None] + 1).flatten(1).expand(len(spans), -1)
     by_place = spans.new_zeros(len(spans), length + 1).scatter_add(1, nexts, longer.flatten(1))
@@ -223,7 +235,7 @@ def _voted(chances: Tensor, tokens: Tensor, keys: Tensor) -> Tensor:
     votes = ((chances[:, None] * is_same).sum(-1) / _LEAST_CHANCE).log1p()
     # A candidate of next to no chance fades out, so that it matters little which such is taken.
     shares = (10 * chances.gather(1, likeliest) / _LEAST_CHANCE).clamp(max=1)
-    keys = rest = at(keys, likeliest)
+    keys = rest = at_positions(keys, likeliest)
     code = torch.zeros_like(keys[:, 0])
     for rank in range(_CANDIDATES):
         key, own = keys[:, rank], rest[:, rank]

@@ -43,6 +43,7 @@ def _before_and_after(scores: Scores, split: str) -> list[str]:
         return [f"{first} after."]
     low, high = (percent(after[f"exact_match_{side}"]) for side in ("low", "high"))
     lines = [f"{first} after (95 % interval: {low} to {high})."]
+    lines += _no_better_than_a_guess(scores, split, after)
     if scores.labels:
         old, new = (percent(row["macro_f1"]) for row in (before, after))
         lines.append(f"Macro-F1: {old} % before, {new} % after.")
@@ -56,6 +57,18 @@ def _before_and_after(scores: Scores, split: str) -> list[str]:
         share = percent(after["cut_short"])
         lines.append(f"{share} % of answers were cut short; --max-new-tokens allows longer ones.")
     return lines + _frozen_cut_short(scores, split)
+
+
+def _no_better_than_a_guess(scores: Scores, split: str, after: Score) -> list[str]:
+    """A gain over the frozen model may only show that the form of an answer was learned."""
+    answers = scores.select(FROZEN, [split])["answer"].value_counts()
+    share = answers.iloc[0] / answers.sum()
+    if answers.iloc[0] == 1 or after["exact_match_low"] > share:
+        return []
+    return [
+        f"That is not clearly better than always answering {answers.index[0]!r}, which scores "
+        f"{percent(share)} %. More training rows may help."
+    ]
 
 
 def _frozen_cut_short(scores: Scores, split: str) -> list[str]:

@@ -45,14 +45,14 @@ def train_system(run: Run, job: Job, until: str, wait_seconds: float = 0) -> Non
         with PeakMemory() as memory:
             torch.manual_seed(job.seed)
             model = spec.build(setup)
-            _sizes(run, job, model)  # which refuses a mismatch before the long work
+            _require_matched_size(run, job, model)
             stages = spec.train(model, setup)
         if until != spec.stages[-1]:
             return
         peaks = [stage.get("peak_memory_mb", 0) for stage in stages.values()]
         record = {
             **job._asdict(),
-            **_sizes(run, job, model),
+            **_sizes(run, model),
             **spec.record(model, stages),
             "peak_memory_mb": max([memory.megabytes, *peaks]),
             "threads": torch.get_num_threads(),
@@ -87,18 +87,22 @@ def _setup(run: Run, job: Job, until: str) -> Setup:
     return Setup(config, job.seed, run.inputs, training, until, run.backbone, run.states, stages_of)
 
 
-def _sizes(run: Run, job: Job, model: Any) -> dict[str, int]:
-    shape = decoder_config(run.config, len(run.inputs.tokenizer))
-    frozen = decoder_parameters(shape)
+def _sizes(run: Run, model: Any) -> dict[str, int]:
+    frozen = decoder_parameters(decoder_config(run.config, len(run.inputs.tokenizer)))
     added = 0 if model is None else count_parameters(model) - frozen
-    if job.spec.is_size_matched and run.task.is_preregistered:
-        wanted = editor_parameters(run.config, shape.get_text_config().hidden_size)
-        if abs(added - wanted) > MATCH_TOLERANCE * wanted:
-            raise PrismeError(
-                f"{job.system} adds {added:,} parameters and the PRISME editor {wanted:,}, which "
-                f"is more than {MATCH_TOLERANCE:.0%} apart; change editor.width"
-            )
     return {"parameters": frozen + added, "added_parameters": added}
+
+
+def _require_matched_size(run: Run, job: Job, model: Any) -> None:
+    if not (job.spec.is_size_matched and run.task.is_preregistered):
+        return
+    added = _sizes(run, model)["added_parameters"]
+    wanted = editor_parameters(run.config, decoder_config(run.config).get_text_config().hidden_size)
+    if abs(added - wanted) > MATCH_TOLERANCE * wanted:
+        raise PrismeError(
+            f"{job.system} adds {added:,} parameters and the PRISME editor {wanted:,}, which "
+            f"is more than {MATCH_TOLERANCE:.0%} apart; change editor.width"
+        )
 
 
 def _provenance(run: Run, job: Job) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from ..data.conversations import read_turns
 from ..data.examples import Example, Messages
 from ..data.records import Record
 from ..inference.system import System
+from ..model.backbone import head_weight_of
 from .errors import ApiError, blaming
 
 # Beside a message's role and content. A template reads the first; the rest only label a message.
@@ -60,6 +61,6 @@ def completion_ids(system: System, prompt: str | Sequence[int], is_verbatim: boo
 
 
 def require_tokens(system: System, ids: Collection[int], field: str) -> None:
-    size = system.backbone.get_output_embeddings().weight.shape[0]
+    size = head_weight_of(system.backbone).shape[0]
     if strangers := [token for token in ids if not 0 <= token < size]:
         raise ApiError(f"{strangers[0]} is not a token; ids go from 0 to {size - 1}", field)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from ..data.examples import TURN_MARKS, Example, canonical
 from ..data.sentences import units
+from ..model.pointer import OTHER_ANSWERS
 
-MAX_OTHER_ANSWERS = 10
 # The share of answers that must be spans, or among the few others. Published data has answers that
 # its text words differently, and no small model writes those anyway.
 _LEAST_COVERED = 0.85
@@ -35,7 +35,7 @@ def answers_beside_spans(examples: Sequence[Example]) -> tuple[str, ...] | None:
     fewest = max(2, _LEAST_OF_ANOTHER * len(examples))
     others = [
         answer
-        for answer, count in rest.most_common(MAX_OTHER_ANSWERS)
+        for answer, count in rest.most_common(OTHER_ANSWERS)
         if count >= fewest and not re.search(r"\d", answer)  # a new row may need a new number
     ]
     copied = len(examples) - rest.total()

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from ..data.rows import TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
+from ..model.backbone import head_weight_of
 from .editing import EditorBatch
 from .marking import MarksObjective, action_weights
 from .recipe import Recipe
@@ -44,7 +45,7 @@ class DrillObjective(MarksObjective):
         self.checked = checked
         self.reads_states = False
         tokens = np.union1d(stream.data.examples.ids, checked.ids)
-        head_weight = model.backbone.get_output_embeddings().weight
+        head_weight = head_weight_of(model.backbone)
         self.tokens = torch.from_numpy(tokens).long().to(model.device)
         self.head_weight = head_weight.detach()[tokens].float().to(model.device)
 

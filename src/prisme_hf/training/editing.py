@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from ..allocator import release_free_memory
 from ..data.rows import TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
-from ..model.backbone import logits_of
+from ..model.backbone import head_weight_of, logits_of
 from ..model.features import Features
 from ..model.memory import Memory, position_ids_of, round_length
 from ..model.reader import NewTokens
@@ -177,7 +177,7 @@ class EditorObjective(Objective):
 
     def read(self, batch: TokenBatch, inputs: Tensor, part: Callable[[NewTokens, Tensor], M]) -> M:
         """One part's memory of a batch. In 16 bits if the backbone is, like a LoRA."""
-        head_weight = self.frozen[0].get_output_embeddings().weight
+        head_weight = head_weight_of(self.frozen[0])
         more = round_length(inputs.shape[1]) - inputs.shape[1]
         ids, attention_mask = (F.pad(tensor, (0, more)) for tensor in (batch.input_ids, batch.mask))
         with self.precision():
@@ -200,7 +200,7 @@ class EditorObjective(Objective):
             batch = store.rows.batch(group).to(lm.device)
             ids.append(batch.input_ids[batch.mask])
             features.append(store[batch][batch.mask])
-        head_weight = lm.get_output_embeddings().weight
+        head_weight = head_weight_of(lm)
         self.editor.fit_normalisation(
             head_weight, torch.cat(ids), torch.cat(features), self._answer_tokens()
         )

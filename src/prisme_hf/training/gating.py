@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..model import PrismeForCausalLM
+from ..model.backbone import head_weight_of
 from ..model.thinking import OPEN_ABOVE, SHUT_BELOW
 from .optimiser import minimise
 from .states import StateStore
@@ -82,7 +83,7 @@ def _pooled_variance(kinds: Sequence[Tensor]) -> Tensor:
 def _inputs(model: PrismeForCausalLM, store: StateStore) -> list[Tensor]:
     """What the gate reads, on the CPU, at some of the scored tokens and at some of the others."""
     lm = model.backbone
-    head_weight = lm.get_output_embeddings().weight
+    head_weight = head_weight_of(lm)
     kinds: tuple[list[Tensor], ...] = ([], [])
     batches = list(map(store.rows.batch, store.rows.sample(_READ_TOKENS, batch_tokens(lm))))
     scored = sum(int(batch.scored.sum()) for batch in batches)

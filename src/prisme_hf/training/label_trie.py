@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..model import PrismeForCausalLM
+from ..model.backbone import head_weight_of
 from ..model.probe import LEAST_CHANCE, TrieProbe
 from ..model.reader import ridged, sample_of_head
 
@@ -41,7 +42,7 @@ def prepare_probe(
     editor.expect_labels(len(ordered), sum(map(len, nodes.values())), has_head)
     if not isinstance(probe := editor.probe, TrieProbe):
         return
-    _fill_trie(probe, nodes, model.backbone.get_output_embeddings().weight)
+    _fill_trie(probe, nodes, head_weight_of(model.backbone))
     known = sorted(set(map(tuple, earlier)))
     if old is not None and len(known) == len(old.bias) and set(known) <= set(ordered):
         rows = [ordered.index(label) for label in known]

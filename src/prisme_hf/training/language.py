@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..data.rows import TokenBatch, TokenRows
+from ..model.backbone import head_weight_of
 from .loop import Objective
 from .stream import MicroBatch, Step, Stream
 from .teacher_forcing import final_states, weighted_loss
@@ -49,7 +50,7 @@ class LanguageObjective(Objective):
 
     def is_hidden_matrix(self, name: str, weight: Tensor) -> bool:
         tables = [m.weight for m in self.lm.modules() if isinstance(m, nn.Embedding)]
-        tables.append(self.lm.get_output_embeddings().weight)
+        tables.append(head_weight_of(self.lm))
         return weight.ndim == 2 and not any(weight is table for table in tables)
 
     def forward(self, part: MicroBatch) -> Tensor:

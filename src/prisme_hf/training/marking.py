@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..data.burying import Haystack
 from ..data.rows import TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
+from ..model.backbone import head_weight_of
 from ..model.marks import MarkMemory
 from ..model.memory import position_ids_of
 from ..model.salience import LOOK_AHEAD, salience_logits
@@ -141,7 +142,7 @@ class MarksObjective(PartObjective):
         return BuriedBatch(buried.batch(np.arange(len(buried))).to(device), is_prose.to(device))
 
     def _votes(self, batch: TokenBatch) -> Tensor:
-        head_weight = self.frozen[0].get_output_embeddings().weight
+        head_weight = head_weight_of(self.frozen[0])
         new = self.editor.reader(head_weight, batch.input_ids, position_ids_of(batch.mask))
         return self.editor.marks.salience(new)
 
@@ -161,10 +162,14 @@ class MarksObjective(PartObjective):
         """(exact match, loss). `total` gives the last sum(Z) of each row of a batch."""
         raise NotImplementedError
 
+    @property
+    def is_checked_with_states(self) -> bool:
+        return self.reads_states and not self.haystack
+
     def validate(self) -> tuple[float, float]:
         if self.validation is None:
             return super().validate()
-        return self.scores(with_states=self.reads_states and not self.haystack)
+        return self.scores(self.is_checked_with_states)
 
     def scores(self, with_states: bool, budget: int | None = None) -> tuple[float, float]:
         """(exact match, loss) of the validation rows; by default at the largest training budget."""
@@ -173,7 +178,7 @@ class MarksObjective(PartObjective):
         return self._marks_scores(self.validation.rows, store, budget)
 
     def training_loss(self) -> float:
-        store = self.states[0] if self.reads_states and not self.haystack else None
+        store = self.states[0] if self.is_checked_with_states else None
         return self._marks_scores(self.rows[:RECALLED_ROWS], store)[1]
 
     def _marks_scores(
@@ -190,15 +195,20 @@ class MarksObjective(PartObjective):
     def has_converged(self, checks: Sequence[Check], patience: int) -> bool:
         last = checks[-1]
         is_all_right = bool(self.stream.recipe.least_gain) and last["exact_match"] >= ALL_RIGHT
-        return is_all_right or last["loss"] < _LEARNED or super().has_converged(checks, patience)
+        has_learned = (is_all_right or last["loss"] < _LEARNED) and self.is_right_throughout()
+        return has_learned or super().has_converged(checks, patience)
 
     def is_finished(self, checks: Sequence[Check]) -> bool:
         """With nothing left to learn, salience included, or with no hope of learning."""
         last = checks[-1]
         if last["loss"] < _LEARNED / 2:
-            return not self.haystack or last["step"] >= _PUSH_STEPS
+            return (not self.haystack or last["step"] >= _PUSH_STEPS) and self.is_right_throughout()
         is_due = sum(check["step"] >= _STEPS_OF_GRACE for check in checks) == 1
         return (is_due and self.is_far_behind(last)) or self.has_memorised(checks)
+
+    def is_right_throughout(self) -> bool:
+        """Whether whole answers bear out a check that found next to nothing wrong."""
+        return True
 
     def is_far_behind(self, check: Check) -> bool:
         """Of the frozen model or of a guess, as on long answers and on real text."""
@@ -249,10 +259,16 @@ class MarksObjective(PartObjective):
         return self.read(batch, components, partial(self.editor.marks.read, kept=kept))
 
     def totals(
-        self, memory: MarkMemory, positions: Tensor, budget: int, seeds: Tensor | None = None
+        self,
+        memory: MarkMemory,
+        positions: Tensor,
+        budget: int,
+        seeds: Tensor | None = None,
+        sequences: Tensor | None = None,
     ) -> list[Tensor]:
-        """sum(Z) after each action."""
-        sequences = torch.arange(len(positions), device=positions.device)
+        """sum(Z) after each action. By default, `positions` has one for each sequence."""
+        if sequences is None:
+            sequences = torch.arange(len(positions), device=positions.device)
         no_states = memory.codes.new_zeros(len(positions), 0)  # the marks never read h
         start = self.editor.empty_workspace(memory, sequences, positions, no_states)
         results = self.editor.actions(memory, start, self.router(seeds), budget)

@@ -11,13 +11,14 @@ from torch.nn import functional as F
 
 from ..data.rows import Indices, TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
+from ..model.backbone import head_weight_of
 from ..model.routers import mix_bits
 from ..ranks import map_shared
-from .editing import EditorBatch
+from .editing import ALL_RIGHT, EditorBatch
 from .label_trie import label_numbers
 from .marking import VALIDATION_TOKENS, MarksObjective, action_weights
 from .sampled_softmax import answer_tokens, counted
-from .teacher_forcing import weighted_loss
+from .teacher_forcing import score_tokens, weighted_loss
 
 # Without the pointer, the marks also name the token and foresee the next two, with these weights.
 # Pointing is quicker to learn, and would starve an answer that has to be worked out, such as one
@@ -26,6 +27,7 @@ _NAMING_WEIGHTS = (1, 0.5, 0.5)
 _AHEAD = len(_NAMING_WEIGHTS) - 1
 _OFTEN = 20  # rows whose prompt lacks a token of their answer; with fewer, it is only pointed at
 _LEAST_DOUBT = 0.05
+_WHOLE_ANSWERS_BATCH = 1024  # tokens
 
 
 def objective_for(model: PrismeForCausalLM) -> type[MarksObjective]:
@@ -84,7 +86,7 @@ class TokenObjective(MarksObjective):
 
     def __init__(self, model: PrismeForCausalLM, *arguments: Any) -> None:
         super().__init__(model, *arguments)
-        size = len(model.backbone.get_output_embeddings().weight)
+        size = len(head_weight_of(model.backbone))
         known = self.editor.reader.answer_ids.cpu().long()
         known = known[known >= 0]
         self.ahead = nn.Linear(self.editor.marks.reading_size, _AHEAD * max(1, len(known)))
@@ -123,6 +125,33 @@ class TokenObjective(MarksObjective):
         self, rows: TokenRows, total: Callable[[TokenBatch], Tensor]
     ) -> tuple[float, float]:
         return self.token_scores(rows, lambda batch: self.editor.marked(total(batch)))
+
+    @torch.no_grad()
+    def is_right_throughout(self) -> bool:
+        """A check scores one token of each row. At 99 % of those, a long answer is often wrong."""
+        if not (self.validation and self.stream.recipe.least_gain):
+            return True
+        rows = self.validation.rows
+        wrong = 0
+        for group in rows.by_length(_WHOLE_ANSWERS_BATCH):  # the longest first, which fail soonest
+            wrong += self._wrong_answers(rows, group)
+            if wrong > (1 - ALL_RIGHT) * len(rows):
+                return False
+        return True
+
+    def _wrong_answers(self, rows: TokenRows, group: Indices) -> int:
+        (lm,) = self.frozen
+        batch = rows.batch(group).to(lm.device)
+        memory = self.memory(self.validation if self.is_checked_with_states else None, batch)
+        budget = max(self.editor.settings.training_budgets)
+        places = batch.scored.nonzero()
+        totals = [
+            self.totals(memory, some[:, 1], budget, sequences=some[:, 0])[-1]
+            for some in places.split(self.editor.tokens_at_once(memory.length))
+        ]
+        answers = self.editor.marked(torch.cat(totals))
+        _, right = score_tokens(lm, answers, batch.targets[batch.scored], self.sampler(rows[group]))
+        return len(places[~right, 0].unique())
 
     def _naming_loss(self, total: Tensor, wanted: Tensor) -> Tensor:
         """`wanted` is [tokens, 3]: places among the known answers, or -100."""

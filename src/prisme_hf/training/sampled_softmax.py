@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..data.rows import Indices, TokenRows
-from ..model.backbone import logits_of
+from ..model.backbone import head_weight_of, logits_of
 from ..model.private import with_submodule
 from ..ranks import in_lockstep
 
@@ -43,7 +43,7 @@ class HeadSampler:
     def __init__(self, lm: PreTrainedModel, rows: TokenRows, others: int) -> None:
         """`others` is about how many of the remaining tokens a batch scores; 0 means all."""
         self.lm = lm
-        self.vocabulary = np.arange(len(lm.get_output_embeddings().weight))
+        self.vocabulary = np.arange(len(head_weight_of(lm)))
         self.parts = len(self.vocabulary) // others if others else 0
         ids, counts = np.unique(answer_tokens(rows), return_counts=True)
         self.common = ids[np.argsort(-counts, kind="stable")[:_COMMON_TOKENS]].astype(int)
@@ -61,7 +61,7 @@ class HeadSampler:
         listed = np.flatnonzero(is_listed)
         filling = (0, -len(listed) % _SIZE_STEP)
         weights = np.pad(~is_sure[listed] * math.log(self.parts), filling, constant_values=-np.inf)
-        device = self.lm.get_output_embeddings().weight.device
+        device = head_weight_of(self.lm).device
         ids = torch.from_numpy(np.pad(listed, filling, "edge")).to(device)
         log_weights = torch.from_numpy(weights).float().to(device)
         return SampledHead(with_head_for(self.lm, ids), ids, log_weights)

@@ -1,20 +1,17 @@
 """Filling a `SpanProbe`'s tables, from a task's tokenizer and its training rows."""
 
 from collections import Counter
-from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
-from ..data.prompting import Prompting
 from ..data.rows import TokenRows, common_prefix
 from ..data.vocabulary import BARRIER, Vocabulary
 from ..model.reader import Reader
 from ..model.span_probe import ANY_TOKEN, CUE_TOKENS, CUES, SpanProbe
+from ..tasks.answers import AnswerSpace
 
 _FULL_STOPS = (b".", b"?", b"!")
 _SENTENCE_ENDS = tuple(sign.encode() for sign in "\n。！？")  # noqa: RUF001
@@ -23,30 +20,13 @@ _SAMPLE = 4000  # rows
 _RARE_ROWS = 2  # a token in so few is as rare as one in none, which no training row can have
 
 
-@dataclass(frozen=True)
-class SpanTask:
-    tokenizer: PreTrainedTokenizerBase
-    prompting: Prompting
-
-    @cached_property
-    def opening(self) -> list[int]:
-        """Tokens that start every answer, which the probe takes for part of the cue."""
-        return self.prompting.opening(self.tokenizer)
-
-    @cached_property
-    def other_answers(self) -> list[list[int]]:
-        """Without the opening, and with the stop token."""
-        answers = self.prompting.encode_answers(self.tokenizer, self.prompting.other_answers)
-        return [answer[len(self.opening) :] for answer in answers]
-
-
 @torch.no_grad()
 def fill_tables(
-    probe: SpanProbe, task: SpanTask, rows: TokenRows, reader: Reader, head_weight: Tensor
+    probe: SpanProbe, space: AnswerSpace, rows: TokenRows, reader: Reader, head_weight: Tensor
 ) -> None:
     rows = rows[:_SAMPLE]
-    vocabulary = Vocabulary.of(task.tokenizer)
-    answers = [vocabulary.spelled(answer[len(task.opening) :]) for answer in rows.answers()]
+    vocabulary = space.vocabulary
+    answers = [vocabulary.spelled(answer[len(space.opening) :]) for answer in rows.answers()]
     is_spaced = 2 * sum(answer.startswith(b" ") for answer in answers) > len(answers)
     probe.facts.copy_(_facts(vocabulary, b" " if is_spaced else b""))
 
@@ -55,7 +35,7 @@ def fill_tables(
     commonness = np.log(counts[: len(probe.rarity)].clip(_RARE_ROWS) / _RARE_ROWS)
     probe.rarity.copy_(torch.from_numpy(1 - commonness / max(1, commonness.max())))
 
-    backwards = [(prompt + task.opening)[::-1] for prompt in prompts]
+    backwards = [(prompt + space.opening)[::-1] for prompt in prompts]
     shared = common_prefix(backwards)[:CUE_TOKENS]
     probe.ending_length.fill_(max(1, len(shared)))
     size = _cue_length(np.concatenate(backwards), shared)
@@ -63,7 +43,7 @@ def fill_tables(
     probe.cues.fill_(ANY_TOKEN)
     probe.cues[:, :size] = torch.tensor(cues + cues[:1] * (CUES - len(cues)))
 
-    listed = [task.prompting.stop_token_ids[0], *(answer[0] for answer in task.other_answers)]
+    listed = [space.prompting.stop_token_ids[0], *(answer[0] for answer in space.other_answers)]
     ids = torch.tensor(listed, device=probe.listed_ids.device)
     probe.listed_ids.fill_(-1)
     probe.listed_ids[: len(ids)] = ids

@@ -1,6 +1,7 @@
 """Stage B in order: each part of the editor learns alone, and then they are weighed."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -12,6 +13,8 @@ from ..data.burying import Haystack
 from ..data.rows import TokenRows
 from ..model import PrismeForCausalLM
 from ..ranks import in_lockstep, on_first_rank
+from ..tasks.answers import AnswerSpace
+from .checkpoint import CHECKPOINT
 from .clock import Clock
 from .drilling import CHECKED_DRILLS, DRILL_BUDGETS, DrillObjective, drill_recipe
 from .editing import EditorObjective, GlanceObjective
@@ -22,12 +25,12 @@ from .marks_losses import objective_for
 from .pointing import PointerObjective, pointer_recipe, prepare_pointer
 from .probe import teach_labels
 from .recipe import Recipe
-from .span_tables import SpanTask
 from .stores import Stores
 from .stream import Stream, TrainingRows
 from .weighing import weigh
 
-Records: TypeAlias = dict[str, dict[str, Any]]
+Record: TypeAlias = dict[str, Any]
+Records: TypeAlias = dict[str, Record]
 
 # Beyond so many tokens of stories, the marks learn from the tokens alone, and states are computed
 # for a sample until it is known whether the other parts need more.
@@ -35,6 +38,7 @@ _MANY_TOKENS = 2**18
 _SAMPLE_TOKENS = 2**16
 _ACTIONS_ON_A_CPU = 12_288  # of the marks' tokens in one pass, which then holds about 0.4 GB
 _FEW_STEPS = 150  # of a glance that the marks do not need
+_DRILLED, _UNDRILLED = "marks", "undrilled-marks"  # the names of their checkpoints
 _TRIAL_STEPS = 100  # after which the marks are compared with and without drills
 _CLEARLY_LEARNING = 0.9  # an exact match at which there is no need to compare
 _CLEAR_LEAD = 0.1  # in exact match
@@ -47,7 +51,7 @@ class Practice:
 
     haystack: Haystack | None = None
     drills: TokenRows | None = None
-    spans: SpanTask | None = None
+    spans: AnswerSpace | None = None
 
 
 def first_states(rows: TokenRows, recipe: Recipe) -> TokenRows:
@@ -131,27 +135,19 @@ def _train_marks(
     deadline = timetable.begin("the marks")
     kind = objective_for(model)
 
-    def learn(name: str, pause_at: int | None = None) -> tuple[MarksObjective, dict[str, Any]]:
+    def learn(name: str, pause_at: int | None = None) -> tuple[MarksObjective, Record]:
         """From the checkpoint of this name, if there is one, and else from the present weights."""
         own = kind(model, stream, states, stores.get("validation"), practice.haystack)
         own.has_spans = practice.spans is not None
         paused_at = _TRIAL_STEPS if practice.drills else 0
         return own, train(own, recipe, context.part(name, deadline), pause_at, paused_at)
 
-    chosen = "marks"
+    chosen = _DRILLED
     if practice.drills:
-        objective, drilled = learn("marks", _TRIAL_STEPS)
-        exact_match, loss = objective.validate()
-        if drilled["steps"] <= _TRIAL_STEPS and exact_match < _CLEARLY_LEARNING:
-            marks.load_state_dict(undrilled)
-            objective, plain = learn("undrilled-marks", _TRIAL_STEPS)
-            # A lower loss is not enough: undrilled marks that only guess soon have a low one.
-            plain_match, plain_loss = objective.validate()
-            is_ahead = plain_loss < _CLEAR_GAIN * loss and plain_match > exact_match + _CLEAR_LEAD
-            is_better = plain["steps"] > _TRIAL_STEPS or is_ahead
-            chosen = "undrilled-marks" if is_better else chosen
-            records["discarded-marks"] = (drilled if is_better else plain) | {"complete": True}
-        records["drills"]["kept"] = chosen == "marks"
+        was_compared = on_first_rank((context.part(_UNDRILLED).folder / CHECKPOINT).exists)
+        chosen, discarded = _choose_marks(learn, undrilled, was_compared)
+        records |= {"discarded-marks": discarded | {"complete": True}} if discarded else {}
+        records["drills"]["kept"] = chosen == _DRILLED
 
     objective, records["marks"] = learn(chosen)
     if marks.salience and "best" in records["marks"]:
@@ -165,13 +161,37 @@ def _train_marks(
     return objective, records
 
 
+def _choose_marks(
+    learn: Callable[[str, int], tuple[MarksObjective, Record]],
+    undrilled: dict[str, Any],
+    was_compared: bool,
+) -> tuple[str, Record | None]:
+    """Whether drilled or undrilled marks train on; and the other's record, if both were tried.
+
+    In a resumed fit, those that have passed the trial's steps were chosen before.
+    """
+    objective, drilled = learn(_DRILLED, _TRIAL_STEPS)
+    exact_match, loss = objective.validate()
+    is_settled = drilled["steps"] > _TRIAL_STEPS or exact_match >= _CLEARLY_LEARNING
+    if is_settled and not was_compared:
+        return _DRILLED, None
+    objective.editor.marks.load_state_dict(undrilled)
+    objective, plain = learn(_UNDRILLED, _TRIAL_STEPS)
+    # A lower loss is not enough: undrilled marks that only guess soon have a low one.
+    plain_match, plain_loss = objective.validate()
+    is_ahead = plain_loss < _CLEAR_GAIN * loss and plain_match > exact_match + _CLEAR_LEAD
+    if plain["steps"] > _TRIAL_STEPS or (is_ahead and not is_settled):
+        return _UNDRILLED, drilled
+    return _DRILLED, plain
+
+
 def _train_helpers(
     model: PrismeForCausalLM,
     stream: Stream,
     stores: Stores,
     context: TrainingContext,
     marks: MarksObjective,
-    spans: SpanTask | None,
+    spans: AnswerSpace | None,
 ) -> Records:
     """The pointer and the glance. Unless the marks need no help, the backbone reads all rows."""
     recipe = stream.recipe
@@ -184,11 +204,12 @@ def _train_helpers(
         data = TrainingRows(stores["examples"].rows, None, data.text)
 
     records: Records = {}
-    if spans and not is_needless and prepare_pointer(model, spans, stores["examples"], stream.seed):
+    spans = None if is_needless else spans
+    deadline = timetable.begin("the pointer") if spans else None
+    if spans and prepare_pointer(model, spans, stores["examples"], stream.seed):
         own = pointer_recipe(recipe, len(data.examples))
         pointing = Stream(TrainingRows(data.examples), own, [1], stream.seed)
         pointer = PointerObjective(model, pointing, spans, stores["examples"], stores["validation"])
-        deadline = timetable.begin("the pointer")
         records["pointer"] = train(pointer, own, context.part("pointer", deadline))
         to_beat = max(to_beat, records["pointer"].get("best", {}).get("exact_match", 0))
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from ..data.rows import TokenBatch
-from ..model.backbone import decoder_of, final_state, logits_of, text_config
+from ..model.backbone import decoder_of, final_state, head_weight_of, logits_of, text_config
 from ..model.features import Features, features_of, layers_for
 from ..model.memory import Memory
 from ..model.thinking import Editor
@@ -27,7 +27,7 @@ def batch_tokens(lm: PreTrainedModel) -> int:
 
 
 def tokens_at_once(lm: PreTrainedModel) -> int:
-    head = lm.get_output_embeddings().weight
+    head = head_weight_of(lm)
     return max(1, LOGITS_AT_ONCE * (_GPU_FACTOR if head.is_cuda else 1) // len(head))
 
 
@@ -53,7 +53,7 @@ def encode_tokens(
     features: Features,
     kept: Tensor | None = None,
 ) -> Memory:
-    head_weight = lm.get_output_embeddings().weight
+    head_weight = head_weight_of(lm)
     return editor.encode_tokens(head_weight, batch.input_ids, features, batch.mask, kept=kept)
 
 
@@ -116,7 +116,7 @@ def weighted_loss(
     chunks = zip(hidden.split(size), targets.split(size), weights.split(size), strict=True)
     if len(hidden) <= size:
         return loss_of(hidden, targets, weights)
-    if lm.get_output_embeddings().weight.requires_grad:  # logits are made again for its gradient
+    if head_weight_of(lm).requires_grad:  # logits are made again for its gradient
         return torch.stack([checkpoint(loss_of, *c, use_reentrant=False) for c in chunks]).sum()
     # A frozen head needs no gradient: take each chunk's at once, and let its logits go.
     losses = []

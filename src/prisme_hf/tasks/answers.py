@@ -3,16 +3,30 @@
 Either is a function from the tokens of an answer so far to the tokens that may follow them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 from transformers import PreTrainedTokenizerBase
 
 from ..data.prompting import ONE_LINE, Prompting
 from ..data.sentences import units
 from ..data.vocabulary import BARRIER, Vocabulary
-from .decoding import AllowedTokens, label_trie
+
+
+class AllowedTokens(Protocol):
+    def __getitem__(self, written: tuple[int, ...], /) -> list[int]:
+        """The tokens that may follow those of an answer so far."""
+
+
+def label_trie(labels: Iterable[Sequence[int]]) -> dict[tuple[int, ...], list[int]]:
+    """Each label's tokens end with the stop token, so one label may be the start of another."""
+    following: dict[tuple[int, ...], set[int]] = {}
+    for ids in labels:
+        for place, token in enumerate(ids):
+            following.setdefault(tuple(ids[:place]), set()).add(token)
+    return {start: sorted(tokens) for start, tokens in following.items()}
 
 
 @dataclass(frozen=True)
@@ -32,7 +46,14 @@ class AnswerSpace:
 
     @cached_property
     def opening(self) -> list[int]:
+        """Tokens that start every answer."""
         return self.prompting.opening(self.tokenizer)
+
+    @cached_property
+    def other_answers(self) -> list[list[int]]:
+        """Those that are allowed beside spans: without the opening, and with the stop token."""
+        answers = self.prompting.encode_answers(self.tokenizer, self.prompting.other_answers)
+        return [answer[len(self.opening) :] for answer in answers]
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

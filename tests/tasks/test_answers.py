@@ -13,10 +13,10 @@ from transformers import PreTrainedTokenizerFast
 
 from prisme_hf.data.examples import Example
 from prisme_hf.data.prompting import ONE_LINE, Prompting
-from prisme_hf.inference.answers import AnswerSpace
 from prisme_hf.inference.confidence import calibration_error, fit_scaling
 from prisme_hf.inference.decoding import Generation, Token
 from prisme_hf.inference.texts import Thinking
+from prisme_hf.tasks.answers import AnswerSpace
 from prisme_hf.tasks.spans import answers_beside_spans, is_copied
 
 PROMPT = "print (Zoë Sanchez), 7pm.\nCode 北京大学"

@@ -1,13 +1,15 @@
 """Whether the evidence holds the statements that an answer needs, and whether it rests on them.
 
 python scripts/benchmarks/evidence.py runs/panel/paths --results results/evidence
+python scripts/benchmarks/evidence.py runs/panel/twowiki --tokens 0 --results results/evidence
 
-The fit's rows are buried as `documents.py` buries them. A row's needed statements are the shortest
-chain between the two names in its question, where names are single capitals, as in StepGame.
+The fit's rows are buried as `documents.py` buries them. The sentences that a row needs are found by
+rule, for two kinds of row: StepGame's stories, and bridge questions over titled paragraphs.
 """
 
 import argparse
 import re
+from itertools import permutations
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -23,12 +25,37 @@ from prisme_hf.data.sentences import sentence_spans, sentences_of
 from prisme_hf.inference.loading import load_tokenizer
 from prisme_hf.runs.folder import ADAPTER, Run
 from prisme_hf.storage import write_json
+from prisme_hf.tasks.metrics import span_scores
 
 NAME = re.compile(r"\b[A-Z]\b")
 
 
-def needed_statements(example: Example) -> list[str] | None:
-    """In their order from the question's first name. None where there is no such chain."""
+def needed_statements(example: Example, said: str) -> list[str] | None:
+    """In the order of the chain. None if they are not known, or a bridge is answered wrongly."""
+    if "kind" not in example.fields:
+        return shortest_chain(example)
+    is_right, _ = span_scores(said, [example.answer])
+    return across_the_bridge(example) if is_right and example.fields["kind"] == "bridge" else None
+
+
+def across_the_bridge(example: Example) -> list[str] | None:
+    """A sentence that names another paragraph's subject, and that paragraph's with the answer."""
+    *lines, question, _ = str(example.prompt).split("\n")
+    paragraphs = {line.split(": ")[0].split(" (")[0].lower(): sentences_of(line) for line in lines}
+
+    def first_with(text: str, sentences: list[str]) -> str | None:
+        return next((each for each in sentences if text.strip().lower() in each.lower()), None)
+
+    for named, bridge in permutations(paragraphs, 2):
+        link = first_with(bridge, paragraphs[named])
+        answer = first_with(example.answer, paragraphs[bridge])
+        if named in question.lower() and link and answer:
+            return [link, answer]
+    return None
+
+
+def shortest_chain(example: Example) -> list[str] | None:
+    """Between the question's two names, which are single capitals."""
     story, question = str(example.prompt).split("\n", 1)
     ends = NAME.findall(question)
     if len(set(ends)) != 2:
@@ -69,11 +96,12 @@ def measure(folder: Path, tokens: int, items: int) -> dict[str, Any]:
         rest = [span for span in sentence_spans(prompt)[:-2] if span not in spans]
         others.append(rng.sample(rest, min(len(spans), len(rest))))
     quoted = [[each["text"] for each in answer["evidence"]] for answer in answers]
-    needed = [needed_statements(example) for example in examples]
+    needed = map(needed_statements, examples, (answer["generated_text"] for answer in answers))
     pairs = [(own, chain) for own, chain in zip(quoted, needed, strict=True) if chain]
     held = [([s for s in own if s in chain], chain) for own, chain in pairs if {*own} >= {*chain}]
     return {
         "rows": len(examples),
+        "whose needed sentences are known": len(pairs),
         "sentences given": fmean(map(len, given)),
         "sentences needed": fmean(len(chain) for _, chain in pairs),
         "holds all that are needed (%)": 100 * len(held) / len(pairs),
@@ -86,7 +114,9 @@ def measure(folder: Path, tokens: int, items: int) -> dict[str, Any]:
 def table(results: Path) -> str:
     return markdown(
         {
-            f"`{name}` in {tokens} tokens of prose": {k: f"{v:.3g}" for k, v in figures.items()}
+            f"`{name}`" + f" in {tokens} tokens of prose" * (tokens != "0"): {
+                row: f"{figure:.3g}" for row, figure in figures.items()
+            }
             for name, task in read_tasks(results).items()
             for tokens, figures in task["lengths"].items()
         }

@@ -12,10 +12,13 @@ from .memory import at_positions
 _QUESTION_TOKENS = 40  # its last
 _BRIDGE_TOKENS = 48  # that may lead from the question's paragraph to another
 _NEARBY = (-2, -1, 0, 1, 2)  # a token sees the matches at these offsets
-_ATTENDED_NEARBY = (-1, 0, 1)  # and the attention at these
+_NEXT_TO = (-1, 0, 1)  # and the attention and the shapes at these
 _WINDOWS = (3, 10)  # and the matches' means over so many tokens on either side
 _HEADING_DECAY = 0.7  # for each token from the start of a line
-ATTENTION_INPUTS = 2 * HEADS * len(_ATTENDED_NEARBY)  # the last of the pointer's inputs
+_SHAPES = 3
+_WORDING_BITS = 30
+# The last of the pointer's inputs: attention, shapes and the question's wording.
+TELLING_INPUTS = len(_NEXT_TO) * (2 * HEADS + _SHAPES) + _WORDING_BITS
 
 
 class Prompts(NamedTuple):
@@ -26,6 +29,7 @@ class Prompts(NamedTuple):
     rarity: Tensor  # from 0, for a token of every training row, to 1
     is_blank: Tensor  # white space or a special token, with which no span starts or ends
     continues: Tensor  # a word that an earlier token began
+    shapes: Tensor  # [..., 3]: whether it starts with a digit, a capital or punctuation
     asks: Tensor  # in the question: the last sentence, and that of the last question mark
     sentences: Tensor  # how many sentences follow a token's own
     lines: Tensor  # and how many lines
@@ -43,7 +47,7 @@ def input_size(taps: int) -> int:
     matches = 4 + 2 * taps
     traits, coverages, second_hop = 5, 18, 6
     nearby = len(_NEARBY) * (matches + traits) + 2 * len(_WINDOWS) * matches
-    return nearby + coverages + second_hop + ATTENTION_INPUTS
+    return nearby + coverages + second_hop + TELLING_INPUTS
 
 
 def matched(prompts: Prompts, last: Tensor) -> Tensor:
@@ -76,9 +80,21 @@ def matched(prompts: Prompts, last: Tensor) -> Tensor:
     by_line = _coverage(kinds, prompts.lines, importance)
     second_hop = _second_hop(prompts, best[0] + asks, by_sentence[..., 0], by_line[..., 0])
     nearby = [shifted(own, by) for by in _NEARBY] + _window_means(matches)
-    attention = _attention(prompts, places, ranks > 0)
-    attended = [shifted(attention, by) for by in _ATTENDED_NEARBY]
-    return torch.cat([*nearby, by_sentence, by_line, second_hop, *attended], -1)
+    looks = torch.cat([_attention(prompts, places, ranks > 0), prompts.shapes], -1)
+    telling = [shifted(looks, by) for by in _NEXT_TO]
+    telling.append(_wording(prompts, places, ranks > 0).expand(-1, looks.shape[1], -1))
+    return torch.cat([*nearby, by_sentence, by_line, second_hop, *telling], -1)
+
+
+def _wording(prompts: Prompts, places: Tensor, is_asking: Tensor) -> Tensor:
+    """A bag of the question's common words, such as `when` and `born`: [prompts, 1, bits].
+
+    They tell what kind of answer is wanted. The bits of a word's hash are its random vector.
+    """
+    bits = places.new_tensor([2**bit for bit in range(_WORDING_BITS)])
+    vectors = ((prompts.words.gather(1, places)[..., None] & bits) > 0).float() * 2 - 1
+    commonness = (1 - prompts.rarity.gather(1, places)) * is_asking
+    return (commonness[..., None] * vectors).sum(1, keepdim=True)
 
 
 def _attention(prompts: Prompts, places: Tensor, is_asking: Tensor) -> Tensor:

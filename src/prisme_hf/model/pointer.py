@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .matching import ATTENTION_INPUTS, Prompts, input_size, matched, shifted
+from .matching import TELLING_INPUTS, Prompts, input_size, matched, shifted
 from .memory import at_positions
 from .settings import EditorSettings
 
@@ -20,7 +20,7 @@ _INSIDE_A_WORD = -8.0  # added to the logit of a start or an end there
 _HOLD_GAIN = 0.5
 # The inputs' deviations. States are many and easily learned by heart, so they count for less.
 _MATCH_SCALE = 0.3
-_ATTENTION_SCALE = 0.6
+_TELLING_SCALE = 0.6
 _STATE_SCALE = 0.15
 
 
@@ -79,7 +79,7 @@ class Pointer(nn.Module):
         deviation, mean = torch.std_mean(inputs, 0, correction=0)
         self.input_mean.copy_(mean)
         scales = torch.full_like(deviation, _MATCH_SCALE)
-        scales[-ATTENTION_INPUTS:] = _ATTENTION_SCALE
+        scales[-TELLING_INPUTS:] = _TELLING_SCALE
         self.input_scale.copy_(scales / (deviation + 0.05))
 
 

@@ -42,6 +42,7 @@ class TokenFacts(NamedTuple):
     ends_sentence: Tensor  # whatever follows
     ends_line: Tensor
     is_question_mark: Tensor
+    shape: Tensor  # 1 if it starts with a digit, 2 with a capital, 3 with punctuation; else 0
 
 
 class Answer(NamedTuple):
@@ -138,6 +139,7 @@ class SpanProbe(nn.Module):
         sentences = later(ends_sentence)
         is_question_mark = (facts.is_question_mark > 0) & mask
         questioned = sentences.where(is_question_mark, mask.shape[1]).amin(1, keepdim=True)
+        shapes = facts.shape[..., None] == torch.arange(1, 4, device=ids.device)
         components, states, heads = states.split(self.state_sizes, -1)
         return Prompts(
             mask=mask,
@@ -145,6 +147,7 @@ class SpanProbe(nn.Module):
             rarity=self.rarity[ids.clamp(max=len(self.rarity) - 1)] * mask,
             is_blank=(facts.checksum == 0) & mask,
             continues=(pieces > 1) & mask,
+            shapes=(shapes & mask[..., None]).float(),
             asks=((sentences == 0) | (sentences == questioned)) & mask,
             sentences=sentences,
             lines=later(facts.ends_line),

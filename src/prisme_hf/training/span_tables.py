@@ -79,6 +79,12 @@ def _facts(vocabulary: Vocabulary, space: bytes) -> Tensor:
                 any(sign in piece for sign in _SENTENCE_ENDS),
                 b"\n" in piece,
                 any(sign in piece for sign in _QUESTION_MARKS),
+                _shape(text.decode(errors="ignore")[:1]),
             )
         )
     return torch.tensor(facts).T
+
+
+def _shape(first: str) -> int:
+    kinds = (first.isdigit(), first.isupper(), bool(first) and not first.isalnum())
+    return next((number for number, holds in enumerate(kinds, 1) if holds), 0)

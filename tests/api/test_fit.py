@@ -102,7 +102,8 @@ def test_every_system_is_checked_and_only_lora_is_spared_its_search(compared):
     assert len({trial["loss"] for trial in tuned["trials"]}) == 3
     assert records["lora-tuned", 1]["core_seconds"] == tuned["best"]["core_seconds"]
     editors = [records[system, seed] for system in ("prisme", "recurrent") for seed in (1, 2)]
-    for part, steps in {"B": [4, 8, 12], "pointer": [2, 4, 6, 8, 10, 12]}.items():
+    # The pointer has every row right at its first check, and so ends there.
+    for part, steps in {"B": [4, 8, 12], "pointer": [2]}.items():
         assert all([c["step"] for c in r["stages"][part]["checks"]] == steps for r in editors)
     # The states were computed once, and every editor is charged for them.
     (states,) = {record["stages"]["states"]["core_seconds"] for record in editors}

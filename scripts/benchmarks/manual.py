@@ -114,14 +114,13 @@ def _span_cells(task: dict[str, Any], split: str) -> dict[str, str]:
         return np.array([seed["f1"].split() for seed in seeds if "f1" in seed], float)
 
     ours, lora = f1(DEFAULT), f1(LORA)
+    lead = crossed_interval(ours / 100, lora / 100).format(100) if len(lora) else ""
     error = fmean(seed["calibration_error"] for seed in by_seed(task, split, DEFAULT))
     return {
         "F1, frozen": f"{f1(CONDITIONS['frozen']).mean():.1f}",
         "F1, 1 action": f"{f1(CONDITIONS['PRISME, budget 1']).mean():.1f}",
         "F1": f"{ours.mean():.1f}",
-        "minus tuned LoRA's": crossed_interval(ours / 100, lora / 100).format(100)
-        if len(lora)
-        else "",
+        "minus tuned LoRA's": lead,
         "exact match": exact_match(task, split, DEFAULT),
         "tuned LoRA's": exact_match(task, split, LORA) if by_seed(task, split, LORA) else "",
         "calibration error": f"{error:.2f}",

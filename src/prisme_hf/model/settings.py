@@ -29,10 +29,11 @@ _LIMITS = {
 # Settings of formats 1 and 2 only, with their defaults.
 RETIRED = {"key_window": 4, "context_window": 6, "ladder_layers": 1, "value_actions": 0}
 _SINCE_FORMAT_4 = ("label_edges", "label_head", "span_vocabulary")
-_SINCE_FORMAT_3 = ("mark_size", "window", "spelt_tokens", "label_count", *_SINCE_FORMAT_4)
+_SET_BY_THE_EDITOR = ("spelt_tokens", "label_count", *_SINCE_FORMAT_4)
+_SINCE_FORMAT_3 = ("mark_size", "window", *_SET_BY_THE_EDITOR)
 # These decide the shapes of the weights.
-SHAPE_NAMES = {"prisme_format", "editor", *_SINCE_FORMAT_3, *_LIMITS, *RETIRED}
-SHAPE_NAMES -= {"window", "value_actions"}
+SHAPE_NAMES = {"prisme_format", "editor", *_SET_BY_THE_EDITOR, *_LIMITS, *RETIRED}
+SHAPE_NAMES -= {"value_actions"}
 _THRESHOLDS = ("entropy_threshold", "norm_threshold", "value_lambda", "value_kappa")
 
 

@@ -49,18 +49,19 @@ def borrow_heads(heads: BorrowedHeads, lm: PreTrainedModel, samples: Sequence[Sa
     layers = 1 + max(scores).layer
     tap = max(0, round(taps * chosen[0].layer / layers) - 1)  # the nearest to the best head
 
-    states = torch.cat([s.features[s.asks | s.is_text][:, tap].float().cpu() for s in samples])
+    states = torch.cat([s.features[:, :, tap][s.asks | s.is_text].float().cpu() for s in samples])
     states = F.pad(states, (0, 1), value=1)  # for the bias
     asks = torch.cat([s.asks[s.asks | s.is_text].cpu() for s in samples])
     to_query = _ridge(states, torch.where(asks, 1, _OUTSIDE_THE_QUESTION))
     to_key = _ridge(states, (~asks).float())
 
+    of_questions, of_texts = states[asks], states[~asks]
     maps = torch.zeros(2, HEADS, HEAD_SIZE, states.shape[1])
     watched = [_queries_and_keys(lm, sample, chosen) for sample in samples]
     for place, head in enumerate(chosen):
         queries, keys = torch.cat([each[head] for each in watched], 1)
         query_map, key_map = to_query(queries), to_key(keys)
-        axes = _main_axes(states[asks] @ query_map, states[~asks] @ key_map)
+        axes = _main_axes(of_questions @ query_map, of_texts @ key_map)
         maps[:, place, : axes.shape[-1]] = (torch.stack([query_map, key_map]) @ axes).mT
     heads.tap.fill_(tap)
     heads.weight.copy_(maps.flatten(0, 2)[:, :-1])

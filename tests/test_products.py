@@ -23,7 +23,7 @@ def test_products_keep_the_precision_of_float32(rows):
 
 @pytest.mark.parametrize("own", ["none", "ieee"])
 def test_the_setting_is_restored_after_an_error(own, monkeypatch):
-    monkeypatch.setattr(products, "_is_exact", lambda: True)
+    monkeypatch.setattr(products, "has_slow_defaults", lambda: True)
     SETTINGS.fp32_precision = own
     try:
         with pytest.raises(KeyError), quick_products(), quick_products():

@@ -31,7 +31,7 @@ def limit_kept_kernels() -> None:
 @contextmanager
 def quick_products(tokens: int = _FEWEST_TOKENS) -> Iterator[None]:
     """For a pass of the backbone or its head over so many `tokens`. A user's own setting stays."""
-    if tokens >= _FEWEST_TOKENS and _SETTINGS.fp32_precision == "none" and _is_exact():
+    if tokens >= _FEWEST_TOKENS and _SETTINGS.fp32_precision == "none" and has_slow_defaults():
         with _through_onednn():
             yield
     else:
@@ -48,7 +48,8 @@ def _through_onednn() -> Iterator[None]:
 
 
 @cache
-def _is_exact() -> bool:
+def has_slow_defaults() -> bool:
+    """Whether this is such a CPU: one with bfloat16 instructions, and no AMX."""
     if not has_bfloat16():
         return False
     identity = torch.eye(256, dtype=torch.float32, device="cpu")

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from .. import runtime  # noqa: F401 - which gives editors their graphs
+from ..cpu_attention import quick_pass
 from ..model.backbone import decoder_of, final_state, head_weight_of, logits_of
 from ..model.cache import EditorCache, Tokens, batch_index
 from ..model.features import features_of, layers_for
@@ -21,7 +22,6 @@ from ..model.memory import PADDING, Memory, at_positions
 from ..model.routers import Router, router_class
 from ..model.thinking import SHUT_BELOW, Editor
 from ..model.versions import CACHE
-from ..products import quick_products
 from . import padding
 from .prefixes import BLOCK_TOKENS, Block
 
@@ -147,7 +147,7 @@ class Texts:
         # Padding after a text is invisible to it, and attention is quicker without a mask.
         needs_mask = not self.mask[:, 0].all()
         taps = {editor.taps for editor in self._remembered}
-        with quick_products(ids.numel()):
+        with quick_pass(self.lm, ids):
             decoded = decoder_of(self.lm)(
                 input_ids=ids,
                 attention_mask=self.mask.long() if needs_mask else None,

@@ -14,10 +14,11 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from ..cpu_attention import quick_pass
 from ..data.rows import TokenBatch
 from ..model.heads import HEAD_SIZE, HEADS, BorrowedHeads, attention_over_even
 from ..model.reader import ridged
-from .teacher_forcing import read_features
+from .teacher_forcing import final_states
 
 _RIDGE = 0.1
 _OUTSIDE_THE_QUESTION = 0.1  # the weight of a token's query; questions alone would be too few
@@ -135,5 +136,5 @@ def _watch(
                 attend(*args, **kwargs or {})
             return func(*args, **kwargs or {})
 
-    with Watching():
-        read_features(lm, batch, taps=1)
+    with quick_pass(lm, batch.input_ids), Watching():
+        final_states(lm, batch)

@@ -1,19 +1,18 @@
 """Stage A, and the baselines that change a model's own weights: plain next-token loss."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..cpu_attention import quick_pass
 from ..data.rows import TokenBatch, TokenRows
 from ..model.backbone import head_weight_of
 from .loop import Objective
 from .stream import MicroBatch, Step, Stream
 from .teacher_forcing import final_states, weighted_loss
 from .validation import validation_scores
-
-# On a CPU in bfloat16, plain attention trains a quarter faster than the fused kernel. Its memory
-# grows with the square of the length, so it serves rows up to this one.
-_PLAIN_ATTENTION_TOKENS = 256
 
 
 class LanguageObjective(Objective):
@@ -39,11 +38,6 @@ class LanguageObjective(Objective):
         self.decode = (
             torch.compile(final_states, dynamic=True) if is_tuned_for_gpus else final_states
         )
-        is_short = (
-            max(rows.lengths.max() for rows in stream.data.sources) <= _PLAIN_ATTENTION_TOKENS
-        )
-        if is_short and lm.dtype == torch.bfloat16 and lm.device.type == "cpu":
-            lm.set_attn_implementation("eager")
 
     def draw(self, step: int) -> Step[MicroBatch]:
         return self.stream[step]
@@ -66,8 +60,8 @@ class LanguageObjective(Objective):
         return validation_scores(self.lm, self.validation, lambda b: self._states(b)[b.scored])
 
     def _states(self, batch: TokenBatch) -> Tensor:
-        if self.lm.dtype != torch.bfloat16:
-            return self.decode(self.lm, batch)
         # Adapters keep their weights in float32, and are faster computing as the backbone does.
-        with torch.autocast(self.lm.device.type, torch.bfloat16):
+        is_16_bit = self.lm.dtype == torch.bfloat16
+        mixed = torch.autocast(self.lm.device.type, torch.bfloat16) if is_16_bit else nullcontext()
+        with mixed, quick_pass(self.lm, batch.input_ids):
             return self.decode(self.lm, batch)

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from ..cpu_attention import quick_pass
 from ..data.rows import TokenBatch
 from ..model.backbone import decoder_of, final_state, head_weight_of, logits_of, text_config
 from ..model.features import Features, features_of, layers_for
@@ -39,7 +40,7 @@ def final_states(lm: PreTrainedModel, batch: TokenBatch) -> Tensor:
 def read_features(lm: PreTrainedModel, batch: TokenBatch, taps: int) -> Features:
     """[batch, positions, taps, d]."""
     layers = layers_for(lm, [taps])
-    with quick_products():
+    with quick_pass(lm, batch.input_ids):
         decoded = decoder_of(lm)(
             input_ids=batch.input_ids, use_cache=False, output_hidden_states=layers
         )

@@ -115,7 +115,10 @@ def _span_cells(task: dict[str, Any], split: str) -> dict[str, str]:
 
     ours, lora = f1(DEFAULT), f1(LORA)
     lead = crossed_interval(ours / 100, lora / 100).format(100) if len(lora) else ""
-    error = fmean(seed["calibration_error"] for seed in by_seed(task, split, DEFAULT))
+    error, by_chance = (
+        fmean(seed[key] for seed in by_seed(task, split, DEFAULT))
+        for key in ("calibration_error", "error_by_chance")
+    )
     return {
         "F1, frozen": f"{f1(CONDITIONS['frozen']).mean():.1f}",
         "F1, 1 action": f"{f1(CONDITIONS['PRISME, budget 1']).mean():.1f}",
@@ -123,7 +126,7 @@ def _span_cells(task: dict[str, Any], split: str) -> dict[str, str]:
         "minus tuned LoRA's": lead,
         "exact match": exact_match(task, split, DEFAULT),
         "tuned LoRA's": exact_match(task, split, LORA) if by_seed(task, split, LORA) else "",
-        "calibration error": f"{error:.2f}",
+        "calibration error (by chance)": f"{error:.2f} ({by_chance:.2f})",
     }
 
 

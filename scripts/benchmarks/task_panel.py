@@ -20,7 +20,7 @@ from panel_table import flags_as_digits, panel_tables
 
 from prisme_hf import fit
 from prisme_hf.config.study import StudyConfig
-from prisme_hf.inference.confidence import calibration_error
+from prisme_hf.inference.confidence import calibration_error, error_by_chance
 from prisme_hf.methods.registry import BACKBONE, SUBJECT, Job
 from prisme_hf.runs.folder import Run
 from prisme_hf.runs.predictions import read_predictions
@@ -122,6 +122,7 @@ def span_item_scores(group: pd.DataFrame) -> dict[str, Any]:
     return {
         "f1": " ".join(f"{100 * each:.0f}" for each in f1),
         "calibration_error": calibration_error(probabilities, group["correct"].tolist()),
+        "error_by_chance": error_by_chance(probabilities),
     }
 
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from prisme_hf.data.examples import Example
 from prisme_hf.data.prompting import ONE_LINE, Prompting
-from prisme_hf.inference.confidence import calibration_error, fit_scaling
+from prisme_hf.inference.confidence import calibration_error, error_by_chance, fit_scaling
 from prisme_hf.inference.decoding import Generation, Token
 from prisme_hf.inference.texts import Thinking
 from prisme_hf.tasks.answers import AnswerSpace
@@ -104,3 +104,10 @@ def test_an_overconfident_models_probabilities_become_calibrated():
     assert calibration_error([0.95, 0.95, 0.2, 0.2], [True, False, False, False]) == pytest.approx(
         0.325
     )
+
+
+@pytest.mark.parametrize("rows", [100, 2500])
+def test_the_error_of_exact_probabilities_is_that_of_tossing_coins(rows):
+    mean_distance = (2 / np.pi * 0.25 / rows) ** 0.5  # of a share of heads, from a half
+    assert error_by_chance([0.5] * rows) == pytest.approx(mean_distance, rel=0.15)
+    assert error_by_chance([0, 1] * rows) == 0

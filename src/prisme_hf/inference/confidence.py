@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 
 import numpy as np
 from scipy import optimize, special
@@ -9,6 +10,7 @@ from scipy import optimize, special
 from .decoding import IDENTITY, Scaling, logit
 
 _BINS = 10
+_DRAWS = 200
 _LEAST_SLOPE = 0.01  # so that a likelier answer never gets a lower probability
 _PRIOR_SD = np.array([1.0, 3.0])  # of the slope and the intercept, which decide on few rows
 
@@ -36,3 +38,9 @@ def calibration_error(probabilities: Sequence[float], are_right: Sequence[bool])
     claimed = np.array(probabilities, float)
     bins = np.minimum(claimed * _BINS, _BINS - 1).astype(int)
     return float(np.abs(np.bincount(bins, claimed - np.array(are_right))).sum() / len(claimed))
+
+
+def error_by_chance(probabilities: Sequence[float]) -> float:
+    """The calibration error to expect if these are exactly true. On 100 rows it can be 0.1."""
+    draws = np.random.default_rng(0).random((_DRAWS, len(probabilities))) < np.array(probabilities)
+    return fmean(calibration_error(probabilities, are_right) for are_right in draws)

@@ -4,7 +4,7 @@ from statistics import fmean
 from typing import Any
 
 from ..evaluation.prediction import Score
-from ..inference.confidence import calibration_error
+from ..inference.confidence import calibration_error, error_by_chance
 from ..methods.registry import BACKBONE, SUBJECT, spec_of
 from ..training.probe import PROBE
 from .abstention import ranked_answers, running_accuracy
@@ -93,7 +93,8 @@ def _abstaining(scores: Scores) -> list[str]:
     return [
         f"Confidence: the more probable half of the answers is "
         f"{percent(running_accuracy(ranked)[half - 1])} % right, and the calibration error is "
-        f"{number(error, 3)}."
+        f"{number(error, 3)}. On so many rows, exact probabilities would show about "
+        f"{number(error_by_chance(ranked['probability']), 3)}."
     ]
 
 

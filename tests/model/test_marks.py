@@ -14,6 +14,7 @@ from prisme_hf import PrismeForCausalLM, Router, to_adapter
 from prisme_hf.data.tokenizer import train_tokenizer
 from prisme_hf.model.links import Mentions, Near
 from prisme_hf.model.probe import LabelProbe
+from prisme_hf.model.salience import salience_logits
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
@@ -135,6 +136,29 @@ def test_tokens_without_salience_get_no_mark_and_change_nothing(seed):
     alone = replace(alone, position_ids=torch.arange(alone.length)[None])
     assert marked_text(model, buried).first.shape[1] < is_fact.sum() + 16
     assert_close(total_after(model, buried), total_after(model, alone))
+
+
+def test_earlier_tokens_vote_on_salience_but_not_across_packed_texts():
+    votes = torch.zeros(1, 20, 17)
+    votes[0, 2, 9:] = votes[0, 12, 9:] = torch.arange(1.0, 9)
+    position_ids = torch.cat([torch.arange(15), torch.arange(5)])[None]
+    wanted = [0] * 3 + [1, 2, 3, 4, 5, 6, 7, 8] + [0, 0, 1, 2] + [0] * 5
+    assert salience_logits(votes, position_ids)[0].tolist() == wanted
+
+
+def test_looking_back_changes_nothing_until_it_is_trained_and_is_saved(tmp_path):
+    model = PrismeForCausalLM.from_backbone(tiny_lm(), **EDITOR)
+    for weight in model.editor.marks.parameters():
+        weight.data += 0.15 * torch.randn_like(weight)
+    ids = some_ids(2, 40)
+    before = model(ids).logits
+    model.editor.expect_prose()
+    assert_close(model(ids).logits, before)
+    model.editor.marks.salience.vote_on_later.weight.data.normal_()
+    after = model(ids).logits
+    assert not torch.allclose(after, before, atol=1e-4)
+    model.save_pretrained(tmp_path)
+    assert_close(type(model).from_pretrained(tmp_path)(ids).logits, after)
 
 
 def test_a_phrase_is_of_words_whatever_their_pieces(speller):

@@ -43,6 +43,7 @@ def system_on(lm: PreTrainedModel, marks_all: bool = True) -> System:
     script_controller(model.editor.controller)
     model.editor.relevance.bias.data.fill_(1000)
     if not marks_all:
+        model.editor.expect_prose()
         model.editor.marks.salience.ignore_text()
     return System(model, tokenizer(), Prompting(stop_token_ids=(len(tokenizer()) - 1,)))
 

@@ -76,6 +76,8 @@ class MarksEditor(Editor):
             self.expect_spans(settings.span_vocabulary)
         else:
             self.expect_labels(settings.label_count, settings.label_edges, settings.label_head)
+        if settings.looks_back:
+            self.expect_prose()
         self.float()
         if not self.trust.is_meta:  # or saved weights are on their way
             self.reader.initialise(head_weight)
@@ -111,6 +113,13 @@ class MarksEditor(Editor):
         with self.trust.device:
             self.probe = SpanProbe(self.settings, self.reader.feature_mean.shape[1])
         return self.probe
+
+    def expect_prose(self) -> None:
+        """Prepare its salience to tell facts from the prose between them. No output changes."""
+        if self.marks.salience and not self.marks.salience.vote_on_later:
+            self.settings.looks_back = True
+            with self.trust.device:
+                self.marks.salience.look_back()
 
     def fit_normalisation(
         self, head_weight: Tensor, ids: Tensor, features: Features, answers: Tensor | None = None

@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from .layers import norm
 from .links import CHUNK, NEAR_LINKS, Mentions, Near, phrase_keys
 from .reader import NEIGHBOURS, NewTokens, TextMemory
-from .salience import LEAST_SALIENCE, LOOK_AHEAD, Salience, salience_logits
+from .salience import LEAST_SALIENCE, REACH, Salience, salience_logits
 from .settings import SLOTS, EditorSettings
 
 QUESTION = 12  # the last tokens, whose marks are read in full
@@ -40,7 +40,7 @@ _CHEAP_ON_AN_ACCELERATOR = 1024
 class MarkMemory(TextMemory):
     mark_inputs: Tensor  # [..., r], which the next three tokens mix in
     terms: Tensor  # `TokenTerms`, side by side so that one gather fetches them: [..., 5 m + 4]
-    votes: Tensor  # on salience: [..., 1 + LOOK_AHEAD]. Format 3 has none
+    votes: Tensor  # on salience: [..., 9 or 17]. Format 3 has none
 
 
 class TokenTerms(NamedTuple):
@@ -183,9 +183,10 @@ class Marks(nn.Module):
         salience = is_selected.float()
         if self.salience:
             at = (positions[:, None] - back).clamp(min=0)
-            learned = salience_logits(memory.votes)[sequences[:, None], at].sigmoid()
+            logits = salience_logits(memory.votes, memory.position_ids)
+            learned = logits[sequences[:, None], at].sigmoid()
             # The last tokens count in full, since those that would vote on them are yet to come.
-            salience = salience * learned.where(back >= LOOK_AHEAD, 1)
+            salience = salience * learned.where(back >= REACH, 1)
             is_selected = is_selected & ((salience > LEAST_SALIENCE) | (back < DISTANCES))
         if length is None and (sequences.is_cpu or reach > _CHEAP_ON_AN_ACCELERATOR):
             # `item` and `shape`, unlike `int` and `len`, stay symbolic when this is traced.

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from .layers import norm
 from .reader import NEIGHBOURS, NewTokens, TextMemory
 
-LOOK_AHEAD = 8  # later tokens that vote on a token, since a statement's opening says little
+REACH = 8  # later tokens that vote on a token, since a statement's opening says little
 LEAST_SALIENCE = 0.01  # a fainter token gets no mark
 _WIDTH = 48
 _SURE_LOGIT = 5.0
@@ -20,7 +20,13 @@ class Salience(nn.Module):
         super().__init__()
         self.read_code = nn.Linear(code_size, _WIDTH, bias=False)
         self.neighbours = nn.Linear(NEIGHBOURS * _WIDTH, 2 * _WIDTH)
-        self.vote = nn.Linear(2 * _WIDTH, 1 + LOOK_AHEAD)
+        self.vote = nn.Linear(2 * _WIDTH, 1 + REACH)
+        self.vote_on_later: nn.Linear | None = None
+
+    def look_back(self) -> None:
+        """Let earlier tokens vote too, since a fact's full stop is like any other."""
+        self.vote_on_later = nn.Linear(2 * _WIDTH, REACH, bias=False)
+        nn.init.zeros_(self.vote_on_later.weight)
 
     def reset_parameters(self) -> None:
         """Until it is trained, every token counts in full."""
@@ -32,20 +38,32 @@ class Salience(nn.Module):
     @torch.no_grad()
     def _vote_alike(self, logit: float) -> None:
         self.vote.weight.zero_()
-        self.vote.bias.fill_(logit / (1 + LOOK_AHEAD))
+        self.vote.bias.fill_(logit / (1 + REACH))
+        if self.vote_on_later:
+            self.vote_on_later.weight.zero_()
 
     def forward(self, new: NewTokens, tail: TextMemory | None = None) -> Tensor:
-        """Each new token's votes on itself and those before it: [batch, new, 1 + LOOK_AHEAD]."""
+        """Each new token's votes on itself, 8 before it, and maybe 8 after: [batch, new, 17]."""
 
         def inputs(text: TextMemory) -> Tensor:
             return norm(self.read_code(text.codes.chunk(2, -1)[1]))
 
         around = new.neighbourhoods(inputs(tail) if tail else None, inputs(new.memory))
-        return new.without_padding(self.vote(F.gelu(self.neighbours(around))))
+        hidden = F.gelu(self.neighbours(around))
+        votes = [vote(hidden) for vote in (self.vote, self.vote_on_later) if vote]
+        return new.without_padding(torch.cat(votes, -1))
 
 
-def salience_logits(votes: Tensor) -> Tensor:
+def salience_logits(votes: Tensor, position_ids: Tensor) -> Tensor:
     """The sum of the votes on each token, [batch, positions]. Those of the last few are partial."""
-    later = F.pad(votes, (0, 0, 0, LOOK_AHEAD))
     length = votes.shape[1]
-    return torch.stack([later[:, k : k + length, k] for k in range(1 + LOOK_AHEAD)]).float().sum(0)
+    padded = F.pad(votes, (0, 0, REACH, REACH))
+
+    def cast_at(offset: int, channel: int) -> Tensor:
+        return padded[:, REACH + offset : REACH + offset + length, channel]
+
+    later = [cast_at(k, k) for k in range(1 + REACH)]
+    # The end of a packed text has no vote on the next one.
+    distances = range(1, votes.shape[-1] - REACH)
+    earlier = [cast_at(-k, REACH + k) * (position_ids >= k) for k in distances]
+    return torch.stack(later + earlier).float().sum(0)

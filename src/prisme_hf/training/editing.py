@@ -53,6 +53,7 @@ _ADAMW_LAYERS = (
     "key",
     "ahead",
     "vote",
+    "vote_on_later",
 )
 
 M = TypeVar("M", bound=Memory)

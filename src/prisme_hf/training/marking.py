@@ -22,7 +22,7 @@ from ..model import PrismeForCausalLM
 from ..model.backbone import head_weight_of
 from ..model.marks import MarkMemory
 from ..model.memory import position_ids_of
-from ..model.salience import LOOK_AHEAD, salience_logits
+from ..model.salience import REACH, salience_logits
 from .components import Components
 from .editing import ALL_RIGHT, RECALLED_ROWS, EditorBatch, PartObjective, dropout
 from .recipe import Recipe
@@ -290,9 +290,10 @@ def salience_loss(votes: Tensor, buried: BuriedBatch, step: int) -> Tensor:
     too, unless the answers need it.
     """
     is_prose = buried.is_prose
-    logits = salience_logits(votes)[:, : is_prose.shape[1]]
-    positions = torch.arange(is_prose.shape[1], device=votes.device)
-    is_settled = positions <= buried.batch.scored.int().argmax(1, keepdim=True) - LOOK_AHEAD
+    positions = torch.arange(votes.shape[1], device=votes.device)  # a row is one text
+    logits = salience_logits(votes, positions)[:, : is_prose.shape[1]]
+    positions = positions[: is_prose.shape[1]]
+    is_settled = positions <= buried.batch.scored.int().argmax(1, keepdim=True) - REACH
 
     def row_means(losses: Tensor, wanted: Tensor) -> Tensor:
         wanted = wanted & is_settled

@@ -123,6 +123,8 @@ def _train_marks(
     states = [stores["examples"]]
 
     records: Records = {}
+    if practice.haystack:
+        model.editor.expect_prose()
     if practice.drills:
         marks.ignore_states()  # which drills lack, and which would later come as noise
         undrilled = copy.deepcopy(marks.state_dict())

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from documents import percent
 from matplotlib import colormaps
 from matplotlib.figure import Figure
@@ -29,7 +30,8 @@ def plot(tasks: dict[str, dict[str, Any]]) -> Figure:
                 tokens, exact, "o-", color=colormaps["viridis"](number / 4), label=label, ms=3
             )
         whole = [(s["tokens"], percent(s["adapter"])) for s in lengths if "adapter" in s]
-        axes.plot(*zip(*whole, strict=True), "ko", mfc="none", ms=9, label="adapter, as it answers")
+        rings = np.reshape(whole, (-1, 2)).T
+        axes.plot(*rings, "ko", mfc="none", ms=9, label="adapter, as it answers")
         axes.set(title=name, xscale="log", xlabel="tokens of text", ylim=(0, 105))
         axes.set_xticks([100, 1000, 8000], ["100", "1,000", "8,000"])
         axes.minorticks_off()

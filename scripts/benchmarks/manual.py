@@ -48,6 +48,7 @@ STUDIES = {
 PERFORMANCE = [
     "llama_cpp llama_server restart",
     "decoding adapters prompts",
+    "attention",
     "trainer corpus sharding",
 ]
 DIALS = {"PRISME, budget 1": "1 action", "PRISME, controller": "controller"}

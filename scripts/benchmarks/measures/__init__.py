@@ -9,7 +9,7 @@ from prisme_hf.evaluation.statistics import median_interval, seed_interval
 T = TypeVar("T")
 
 ON_A_CPU = ("decoding", "prompts", "adapters", "llama_cpp", "llama_server", "restart", "soak")
-ON_A_CPU += ("trainer", "corpus", "sharding")
+ON_A_CPU += ("attention", "trainer", "corpus", "sharding")
 ON_A_GPU = ("gpu_decoding", "gpu_fit", "gpu_compiled", "gpu_training")
 NAMES = ON_A_CPU + ON_A_GPU
 

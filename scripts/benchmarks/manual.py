@@ -6,7 +6,7 @@ A table's place in a page is marked by a comment on the line before it: <!-- tab
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -54,6 +54,13 @@ PERFORMANCE = [
 DIALS = {"PRISME, budget 1": "1 action", "PRISME, controller": "controller"}
 RIVALS = {"`linear-probe`": "linear probe", "`lora-tuned`": "tuned LoRA"}
 BUDGETS = {f"PRISME, budget {n}": f"{n} action{'s' * (n > 1)}" for n in (1, 2, 4, 8)}
+SPANS = {
+    "frozen": CONDITIONS["frozen"],
+    "1 action": CONDITIONS["PRISME, budget 1"],
+    "4 actions": CONDITIONS["PRISME, budget 4"],
+    "controller": DEFAULT,
+    "tuned LoRA": LORA,
+}
 MARKED = re.compile(r"<!-- table: (.+) -->\n(?:\|.*\n)*")
 
 
@@ -96,39 +103,52 @@ def against_lora() -> str:
 
 
 def real_text() -> str:
-    """The tasks whose answers are spans, from few rows and from all."""
+    """F1 on the tasks whose answers are spans, and on their bridge questions alone."""
     columns: dict[str, dict[str, str]] = {}
-    for folder in ("few-rows", "real-text"):
+    for label, task, split in _span_splits():
+        items = {label: np.ones(len(task["new_wording"][split]), bool)}
+        if "1" in (bridges := task["bridges"].get(split, "")):
+            items[f"{label}: {bridges.count('1')} bridge questions"] = digits_as_flags(bridges) > 0
+        for row, is_counted in items.items():
+            f1 = {title: _f1(task, split, each)[:, is_counted] for title, each in SPANS.items()}
+            cells = {title: f"{each.mean():.1f}" for title, each in f1.items() if len(each)}
+            if len(lora := f1["tuned LoRA"]):
+                lead = crossed_interval(f1["controller"] / 100, lora / 100)
+                cells["controller minus LoRA"] = lead.format(100)
+            for title in (*SPANS, "controller minus LoRA"):
+                columns.setdefault(title, {})[row] = cells.get(title, "")
+    return markdown(columns)
+
+
+def real_text_confidence() -> str:
+    columns: dict[str, dict[str, str]] = {}
+    for label, task, split in _span_splits():
+        ours = by_seed(task, split, DEFAULT)
+        cells = {
+            "exact match": exact_match(task, split, DEFAULT),
+            "tuned LoRA's": exact_match(task, split, LORA) if by_seed(task, split, LORA) else "",
+            "calibration error": f"{fmean(seed['calibration_error'] for seed in ours):.2f}",
+            "by chance": f"{fmean(seed['error_by_chance'] for seed in ours):.2f}",
+        }
+        for title, cell in cells.items():
+            columns.setdefault(title, {})[label] = cell
+    return markdown(columns)
+
+
+def _span_splits() -> Iterator[tuple[str, dict[str, Any], str]]:
+    """A label, the task's results and a split: from few rows, from all, and on top of a LoRA."""
+    for folder, remark in {"few-rows": "", "real-text": "", "on-lora": ", on its LoRA"}.items():
         for name, task in read_tasks(RESULTS / folder).items():
             rows = task["systems"]["prisme"][0]["training_rows"]
             for number, split in enumerate(task["new_wording"]):
                 label = f"`{name}/{split}`" if number else f"`{name}`"
-                for title, cell in _span_cells(task, split).items():
-                    columns.setdefault(title, {})[f"{label}, {rows:,} rows"] = cell
-    return markdown(columns)
+                yield f"{label}, {rows:,} rows{remark}", task, split
 
 
-def _span_cells(task: dict[str, Any], split: str) -> dict[str, str]:
-    def f1(condition: tuple[str, str, int]) -> np.ndarray:
-        """[seeds, items], with no seed if it was not measured."""
-        seeds = by_seed(task, split, condition)
-        return np.array([seed["f1"].split() for seed in seeds if "f1" in seed], float)
-
-    ours, lora = f1(DEFAULT), f1(LORA)
-    lead = crossed_interval(ours / 100, lora / 100).format(100) if len(lora) else ""
-    error, by_chance = (
-        fmean(seed[key] for seed in by_seed(task, split, DEFAULT))
-        for key in ("calibration_error", "error_by_chance")
-    )
-    return {
-        "F1, frozen": f"{f1(CONDITIONS['frozen']).mean():.1f}",
-        "F1, 1 action": f"{f1(CONDITIONS['PRISME, budget 1']).mean():.1f}",
-        "F1": f"{ours.mean():.1f}",
-        "minus tuned LoRA's": lead,
-        "exact match": exact_match(task, split, DEFAULT),
-        "tuned LoRA's": exact_match(task, split, LORA) if by_seed(task, split, LORA) else "",
-        "calibration error (by chance)": f"{error:.2f} ({by_chance:.2f})",
-    }
+def _f1(task: dict[str, Any], split: str, condition: tuple[str, str, int]) -> np.ndarray:
+    """[seeds, items], with no seed if it was not measured."""
+    seeds = [seed["f1"].split() for seed in by_seed(task, split, condition) if "f1" in seed]
+    return np.array(seeds, float).reshape(-1, len(task["new_wording"][split]))
 
 
 def fit_options() -> str:
@@ -198,6 +218,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "panel cost": partial(panel_cost.table, RESULTS / "panel"),
     "chains": partial(headline, "chains", {"frozen": "frozen"} | BUDGETS | DIALS),
     "real text": real_text,
+    "real text confidence": real_text_confidence,
     "documents": partial(documents.table, RESULTS / "documents"),
     "length costs": partial(length_costs.table, RESULTS / "length-costs.json"),
     "evidence": partial(evidence.table, RESULTS / "evidence"),

@@ -9,7 +9,7 @@ same data and backbone, is not trained again. With `--seeds 0`, only rivals are 
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -91,8 +91,9 @@ def store(path: Path, digest: str, run: Run, names: Sequence[str], **more: Any) 
     }
     if SUBJECT in names and len(probed := frame[frame["system"] == PROBE]):
         systems[PROBE] = [{"scores": scores_of(probed)}]
-    more |= {"new_wording": new_wordings(run), "hops": hops(run), "systems": systems}
-    write_json(path, summary | more)
+    more |= {"new_wording": new_wordings(run), "hops": digits_by_split(run, "hops", str)}
+    more["bridges"] = digits_by_split(run, "kind", lambda kind: str(int(kind == "bridge")))
+    write_json(path, summary | more | {"systems": systems})
 
 
 def summarise(run: Run, job: Job, predictions: pd.DataFrame) -> dict[str, Any]:
@@ -143,13 +144,13 @@ def _as_digits(group: pd.DataFrame) -> str:
     return "".join(f"{n:.0f}" for n in group["actions"] / group["tokens"].clip(lower=1))
 
 
-def hops(run: Run) -> dict[str, str]:
-    """By split, a digit for each item, where the data has such a column. Nothing trains on it."""
+def digits_by_split(run: Run, column: str, digit: Callable[[Any], str]) -> dict[str, str]:
+    """One for each item, where the data has such a column. Nothing trains on it."""
     splits = {name: run.task.split(name) for name in run.task.split_names()}
     return {
-        name: "".join(str(example.fields["hops"]) for example in examples)
+        name: "".join(digit(example.fields[column]) for example in examples)
         for name, examples in splits.items()
-        if "hops" in examples[0].fields
+        if column in examples[0].fields
     }
 
 

@@ -5,8 +5,9 @@ bfloat16 it has a slow path for a single query. The backbone's calls of it are i
 there is no code for any architecture, and the user's model is not changed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,10 +50,8 @@ def attention(
     **options: Any,
 ) -> Tensor:
     """As `F.scaled_dot_product_attention`. Scores are in float32, except under autocast."""
-
-    def fused(*inputs: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(*inputs, attn_mask, dropout_p, is_causal, **options)
-
+    options |= {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
+    fused: Callable[..., Tensor] = partial(F.scaled_dot_product_attention, **options)
     length = query.shape[-2]
     if query.ndim != 4 or dropout_p:
         return fused(query, key, value)

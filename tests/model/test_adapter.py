@@ -40,7 +40,7 @@ def without(path, name):
 
 
 def test_only_the_editor_trains_and_saves(saved):
-    adapted = get_peft_model(tiny_lm(), PrismeAdapterConfig(**EDITOR))
+    adapted = get_peft_model(tiny_lm(), PrismeAdapterConfig(**EDITOR, looks_back=True))
     assert all(
         weight.requires_grad == ("prisme_" in name) for name, weight in adapted.named_parameters()
     )

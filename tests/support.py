@@ -68,7 +68,8 @@ def tiny_lm(architecture="llama", seed=0, vocab_size=64, **settings):
 def randomised(lm, form="model", tuned=tuple(_THRESHOLD_NAMES), points=False, **settings):
     """No weight is left at zero, and each `tuned` router stops some tokens and not others."""
     model = PrismeForCausalLM.from_backbone(lm, **EDITOR | settings)
-    model.editor.expect_prose()
+    if settings.get("looks_back", True):
+        model.editor.expect_prose()
     if points:
         _add_pointer(model.editor)
     for tensor in model.editor.state_dict().values():

@@ -50,7 +50,7 @@ def adapters(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     base = save_base(folder / "base", chat_template=CHAT)
     for name in "ab":
-        randomised(read_lm(base), "adapter").save_pretrained(folder / name)
+        randomised(read_lm(base), "adapter", looks_back=False).save_pretrained(folder / name)
     labelled = shutil.copytree(folder / "a", folder / "c")
     replace(load_system(labelled).prompting, labels=LABELS).save(labelled)
     return [str(folder / name) for name in "abc"]

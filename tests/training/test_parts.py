@@ -4,6 +4,8 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from threading import Barrier
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -47,6 +49,20 @@ def test_an_epoch_has_each_row_once_and_weights_add_up(seed, batch_size, micro_t
     assert sorted(np.concatenate([drawn(step) for step in steps])) == list(range(24))
     assert sum(part.weights.sum() for part in steps[0].parts) == pytest.approx(1.25)
     assert stream[47].digest == Stream(TrainingRows(ROWS), recipe, [1, 2], seed)[47].digest
+
+
+@given(st.integers(0, 99), st.integers(2, 5), st.integers(1, 60))
+def test_ranks_get_equal_shares_of_a_batch_however_long_its_rows(seed, ranks, micro_tokens):
+    stream = Stream(TrainingRows(ROWS), Recipe(batch_size=12, micro_tokens=micro_tokens), [1], seed)
+    shares = []
+    for rank in range(ranks):
+        state = SimpleNamespace(num_processes=ranks, process_index=rank)
+        with patch("prisme_hf.training.stream.world", return_value=state):
+            batches = [part.batch for part in stream[0].parts]
+        assert all(len(b.rows) == 1 or b.mask.numel() <= micro_tokens for b in batches)
+        shares.append(np.concatenate([batch.rows for batch in batches]))
+    assert len(set(np.concatenate(shares))) == sum(map(len, shares)) == 12
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
 
 
 @given(st.integers(0, 99), st.sampled_from([2, 3, 6]))

@@ -80,12 +80,15 @@ class TokenRows:
             digest.update(self.row(index).astype(np.int32).tobytes())
         return digest.hexdigest()
 
-    def by_length(self, max_tokens: int) -> list[Indices]:
-        """All rows in groups of similar length, each within `max_tokens` once padded."""
+    def by_length(self, max_tokens: int, ranks: int = 1) -> list[Indices]:
+        """All rows in groups of similar length, with `max_tokens` for each rank once padded.
+
+        Every group but the last has as many rows for one rank as for another, so that none waits.
+        """
         order = np.argsort(-self.lengths, kind="stable")
         groups = []
         while len(order):
-            size = max(1, max_tokens // int(self.lengths[order[0]]))
+            size = ranks * max(1, max_tokens // int(self.lengths[order[0]]))
             groups.append(order[:size])
             order = order[size:]
         return groups

@@ -158,7 +158,7 @@ class Stream:
         budget = int(self.budgets[step])
         tokens = recipe.micro_tokens
         tokens = min(tokens, self.most_actions // budget) if self.most_actions else tokens
-        for group in chosen.by_length(tokens * state.num_processes):
+        for group in chosen.by_length(tokens, state.num_processes):
             mine = group[state.process_index :: state.num_processes]
             # A rank with no rows must still join the gradient exchange, so it runs one at weight 0.
             is_spare = not len(mine)

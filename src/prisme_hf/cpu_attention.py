@@ -29,14 +29,19 @@ def quick_pass(lm: PreTrainedModel, ids: Tensor) -> Iterator[None]:
     """For one pass of the backbone over `ids`, [batch, positions]."""
     gains = lm.dtype == torch.bfloat16 or ids.shape[1] >= _FEWEST_POSITIONS
     is_replaced = gains and ids.is_cpu and has_slow_defaults()
-    with quick_products(ids.numel()), _Replacing() if is_replaced else nullcontext():
+    with quick_products(ids.numel()), AttendingWith(attention) if is_replaced else nullcontext():
         yield
 
 
-class _Replacing(TorchFunctionMode):
+class AttendingWith(TorchFunctionMode):
+    """A context in which `replacement` gets every call of PyTorch's attention."""
+
+    def __init__(self, replacement: Callable[..., Tensor]) -> None:
+        self.replacement = replacement
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention and not torch.compiler.is_compiling():
-            func = attention
+            func = self.replacement
         return func(*args, **kwargs or {})
 
 

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from ..cpu_attention import quick_pass
+from ..cpu_attention import AttendingWith, quick_pass
 from ..data.rows import TokenBatch
 from ..model.heads import HEAD_SIZE, HEADS, BorrowedHeads, attention_over_even
 from ..model.reader import ridged
@@ -120,21 +119,14 @@ def _watch(
     """Hand `see` each layer's scaled queries and its keys, both [batch, heads, positions, size]."""
     layers = 0
 
-    def attend(query: Tensor, key: Tensor, *_: Any, scale: float | None = None, **__: Any) -> None:
+    def attend(query: Tensor, key: Tensor, *others: Any, **options: Any) -> Tensor:
         nonlocal layers
         if query.shape[::2] == key.shape[::2] == batch.mask.shape:
-            query = query * (scale or query.shape[-1] ** -0.5)
-            key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)  # heads may share keys
-            see(layers, query.to(batch.mask.device), key.to(batch.mask.device))
+            queries = query * (options.get("scale") or query.shape[-1] ** -0.5)
+            keys = key.repeat_interleave(query.shape[1] // key.shape[1], 1)  # heads may share keys
+            see(layers, queries.to(batch.mask.device), keys.to(batch.mask.device))
             layers += 1
+        return F.scaled_dot_product_attention(query, key, *others, **options)
 
-    class Watching(TorchFunctionMode):
-        def __torch_function__(
-            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            if func is F.scaled_dot_product_attention:
-                attend(*args, **kwargs or {})
-            return func(*args, **kwargs or {})
-
-    with quick_pass(lm, batch.input_ids), Watching():
+    with quick_pass(lm, batch.input_ids), AttendingWith(attend):
         final_states(lm, batch)

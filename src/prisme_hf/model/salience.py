@@ -57,10 +57,11 @@ class Salience(nn.Module):
 def salience_logits(votes: Tensor, position_ids: Tensor) -> Tensor:
     """The sum of the votes on each token, [batch, positions]. Those of the last few are partial."""
     length = votes.shape[1]
-    padded = F.pad(votes, (0, 0, REACH, REACH))
+    # [batch, votes, positions], since in ONNX Runtime a row is far quicker to cut than a column.
+    padded = F.pad(votes.mT, (REACH, REACH))
 
     def cast_at(offset: int, channel: int) -> Tensor:
-        return padded[:, REACH + offset : REACH + offset + length, channel]
+        return padded[:, channel, REACH + offset : REACH + offset + length]
 
     later = [cast_at(k, k) for k in range(1 + REACH)]
     # The end of a packed text has no vote on the next one.

@@ -51,15 +51,20 @@ PERFORMANCE = [
     "attention",
     "trainer corpus sharding",
 ]
-DIALS = {"PRISME, budget 1": "1 action", "PRISME, controller": "controller"}
-RIVALS = {"`linear-probe`": "linear probe", "`lora-tuned`": "tuned LoRA"}
+ONE_ACTION, CONTROLLER, TUNED_LORA = "PRISME, budget 1", "PRISME, controller", "`lora-tuned`"
 BUDGETS = {f"PRISME, budget {n}": f"{n} action{'s' * (n > 1)}" for n in (1, 2, 4, 8)}
+# Of the columns, by the names in `panel_table.py`.
+TITLES = BUDGETS | {
+    "frozen": "frozen",
+    CONTROLLER: "controller",
+    "controller's actions": "its actions",
+    "`linear-probe`": "linear probe",
+    TUNED_LORA: "tuned LoRA",
+    "controller minus LoRA": "controller minus LoRA",
+}
 SPANS = {
-    "frozen": CONDITIONS["frozen"],
-    "1 action": CONDITIONS["PRISME, budget 1"],
-    "4 actions": CONDITIONS["PRISME, budget 4"],
-    "controller": DEFAULT,
-    "tuned LoRA": LORA,
+    TITLES[name]: CONDITIONS[name]
+    for name in ("frozen", ONE_ACTION, "PRISME, budget 4", CONTROLLER, TUNED_LORA)
 }
 MARKED = re.compile(r"<!-- table: (.+) -->\n(?:\|.*\n)*")
 
@@ -69,36 +74,25 @@ def exact_match(task: dict[str, Any], split: str, condition: tuple[str, str, int
     return f"{100 * fmean(digits_as_flags(seed['correct']).mean() for seed in seeds):.1f}"
 
 
-def headline(folder: str, names: dict[str, str]) -> str:
-    """`names` has a column's title for each condition."""
+def headline(folder: str, conditions: list[str]) -> str:
     columns: dict[str, dict[str, str]] = {}
     for name, task in read_tasks(RESULTS / folder).items():
         for number, split in enumerate(task["new_wording"]):
             row = f"`{name}/{split}`" if number else f"`{name}`"
-            for condition, title in names.items():
+            for condition in conditions:
                 is_run = by_seed(task, split, CONDITIONS[condition])
                 cell = exact_match(task, split, CONDITIONS[condition]) if is_run else ""
-                columns.setdefault(title, {})[row] = cell
+                columns.setdefault(TITLES[condition], {})[row] = cell
     return markdown(columns)
 
 
 def against_lora() -> str:
     """With tasks as rows, and the paired interval of the controller's lead."""
-    rows = {
-        "frozen": "frozen",
-        "PRISME, budget 1": "1 action",
-        "PRISME, budget 8": "8 actions",
-        "PRISME, controller": "controller",
-        "controller's actions": "its actions",
-        "`lora-tuned`": "tuned LoRA",
-        "controller minus LoRA": "controller minus LoRA",
-    }
+    names = ["frozen", ONE_ACTION, "PRISME, budget 8", CONTROLLER, "controller's actions"]
+    names += [TUNED_LORA, "controller minus LoRA"]
     scores = score_columns(read_tasks(RESULTS / "panel"))
     return markdown(
-        {
-            title: {task: own.get(row, "") for task, own in scores.items()}
-            for row, title in rows.items()
-        }
+        {TITLES[name]: {task: own.get(name, "") for task, own in scores.items()} for name in names}
     )
 
 
@@ -213,10 +207,10 @@ def labels() -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    "headline": partial(headline, "panel", DIALS | RIVALS),
+    "headline": partial(headline, "panel", [ONE_ACTION, CONTROLLER, "`linear-probe`", TUNED_LORA]),
     "panel": against_lora,
     "panel cost": partial(panel_cost.table, RESULTS / "panel"),
-    "chains": partial(headline, "chains", {"frozen": "frozen"} | BUDGETS | DIALS),
+    "chains": partial(headline, "chains", ["frozen", *BUDGETS, CONTROLLER]),
     "real text": real_text,
     "real text confidence": real_text_confidence,
     "documents": partial(documents.table, RESULTS / "documents"),

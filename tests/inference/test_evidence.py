@@ -40,6 +40,12 @@ def system():
         ("It is 3.5 m.\r\n\r\nTitle\nMore", 3),
         ("甲在家。乙不在。", 2),
         (" \n", 0),
+        ("John F. Kennedy met J. R. R. Tolkien. Roe v. Wade came later.", 2),
+        ("Acme Inc. was No. 1 from c. 1900. It bought Bolt Ltd. Sales fell.", 3),
+        ("It ended World War I. The peace held.", 2),
+        ("Al is in Room B. Bo is in Room C. Cy is left of D. Di is above E. Who?", 5),
+        ('He sang "Help!" and said "go." Then (he left.) She stayed.', 3),
+        ("By John F.\nKennedy and Dr.\nNo", 3),
     ],
 )
 def test_where_sentences_end(text, sentences):
@@ -88,6 +94,40 @@ def test_a_span_is_placed_in_the_sentence_that_mattered_and_as_a_whole_word():
     assert evidence.span.start == text.index("Bo is here")
     assert [sentence.text for sentence in evidence.sentences] == ["Bob left.", "Bo is here."]
     assert split(text).evidence([9, 0, 0], "Bo", is_span=False).span is None
+
+
+@given(st.lists(st.sampled_from(["Al", "B.", "go.", "c;", "7!", "\n"]), min_size=1), st.data())
+def test_any_copied_answer_has_its_offsets_and_its_sentences(words, data):
+    start = data.draw(st.integers(0, len(words) - 1))
+    answer = " ".join(words[start : start + 4]).strip() or "End"
+    text = " ".join(words) + " End. Who?"
+    prompt = split(text)
+    evidence = prompt.evidence([0] * len(prompt.statements), answer, is_span=True)
+    assert text[evidence.span.start : evidence.span.end] == answer
+    assert answer in text[evidence.sentences[0].start : evidence.sentences[-1].end]
+
+
+FACTS = "Al is with Bo. Bo is with Cy. Cy is in Oslo. Di is in Lima."
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        f"{FACTS}\nQuestion: Al is in which city\nAnswer:",
+        f"{FACTS}\nQ: Al is a man. Where is he?\nA:",
+        f"Question: Where is Al?\n{FACTS}\nAnswer:",
+        f"{FACTS} Where is Al B. Smith?",
+        f"{FACTS}\n\nName Al's city.",
+        f"{FACTS}\r\n\r\nwhere is Al",
+        FACTS,
+    ],
+)
+def test_the_question_is_never_evidence(prompt):
+    assert " ".join(statement.text for statement in split(prompt).statements) == FACTS
+
+
+def test_a_word_problems_facts_are_evidence_though_it_is_labelled_as_a_question():
+    assert len(split(f"Solve it.\nQuestion: {FACTS} Where is Al?\nAnswer:").statements) == 5
 
 
 def test_evidence_changes_no_answer_and_neighbours_in_a_batch_change_no_evidence(system):

@@ -4,9 +4,9 @@ import re
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 from typing import Any, NamedTuple
 
 from ..data.examples import Messages, canonical
@@ -17,6 +17,7 @@ MAX_SENTENCES = 8
 _LEAST_SHARE = 0.05  # of the largest weight
 _LEAST_WEIGHT = 0.1  # in nats
 _ASKS = tuple("?:=>？：")  # noqa: RUF001 - the end of a question, or of the cue for its answer
+_QUESTION_LINE = re.compile(r"^(?:Question|Q):.*", re.MULTILINE)
 _NAME_FACTOR = 4  # a shared name or number links two sentences more than another word does
 
 
@@ -27,6 +28,9 @@ class Quote(NamedTuple):
     start: int
     end: int
     message: int | None = None
+
+    def overlaps(self, other: "Quote") -> bool:
+        return self.message == other.message and self.start < other.end and other.start < self.end
 
     def as_json(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value is not None}
@@ -52,30 +56,36 @@ class Evidence(NamedTuple):
 class SplitPrompt:
     """A prompt in sentences."""
 
+    texts: dict[int | None, str]  # by message
     statements: list[Quote]
     tokens: list[range]  # the positions of each statement
-    question: list[Quote]  # what ends the prompt, which is no evidence
+    question: list[Quote]  # which is no evidence
 
     @classmethod
     def of(cls, prompt: str | Messages, pieces: Sequence[bytes]) -> "SplitPrompt":
         """`pieces` are what each of the prompt's tokens spells, a chat template's among them."""
-        sentences = list(_sentences(prompt))
-        asking = len(sentences)
-        while asking and sentences[asking - 1].text.endswith(_ASKS):
-            asking -= 1
+        texts = _texts(prompt)
+        sentences = [
+            Quote(text[start:end], start, end, message)
+            for message, text in texts.items()
+            for start, end in sentence_spans(text)
+        ]
+        question = _question(sentences, texts[sentences[-1].message]) if sentences else set()
         spelled = b"".join(pieces)
         ends = list(accumulate(map(len, pieces)))
         statements = []
         tokens: list[range] = []
         at = 0
-        for sentence in sentences[:asking]:
-            if found := _find(sentence.text, spelled, at):
-                start, at = found
+        for sentence in sentences:
+            if not (found := _find(sentence.text, spelled, at)):
+                continue
+            start, at = found
+            if sentence not in question:
                 first = max(bisect_right(ends, start), tokens[-1].stop if tokens else 0)
                 statements.append(sentence)
                 # The last token thinks, so it has to stay.
                 tokens.append(range(first, min(bisect_left(ends, at) + 1, len(pieces) - 1)))
-        return cls(statements, tokens, sentences[asking:])
+        return cls(texts, statements, tokens, [each for each in sentences if each in question])
 
     def evidence(self, weights: Sequence[float], answer: str, is_span: bool) -> Evidence:
         """From each statement's weight. With `is_span`, the answer had to be copied."""
@@ -83,14 +93,15 @@ class SplitPrompt:
         least = max(_LEAST_WEIGHT, _LEAST_SHARE * max(weights, default=0))
         chosen = [self.statements[n] for n in ranked if weights[n] >= least][:MAX_SENTENCES]
         places = [*(self.statements[number] for number in ranked), *self.question]
-        mentions = ((place, _mention(answer, place)) for place in places)
-        home, span = next((pair for pair in mentions if pair[1]), (None, None))
-        if home in chosen or (is_span and home in self.statements):
-            others = [sentence for sentence in chosen if sentence != home]
-            return Evidence(self._in_order(others[: MAX_SENTENCES - 1], home), span)
-        return Evidence(self._in_order(chosen, None), span if is_span else None)
+        mentions = (_mention(answer, place, self.texts[place.message]) for place in places)
+        span = next(filter(None, mentions), None)
+        homes = [each for each in self.statements if span and each.overlaps(span)][:MAX_SENTENCES]
+        if is_span or (homes and homes[0] in chosen):
+            others = [sentence for sentence in chosen if sentence not in homes]
+            return Evidence(self._in_order(others[: MAX_SENTENCES - len(homes)], homes), span)
+        return Evidence(self._in_order(chosen, []), None)
 
-    def _in_order(self, sentences: list[Quote], last: Quote | None) -> list[Quote]:
+    def _in_order(self, sentences: list[Quote], ending: list[Quote]) -> list[Quote]:
         """So that each shares rare words with the one before, and the first with the question."""
         question = Quote(" ".join(sentence.text for sentence in self.question), -1, -1)
         words = {each: set(re.findall(r"\w+", each.text)) for each in (question, *self.statements)}
@@ -110,17 +121,31 @@ class SplitPrompt:
             # A square root favours a chain with no missing link over one with a few strong ones.
             return sum(link(*pair) ** 0.5 for pair in pairwise([question, *chain]))
 
-        ending = [last] if last else []
         return max(
             (chain_from(first) + ending for first in sentences), key=strength, default=ending
         )
 
 
-def _sentences(prompt: str | Messages) -> Iterator[Quote]:
-    texts = [(None, prompt)] if isinstance(prompt, str) else enumerate(t["content"] for t in prompt)
-    for message, text in texts:
-        for start, end in sentence_spans(text or ""):
-            yield Quote(text[start:end], start, end, message)
+def _texts(prompt: str | Messages) -> dict[int | None, str]:
+    if isinstance(prompt, str):
+        return {None: prompt}
+    return {number: turn["content"] or "" for number, turn in enumerate(prompt)}
+
+
+def _question(sentences: list[Quote], text: str) -> set[Quote]:
+    """The questions and cues that end a prompt, and a line that is labelled as its question.
+
+    Failing both, a last paragraph of one sentence. `text` is the message with the last sentence.
+    """
+    last = sentences[-1]
+    question = set(takewhile(lambda each: each.text.endswith(_ASKS), reversed(sentences)))
+    for match in list(_QUESTION_LINE.finditer(text))[-1:]:
+        if len(match[0]) < len(text) / 2:  # or it has the facts too, as a word problem does
+            question.update(
+                filter(Quote(match[0], *match.span(), last.message).overlaps, sentences)
+            )
+    opens_a_paragraph = text[: last.start].replace("\r", "").endswith("\n\n")
+    return question or ({last} if opens_a_paragraph else set())
 
 
 def _find(sentence: str, spelled: bytes, start: int) -> tuple[int, int] | None:
@@ -132,12 +157,13 @@ def _find(sentence: str, spelled: bytes, start: int) -> tuple[int, int] | None:
     return None
 
 
-def _mention(answer: str, sentence: Quote) -> Quote | None:
-    """The answer's first occurrence in the sentence, as whole words."""
-    starts, ends = zip(*units(sentence.text), strict=True)
-    for text in (answer, unicodedata.normalize("NFD", answer)):
-        for at in starts:
-            if text and sentence.text.startswith(text, at) and at + len(text) in ends:
+def _mention(answer: str, sentence: Quote, text: str) -> Quote | None:
+    """The answer's first occurrence, as whole words, that starts in this sentence of `text`."""
+    for wanted in (answer, unicodedata.normalize("NFD", answer)):
+        within_reach = text[sentence.start : sentence.end + len(wanted)]
+        starts, ends = zip(*units(within_reach), strict=True)
+        for at in takewhile(lambda at: at < len(sentence.text), starts):
+            if wanted and within_reach.startswith(wanted, at) and at + len(wanted) in ends:
                 start = sentence.start + at
-                return Quote(text, start, start + len(text), sentence.message)
+                return Quote(wanted, start, start + len(wanted), sentence.message)
     return None

@@ -12,7 +12,7 @@ from prisme_hf.data.rows import TokenRows
 from prisme_hf.training import clock
 from prisme_hf.training.language import LanguageObjective
 from prisme_hf.training.loop import TrainingContext, train
-from prisme_hf.training.lora import lora_of_rank, train_at_best_rate
+from prisme_hf.training.lora import TunedObjective, lora_of_rank, train_at_best_rate
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.stream import Stream, TrainingRows
 from prisme_hf.training.validation import best_check, has_stalled
@@ -77,6 +77,15 @@ def test_a_stall_ends_in_a_decay_and_the_best_weights_are_kept(tmp_path, pause_a
     torch.testing.assert_close(last.trained_weights(), seen[1], atol=0, rtol=0)
     assert not all(torch.equal(seen[1][name], seen[-1][name]) for name in seen[1])
     assert read_jsonl(tmp_path / "log.jsonl")[-1]["learning_rate"] == RECIPE.learning_rate / 2
+
+
+@pytest.mark.parametrize(("check_every", "misses"), [(10, 5), (20, 3), (25, 2), (500, 2)])
+def test_a_tuned_lora_outlasts_a_lucky_early_check(check_every, misses):
+    recipe = RECIPE.model_copy(update={"check_every": check_every})
+    tuned = TunedObjective(tiny_lm(), Stream(TrainingRows(ROWS), recipe, [1], 0))
+    history = checks((0.8, 1), *[(0.7, 2)] * misses)
+    assert tuned.has_converged(history, patience=2)
+    assert not tuned.has_converged(history[:-1], patience=2)
 
 
 def test_validation_scores_are_those_of_the_models_own_logits():

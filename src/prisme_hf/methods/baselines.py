@@ -16,7 +16,13 @@ from ..model.settings import STUDY_BUDGETS
 from ..ranks import in_lockstep, world
 from ..training.language import LanguageObjective
 from ..training.loop import train
-from ..training.lora import lora_of_rank, lora_of_size, train_at_best_rate, until_it_stalls
+from ..training.lora import (
+    TunedObjective,
+    lora_of_rank,
+    lora_of_size,
+    train_at_best_rate,
+    until_it_stalls,
+)
 from ..training.recipe import Recipe
 from ..training.stream import Stream, TrainingRows
 from .inputs import Inputs
@@ -219,7 +225,7 @@ class TunedLora(SystemSpec):
         rows = setup.inputs.rows("all-training")
         stream = Stream(TrainingRows(rows), self.recipe(setup.config, len(rows)), [1], setup.seed)
         validation = setup.inputs.rows("validation")
-        objective = LanguageObjective(model.get_base_model(), stream, validation)
+        objective = TunedObjective(model.get_base_model(), stream, validation)
         spec = setup.config.lora_tuned
         job = setup.context.part("B")
         return {"B": train_at_best_rate(objective, spec.learning_rates, job, spec.max_core_hours)}

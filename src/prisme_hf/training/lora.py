@@ -22,11 +22,19 @@ from .clock import time_spent
 from .language import LanguageObjective
 from .loop import TrainingContext, train
 from .recipe import Recipe
-from .validation import has_stalled
+from .validation import Check, has_stalled
 
 logger = logging.getLogger(__name__)
 
 LORA_SCALE = 2
+_LEAST_STALL = 50  # steps
+
+
+class TunedObjective(LanguageObjective):
+    def has_converged(self, checks: Sequence[Check], patience: int) -> bool:
+        """On few rows, checks are so close and so noisy that two in a row often miss by chance."""
+        least = math.ceil(_LEAST_STALL / self.stream.recipe.check_every)
+        return has_stalled(checks, max(patience, least))
 
 
 def lora_of_rank(lm: PreTrainedModel, rank: int) -> PeftModel:
@@ -103,7 +111,8 @@ def train_at_best_rate(
         contexts[chosen] = replace(contexts[chosen], allowed_core_seconds=3600 * core_hours - spent)
     record = run(chosen)
     checks = record["checks"]
-    stalled = any(has_stalled(checks[: n + 1], recipe.patience) for n in range(len(checks)))
+    ends = range(1, len(checks) + 1)
+    stalled = any(objective.has_converged(checks[:n], recipe.patience) for n in ends)
     return record | {"learning_rate": chosen, "trials": trials, "still_improving": not stalled}
 
 

@@ -144,6 +144,10 @@ def fit(
         list[int] | None,
         Option("Each step draws one of these.", "editor.training_budgets", "--training-budget"),
     ] = None,
+    on_lora: Annotated[
+        bool | None,
+        Option("Tune a LoRA first, and fit the editor on top of it.", flag="--on-lora"),
+    ] = None,
     **settings: Any,
 ) -> "FitResult":
     """Train an adapter on your model and data, and score it on held-out rows.

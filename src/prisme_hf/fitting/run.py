@@ -17,7 +17,7 @@ from ..methods.registry import SUBJECT, check_systems
 from ..migrate import filled, has_gate, require_same_tokens
 from ..model.settings import FIRST_WITH_MARKS
 from ..ranks import claimed, on_first_rank
-from ..runs.folder import Run
+from ..runs.folder import FIRST_LORA, Run
 from ..runs.report import grouping
 from ..runs.resuming import claim, stored_config
 from ..runs.run import run_stages
@@ -31,6 +31,7 @@ from .backbone import Base, find_base
 from .checks import check, describe
 from .defaults import FEWEST_STEPS, default_sections, steps_for
 from .estimate import Estimator
+from .first_lora import needs_first_lora, settings_so_far, train_first_lora
 from .result import FitResult, conclude
 from .settings import chosen_settings, named_splits
 
@@ -45,7 +46,7 @@ def run_fit(given: Mapping[str, Any], keys: Mapping[str, Any]) -> FitResult:
     """`given` has all of `fit`'s arguments, and `keys` those that the config takes as they are."""
     deadline = _deadline(given["max_minutes"])
     out = Path(given["out"])
-    stored = on_first_rank(lambda: stored_config(out))
+    stored = on_first_rank(lambda: stored_config(out) or settings_so_far(out))
     if stored and not stored.task:
         raise PrismeError(f"{out} holds a run on the suite; choose a new folder")
     start = resolve_name(given["init_from"]) if given["init_from"] else None
@@ -57,7 +58,8 @@ def run_fit(given: Mapping[str, Any], keys: Mapping[str, Any]) -> FitResult:
         keys["backbone.dtype"] = keys["backbone.dtype"] or "bfloat16"
     chosen = chosen_settings(keys, given, stored)
     model = base_of(start) if model is None and start else model
-    base = None if model is None else find_base(model, given["tokenizer"], out)
+    first = out / FIRST_LORA if on_first_rank(lambda: needs_first_lora(given, out)) else None
+    base = None if model is None else find_base(model, given["tokenizer"], first or out)
     if base:
         name = str(base.folder) if isinstance(base, Base) else source_name(base)
         chosen["backbone"]["pretrained"] = name
@@ -75,6 +77,14 @@ def run_fit(given: Mapping[str, Any], keys: Mapping[str, Any]) -> FitResult:
         grouping(task, kept["group_by"])  # to refuse an unknown column before any training
     if isinstance(base, Base):
         on_first_rank(base.store)
+    if first:
+        assert config.task
+        same_rows = UserTask(first / "data/task", config.task, config.data, task.scorer, sources)
+        merged = find_base(train_first_lora(first, config, same_rows).resolve(), None, out)
+        assert isinstance(merged, Base)
+        on_first_rank(merged.store)
+        chosen["backbone"]["pretrained"] = str(merged.folder)
+        config = _configured(chosen, task)
     config, timetable = _planned(chosen, config, task, out, deadline)
 
     run = Run(out, config, task, Path(kept["states_dir"]) if kept.get("states_dir") else None)

@@ -29,6 +29,7 @@ _IGNORED = """\
 /config.yaml
 /data/
 /earlier/
+/first-lora/
 /predictions/
 /predictions.jsonl
 /report.html

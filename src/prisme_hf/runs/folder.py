@@ -26,6 +26,7 @@ SCORES = "scores.json"  # beside a model: its own rows of results, which its car
 ADAPTER = "adapter"  # in a fit: the adapter alone, for sharing
 EARLIER = "earlier"  # numbered folders of whatever a later call has replaced
 BASE = "base"  # the folder of a backbone that `fit` was given, and which exists nowhere else
+FIRST_LORA = "first-lora"  # the run of a LoRA that a fit merges into its backbone
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from ..migrate import upgrade_fit
 from ..storage import exclusive, next_numbered, write_text
 from ..tasks.user import UserTask
 from .export import copies_of, update_prompting
-from .folder import BASE, EARLIER, Run, is_run
+from .folder import BASE, EARLIER, FIRST_LORA, Run, is_run
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def stored_config(folder: Path) -> StudyConfig | None:
     names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
     if CONFIG in names:
         return load_config(folder / CONFIG)
-    if folder.is_file() or any(not name.startswith(".") for name in names - {BASE}):
+    if folder.is_file() or any(not name.startswith(".") for name in names - {BASE, FIRST_LORA}):
         raise PrismeError(f"{folder} already holds other files; choose a new or empty folder")
     return None
 

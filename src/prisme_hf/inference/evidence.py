@@ -139,11 +139,10 @@ def _question(sentences: list[Quote], text: str) -> set[Quote]:
     """
     last = sentences[-1]
     question = set(takewhile(lambda each: each.text.endswith(_ASKS), reversed(sentences)))
-    for match in list(_QUESTION_LINE.finditer(text))[-1:]:
-        if len(match[0]) < len(text) / 2:  # or it has the facts too, as a word problem does
-            question.update(
-                filter(Quote(match[0], *match.span(), last.message).overlaps, sentences)
-            )
+    lines = [Quote(line[0], *line.span(), last.message) for line in _QUESTION_LINE.finditer(text)]
+    # A line that is most of the text has the facts too, as a word problem does.
+    if lines and len(lines[-1].text) < len(text) / 2:
+        question.update(filter(lines[-1].overlaps, sentences))
     opens_a_paragraph = text[: last.start].replace("\r", "").endswith("\n\n")
     return question or ({last} if opens_a_paragraph else set())
 
@@ -159,7 +158,7 @@ def _find(sentence: str, spelled: bytes, start: int) -> tuple[int, int] | None:
 
 def _mention(answer: str, sentence: Quote, text: str) -> Quote | None:
     """The answer's first occurrence, as whole words, that starts in this sentence of `text`."""
-    for wanted in (answer, unicodedata.normalize("NFD", answer)):
+    for wanted in dict.fromkeys([answer, unicodedata.normalize("NFD", answer)]):
         within_reach = text[sentence.start : sentence.end + len(wanted)]
         starts, ends = zip(*units(within_reach), strict=True)
         for at in takewhile(lambda at: at < len(sentence.text), starts):

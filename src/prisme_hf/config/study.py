@@ -69,7 +69,7 @@ class TunedLoraSpec(Section):
     batch_size: int = Field(16, ge=1, le=1_000_000)
     max_epochs: int = Field(20, ge=1, le=1000)
     max_core_hours: float | None = Field(None, gt=0)  # with the search; the rate decays in time
-    patience: Count = 2  # checks, each half an epoch apart; and never under 50 steps
+    patience: Count = 2  # checks without a record; more, if they span under 50 steps
     max_seeds: Count | None = None  # the first so many of the study's, since each costs hours
     micro_tokens: Count = 1024  # per forward pass; a GPU is quicker with a whole batch
 

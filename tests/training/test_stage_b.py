@@ -263,8 +263,9 @@ def test_few_rows_keep_a_later_check_that_many_would_tell_from_the_best():
     ("steps", "check_every", "rows", "expected"),
     [(600, 50, 1800, 1200), (900, 75, 9600, 3600), (8, 25, 9600, 32), (600, 0, 9600, 600)],
 )
+@pytest.mark.parametrize("buries", [False, True])
 def test_the_marks_get_more_steps_only_where_validation_can_stop_them(
-    steps, check_every, rows, expected
+    steps, check_every, rows, expected, buries
 ):
-    recipe = Recipe(steps=steps, batch_size=32, check_every=check_every)
+    recipe = Recipe(steps=steps, batch_size=32, check_every=check_every, buries=buries)
     assert marks_recipe(recipe, rows).steps == expected

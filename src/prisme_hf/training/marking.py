@@ -33,7 +33,6 @@ from .validation import Check, validation_scores
 
 _RATE_FACTOR = 4
 _PASSES = 12
-_PASSES_OF_SHORT_STORIES = 8
 _FEW_ROWS = 3000  # with more, dropout only slows the learning of hops
 _AMPLE_STEPS = 6000
 _SHORT_FIRST = 0.3  # of the steps
@@ -70,9 +69,7 @@ def marks_recipe(recipe: Recipe, rows: int) -> Recipe:
     if recipe.buries:  # short stories are mostly shallow, and have the least prose of their own
         changes["short_first"] = _SHORT_FIRST
     if recipe.check_every:  # validation will end it
-        is_short = recipe.buries and not recipe.drill_steps
-        passes = _PASSES_OF_SHORT_STORIES if is_short else _PASSES
-        passes *= math.ceil(rows / recipe.batch_size)
+        passes = _PASSES * math.ceil(rows / recipe.batch_size)
         steps = max(
             recipe.steps, min(max(passes, 2 * recipe.steps), 4 * recipe.steps, _AMPLE_STEPS)
         )

@@ -31,6 +31,7 @@ from panel_table import (
     markdown,
     read_tasks,
     score_columns,
+    with_range,
 )
 
 from prisme_hf.api.fit import OPTIONS
@@ -84,6 +85,33 @@ def headline(folder: str, conditions: list[str]) -> str:
                 cell = exact_match(task, split, CONDITIONS[condition]) if is_run else ""
                 columns.setdefault(TITLES[condition], {})[row] = cell
     return markdown(columns)
+
+
+def chains(conditions: list[str], has_depths: bool = False) -> str:
+    """On the test splits. The controller's scores have their range over seeds."""
+    columns: dict[str, dict[str, str]] = {}
+    for name, task in read_tasks(RESULTS / "chains").items():
+        for number, split in enumerate(task["new_wording"]):
+            seeds = by_seed(task, split, DEFAULT)
+            correct = np.stack([digits_as_flags(seed["correct"]) for seed in seeds])
+            cells = {"rows": str(correct.shape[1])}
+            cells |= {
+                TITLES[each]: exact_match(task, split, CONDITIONS[each]) for each in conditions
+            }
+            cells["controller"] = with_range(correct)
+            if has_depths:
+                cells["its actions"] = f"{fmean(seed['mean_actions'] for seed in seeds):.1f}"
+                cells["its deepest rows"] = _deepest(correct, task["hops"].get(split, ""))
+            for title, cell in cells.items():
+                columns.setdefault(title, {})[f"`{name}/{split}`" if number else f"`{name}`"] = cell
+    return markdown(columns)
+
+
+def _deepest(correct: np.ndarray, hops: str) -> str:
+    if not hops:
+        return ""
+    is_deepest = np.array(list(hops)) == max(hops)
+    return f"{100 * correct[:, is_deepest].mean():.1f} at {max(hops)} hops"
 
 
 def against_lora() -> str:
@@ -210,7 +238,9 @@ TABLES: dict[str, Callable[[], str]] = {
     "headline": partial(headline, "panel", [ONE_ACTION, CONTROLLER, "`linear-probe`", TUNED_LORA]),
     "panel": against_lora,
     "panel cost": partial(panel_cost.table, RESULTS / "panel"),
-    "chains": partial(headline, "chains", ["frozen", *BUDGETS, CONTROLLER]),
+    "chains headline": partial(chains, [ONE_ACTION]),
+    "chains": partial(chains, ["frozen", *BUDGETS], has_depths=True),
+    "chains in development": partial(headline, "chains-dev", ["frozen", *BUDGETS, CONTROLLER]),
     "real text": real_text,
     "real text confidence": real_text_confidence,
     "documents": partial(documents.table, RESULTS / "documents"),

@@ -49,8 +49,8 @@ def by_seed(task: dict[str, Any], split: str, condition: Condition) -> list[dict
 
 def panel_tables(folder: Path) -> str:
     tasks = read_tasks(folder)
-    harms = {f"`{name}`": _harms(task) for name, task in tasks.items()}
-    return "\n\n".join(map(markdown, (score_columns(tasks), harms)))
+    harms = {f"`{name}`": own for name, task in tasks.items() if (own := _harms(task))}
+    return "\n\n".join(markdown(columns) for columns in (score_columns(tasks), harms) if columns)
 
 
 def score_columns(tasks: dict[str, dict[str, Any]]) -> dict[str, dict[str, str]]:
@@ -104,6 +104,12 @@ def flags_as_digits(flags: Iterable[bool]) -> str:
 
 def digits_as_flags(digits: str) -> NDArray[np.bool_]:
     return np.array([digit == "1" for digit in digits])
+
+
+def with_range(correct: NDArray[np.bool_]) -> str:
+    """The exact match of [seeds, items], and where seeds differ, the worst one's and the best's."""
+    seeds = 100 * correct.mean(1)
+    return f"{seeds.mean():.1f}" + f" ({min(seeds):.1f}–{max(seeds):.1f})" * bool(np.ptp(seeds))  # noqa: RUF001
 
 
 def markdown(columns: dict[str, dict[str, str]], side: str = "right") -> str:

@@ -4,7 +4,8 @@ python scripts/benchmarks/task_panel.py TASKS --out runs/panel --results results
 
 A task is a folder with a `train` file, and a file for each split to score. `--results` gets a file
 for each task, with every item's score but none of its text. A rival that is already there, for the
-same data and backbone, is not trained again. With `--seeds 0`, only rivals are trained.
+same data and backbone, is not trained again. With `--seeds 0`, only rivals are trained. Splits
+whose names start with `test` are read only with `--test`, and then no others are.
 """
 
 import argparse
@@ -36,7 +37,7 @@ _OF_TASK = ("max_examples", "max_new_tokens")
 
 
 def measure(task: Path, options: argparse.Namespace) -> None:
-    files = {path.name.split(".")[0]: str(path) for path in sorted(task.iterdir())}
+    files = files_of(task, options.test)
     digest = digest_of(files, options.max_examples)
     train = files.pop("train")
     splits = {name: files[name] for name in sorted(files, key=lambda n: n not in ("dev", "test"))}
@@ -46,12 +47,18 @@ def measure(task: Path, options: argparse.Namespace) -> None:
         given = {key: getattr(options, key) for key in ("dtype", "seeds", "states_dir", *_OF_TASK)}
         fit(options.model, train, out, eval_data=splits, **given)
         run = Run.open(out)
-        store(path, digest, run, run.config.systems, other_text=harms(run, task))
+        other_text = {} if options.test else harms(run, task)  # which has no test split
+        store(path, digest, run, run.config.systems, other_text=other_text)
     stored = read_json_if_any(path).get("systems", ())
     if missing := [name for name in options.rivals if name not in stored]:
         spec = {"data": train, "eval_data": splits} | {k: getattr(options, k) for k in _OF_TASK}
         rivals = train_rivals(options.out / "rivals" / task.name, spec, missing, options)
         store(path, digest, rivals, missing)
+
+
+def files_of(task: Path, test: bool) -> dict[str, str]:
+    files = {path.name.split(".")[0]: str(path) for path in sorted(task.iterdir())}
+    return {n: path for n, path in files.items() if n == "train" or n.startswith("test") == test}
 
 
 def digest_of(files: dict[str, str], max_examples: int | None) -> str:
@@ -171,6 +178,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", type=Path)
     parser.add_argument("--only", nargs="+", help="Of the tasks; by default all.")
+    parser.add_argument("--test", action="store_true", help="Score the test splits, to publish.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="Or a LoRA.")
     parser.add_argument("--dtype", help="Of the backbone, for every system alike.")
     parser.add_argument("--max-examples", type=int, help="Of each task's training rows.")

@@ -32,3 +32,12 @@ def test_a_rival_trains_apart_on_the_fits_rows_and_is_kept(base, monkeypatch, tm
     assert [record["seed"] for record in both["prisme"]] == [1, 2]
     ours, theirs = (Run.open(tmp_path / name).inputs.examples for name in ("copy", "rivals/copy"))
     assert all(ours[part] == theirs[part] for part in ("all-training", "validation"))
+
+
+def test_test_splits_are_read_only_when_asked_for(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
+    for name in ("train.jsonl.gz", "dev.jsonl", "deeper.jsonl", "test.jsonl", "test_deeper.jsonl"):
+        (tmp_path / name).touch()
+    files_of = import_module("task_panel").files_of
+    assert set(files_of(tmp_path, test=False)) == {"train", "dev", "deeper"}
+    assert set(files_of(tmp_path, test=True)) == {"train", "test", "test_deeper"}

@@ -108,7 +108,7 @@ def chains(conditions: list[str], has_depths: bool = False) -> str:
 
 
 def _deepest(correct: np.ndarray, hops: str) -> str:
-    if not hops:
+    if len(set(hops)) < 2:
         return ""
     is_deepest = np.array(list(hops)) == max(hops)
     return f"{100 * correct[:, is_deepest].mean():.1f} at {max(hops)} hops"

@@ -1,0 +1,79 @@
+"""The benchmark of long documents, on a tiny model."""
+
+from argparse import Namespace
+from functools import partial
+from importlib import import_module
+from random import Random
+
+import pytest
+from support import EDITOR, ROOT, write_jsonl
+
+from prisme_hf import fit
+from prisme_hf.data.examples import Example
+from prisme_hf.data.sentences import sentences_of
+from prisme_hf.runs.folder import Run
+from prisme_hf.storage import read_json
+
+PROSE = [("The river turns.", 5), ("It goes north.", 4), ("So do we.", 3)]
+
+
+@pytest.fixture
+def documents(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
+    module = import_module("documents")
+    monkeypatch.setattr(module, "sentences_of_prose", lambda _: PROSE)
+    return module
+
+
+def stories(numbers):
+    places = ["in", "out"]
+    return [
+        {"prompt": f"Box {n} is red. It is {places[n % 2]}.\nWhere:", "answer": places[n % 2]}
+        for n in numbers
+    ]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_burying_keeps_the_facts_in_order_and_the_question_last(documents, seed):
+    facts = ["A is left of B.", "B is above C.", "C is below D."]
+    example = Example("1", " ".join(facts) + "\nWhere is A?\nAnswer:", "left")
+    story, question = documents.buried(example, PROSE, 24, Random(seed)).prompt.split("\n", 1)
+    sentences = sentences_of(story)
+    assert [each for each in sentences if each not in dict(PROSE)] == facts
+    assert sum(dict(PROSE).get(each, 0) for each in sentences) == 24
+    assert question == "Where is A?\nAnswer:"
+
+
+def test_scores_are_the_fits_own_and_no_row_is_scored_twice(base, documents, monkeypatch, tmp_path):
+    panel = import_module("task_panel")
+    monkeypatch.setattr(panel, "fit", partial(fit, steps=2, batch_size=4, **EDITOR))
+    monkeypatch.setattr(panel, "harms", lambda *_: {})
+    (task := tmp_path / "tasks/boxes").mkdir(parents=True)
+    write_jsonl(task / "train.jsonl", stories(range(40)))
+    write_jsonl(task / "dev.jsonl", stories(range(40, 44)))
+    folders = f"{task.parent} --out {tmp_path} --results {tmp_path} --model {base}"
+    options = "--seeds 2 --rivals lora-tuned --lora-core-hours 1e-9"
+    monkeypatch.setattr("sys.argv", f"panel {folders} {options}".split())
+    panel.main()
+
+    asked = Namespace(rows=0)
+    are_right = documents.are_right
+
+    def counted(*arguments):
+        asked.rows += 1
+        return are_right(*arguments)
+
+    monkeypatch.setattr(documents, "are_right", counted)
+    path = tmp_path / "documents/boxes.json"
+    for folder, items in [("boxes", 1), ("rivals/boxes", 4), ("boxes", 9)]:
+        documents.measure(Run.open(tmp_path / folder), path, items, [0, 40])
+    assert asked.rows == 2 * 2 * 4
+
+    for condition in (documents.DEFAULT, ("prisme", "uniform", 2), documents.LORA):
+        plain, long = documents.by_length(read_json(path), condition)
+        own = import_module("panel_table").by_seed(
+            read_json(tmp_path / "boxes.json"), "dev", condition
+        )
+        assert list(map(documents.flags_as_digits, plain.correct)) == [s["correct"] for s in own]
+        assert long.tokens > plain.tokens and long.correct.shape == plain.correct.shape
+    assert "`boxes`, tuned LoRA" in documents.table(path.parent)

@@ -75,35 +75,37 @@ def exact_match(task: dict[str, Any], split: str, condition: tuple[str, str, int
     return f"{100 * fmean(digits_as_flags(seed['correct']).mean() for seed in seeds):.1f}"
 
 
-def headline(folder: str, conditions: list[str]) -> str:
-    columns: dict[str, dict[str, str]] = {}
+def _splits_in(folder: str) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """A label, the task's results and a split. A task's first split goes by the task's name."""
     for name, task in read_tasks(RESULTS / folder).items():
         for number, split in enumerate(task["new_wording"]):
-            row = f"`{name}/{split}`" if number else f"`{name}`"
-            for condition in conditions:
-                is_run = by_seed(task, split, CONDITIONS[condition])
-                cell = exact_match(task, split, CONDITIONS[condition]) if is_run else ""
-                columns.setdefault(TITLES[condition], {})[row] = cell
+            yield f"`{name}/{split}`" if number else f"`{name}`", task, split
+
+
+def headline(folder: str, conditions: list[str]) -> str:
+    columns: dict[str, dict[str, str]] = {}
+    for label, task, split in _splits_in(folder):
+        for condition in conditions:
+            is_run = by_seed(task, split, CONDITIONS[condition])
+            cell = exact_match(task, split, CONDITIONS[condition]) if is_run else ""
+            columns.setdefault(TITLES[condition], {})[label] = cell
     return markdown(columns)
 
 
 def chains(conditions: list[str], has_depths: bool = False) -> str:
     """On the test splits. The controller's scores have their range over seeds."""
     columns: dict[str, dict[str, str]] = {}
-    for name, task in read_tasks(RESULTS / "chains").items():
-        for number, split in enumerate(task["new_wording"]):
-            seeds = by_seed(task, split, DEFAULT)
-            correct = np.stack([digits_as_flags(seed["correct"]) for seed in seeds])
-            cells = {"rows": str(correct.shape[1])}
-            cells |= {
-                TITLES[each]: exact_match(task, split, CONDITIONS[each]) for each in conditions
-            }
-            cells["controller"] = with_range(correct)
-            if has_depths:
-                cells["its actions"] = f"{fmean(seed['mean_actions'] for seed in seeds):.1f}"
-                cells["its deepest rows"] = _deepest(correct, task["hops"].get(split, ""))
-            for title, cell in cells.items():
-                columns.setdefault(title, {})[f"`{name}/{split}`" if number else f"`{name}`"] = cell
+    for label, task, split in _splits_in("chains"):
+        seeds = by_seed(task, split, DEFAULT)
+        correct = np.stack([digits_as_flags(seed["correct"]) for seed in seeds])
+        cells = {"rows": str(correct.shape[1])}
+        cells |= {TITLES[each]: exact_match(task, split, CONDITIONS[each]) for each in conditions}
+        cells["controller"] = with_range(correct)
+        if has_depths:
+            cells["its actions"] = f"{fmean(seed['mean_actions'] for seed in seeds):.1f}"
+            cells["its deepest rows"] = _deepest(correct, task["hops"].get(split, ""))
+        for title, cell in cells.items():
+            columns.setdefault(title, {})[label] = cell
     return markdown(columns)
 
 
@@ -160,11 +162,9 @@ def real_text_confidence() -> str:
 def _span_splits() -> Iterator[tuple[str, dict[str, Any], str]]:
     """A label, the task's results and a split: from few rows, from all, and on top of a LoRA."""
     for folder, remark in {"few-rows": "", "real-text": "", "on-lora": ", on its LoRA"}.items():
-        for name, task in read_tasks(RESULTS / folder).items():
+        for label, task, split in _splits_in(folder):
             rows = task["systems"]["prisme"][0]["training_rows"]
-            for number, split in enumerate(task["new_wording"]):
-                label = f"`{name}/{split}`" if number else f"`{name}`"
-                yield f"{label}, {rows:,} rows{remark}", task, split
+            yield f"{label}, {rows:,} rows{remark}", task, split
 
 
 def _f1(task: dict[str, Any], split: str, condition: tuple[str, str, int]) -> np.ndarray:

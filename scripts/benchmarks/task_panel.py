@@ -28,6 +28,7 @@ from prisme_hf.runs.predictions import read_predictions
 from prisme_hf.runs.run import run_stages, start_run
 from prisme_hf.schema import validated
 from prisme_hf.storage import read_json_if_any, sha256_file, sha256_json, write_json
+from prisme_hf.suite.splits import is_test
 from prisme_hf.tasks.metrics import span_scores
 from prisme_hf.training.probe import PROBE
 
@@ -58,7 +59,7 @@ def measure(task: Path, options: argparse.Namespace) -> None:
 
 def files_of(task: Path, test: bool) -> dict[str, str]:
     files = {path.name.split(".")[0]: str(path) for path in sorted(task.iterdir())}
-    return {n: path for n, path in files.items() if n == "train" or n.startswith("test") == test}
+    return {n: path for n, path in files.items() if n == "train" or is_test(n) == test}
 
 
 def digest_of(files: dict[str, str], max_examples: int | None) -> str:

@@ -91,8 +91,15 @@ def are_right(answerers: Sequence[Answerer], example: Example) -> list[bool]:
 
 
 def measure(run: Run, path: Path, items: int, lengths: Sequence[int]) -> None:
-    """Add to the task's file the rows that it lacks. It is written after every row."""
-    name = LORA[0] if LORA[0] in run.config.systems else DEFAULT[0]
+    """Of PRISME and of the tuned LoRA, whichever the run has trained."""
+    trained = {job.system for job in run.jobs if run.training(job)}
+    for name, *_ in (DEFAULT, LORA):
+        if name in trained:
+            add_rows(run, name, path, items, lengths)
+
+
+def add_rows(run: Run, name: str, path: Path, items: int, lengths: Sequence[int]) -> None:
+    """Those that the task's file lacks for this system. It is written after every row."""
     jobs = [job for job in run.jobs if job.system == name]
     backbone = load_lm(run.backbone, run.config.backbone.dtype)
     systems = [open_system(run, job, backbone) for job in jobs]

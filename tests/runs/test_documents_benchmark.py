@@ -77,3 +77,11 @@ def test_scores_are_the_fits_own_and_no_row_is_scored_twice(base, documents, mon
         assert list(map(documents.flags_as_digits, plain.correct)) == [s["correct"] for s in own]
         assert long.tokens > plain.tokens and long.correct.shape == plain.correct.shape
     assert "`boxes`, tuned LoRA" in documents.table(path.parent)
+
+
+def test_a_fit_that_compares_with_a_lora_is_scored_beside_it(base, documents, tmp_path):
+    rows = tmp_path / "boxes.jsonl"
+    write_jsonl(rows, stories(range(40)))
+    fit(base, rows, tmp_path / "fit", steps=2, batch_size=4, compare="lora-tuned", **EDITOR)
+    documents.measure(Run.open(tmp_path / "fit"), tmp_path / "boxes.json", 1, [0])
+    assert set(read_json(tmp_path / "boxes.json")) == {"prisme", "lora-tuned"}

@@ -21,6 +21,7 @@ from ..evaluation.statistics import (
 )
 from ..inference.system import NO_DIAL
 from ..methods.registry import BACKBONE, SUBJECT, Job, jobs_of, spec_of
+from ..suite.splits import is_test
 from ..training.probe import PROBE
 
 # Columns of the user's own metrics start with these: a whole split's value, and an item's.
@@ -67,7 +68,7 @@ class Scores:
 
     @property
     def is_exploratory(self) -> bool:
-        return not (self.is_preregistered and self.splits[0].startswith("test"))
+        return not (self.is_preregistered and is_test(self.splits[0]))
 
     @property
     def pooled(self) -> list[str]:

@@ -14,6 +14,7 @@ from ..protocol.seal import Protocol
 from ..report.build import Report, build_report
 from ..report.scores import Grouping, Scores
 from ..storage import read_json, write_json, write_text
+from ..suite.splits import is_test
 from ..tasks.task import Task
 from .folder import SCORES, Run
 from .lock import protocol_of
@@ -73,7 +74,7 @@ def _scores(run: Run, group_by: str | None) -> Scores:
     frame = read_predictions(run)
     present = list(frame["split"].unique())
     splits = run.task.reported_splits(present)
-    part = "test" if run.task.is_preregistered and splits[0].startswith("test") else "val"
+    part = "test" if run.task.is_preregistered and is_test(splits[0]) else "val"
     language = [run.language(part, job) for job in run.jobs]
     saved = run.model(Job(SUBJECT, run.config.seeds[0])) / prompting.FILE
     asked = prompting.Prompting.load(saved) if saved.exists() else prompting.Prompting()

@@ -50,6 +50,7 @@ FORMAT_1_RECIPE = {
     "short_first": 0,
     "drill_steps": 0,
     "buries": False,
+    "rewords": False,
     "least_gain": 0,
     "state_tokens": 0,
     "glance_in_16_bits": False,

@@ -138,6 +138,15 @@ def test_tokens_without_salience_get_no_mark_and_change_nothing(seed):
     assert_close(total_after(model, buried), total_after(model, alone))
 
 
+@pytest.mark.parametrize(("prose", "wanted"), [(1, 1), (32, 1), (48, 0.5), (64, 0), (200, 0)])
+def test_an_editor_that_keeps_asides_marks_all_of_a_text_with_little_prose(prose, wanted):
+    model = randomised(tiny_lm(), tuned=(), keeps_asides=True)
+    memory = with_salience(memory_of(model, some_ids(1, 250)), torch.arange(250) >= prose)
+    text = marked_text(model, memory)
+    salience = torch.zeros(256).index_add(0, text.distance[0], text.salience[0, :, 0])
+    assert_close(salience[:250].flip(0), torch.ones(250).where(torch.arange(250) >= prose, wanted))
+
+
 def test_earlier_tokens_vote_on_salience_but_not_across_packed_texts():
     votes = torch.zeros(1, 20, 17)
     votes[0, 2, 9:] = votes[0, 12, 9:] = torch.arange(1.0, 9)

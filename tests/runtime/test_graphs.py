@@ -125,6 +125,16 @@ def test_a_pointer_thinks_in_a_graph_as_in_the_equations(base):
         assert assert_steps_match(model, ids, length, router="uniform", budget=1).any()
 
 
+def test_asides_are_kept_in_a_graph_as_in_the_equations_while_the_prose_mounts_up(model):
+    ids = some_ids(2, 100)
+    ids[1, :30] = 0
+    dial = {"router": "uniform", "budget": 2}
+    before = model(ids, attention_mask=ids > 0, **dial).logits
+    model.editor.keep_asides()
+    assert_steps_match(model, ids, 20, **dial)
+    assert not torch.allclose(model(ids, attention_mask=ids > 0, **dial).logits, before, atol=1e-3)
+
+
 def test_an_adapter_of_format_3_thinks_as_it_did():
     model = load_system(ROOT / "tests/fixtures/format-3/fit").model
     model.editor.relevance.bias.fill_(50)

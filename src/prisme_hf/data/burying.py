@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from .asides import Asides
 from .generated_negatives import packaged_lines
 from .rows import Indices, TokenRows, common_prefix
 from .sentences import sentences_of
@@ -24,9 +25,11 @@ _PROSE_IN_THE_SAMPLE = 192  # tokens in a row
 
 
 class Haystack:
-    """Prose to bury the rows of one task in."""
+    """Prose to bury the rows of one task in. With `rewords`, their sentences can get asides too."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, rows: TokenRows) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, rows: TokenRows, rewords: bool = False
+    ) -> None:
         lines = packaged_lines("prose.txt")
         sentences = [" " + text for line in lines for text in sentences_of(line)]
         encoded = tokenizer(sentences, add_special_tokens=False)["input_ids"]
@@ -39,23 +42,36 @@ class Haystack:
         # What all prompts start and end with, such as a template and a cue, stays in one piece.
         self.opening = len(common_prefix(prompts))
         self.ending = len(common_prefix([prompt[::-1] for prompt in prompts]))
-        distinct = np.unique(self.own_tokens)
+        prose = np.concatenate(self.sentences)
+        distinct = np.union1d(self.own_tokens, prose)
         texts = tokenizer.batch_decode(distinct[:, None].tolist())
         self.ends_sentence = np.zeros(len(tokenizer), bool)
         self.ends_sentence[distinct] = [bool(_ENDS_SENTENCE.search(text)) for text in texts]
+        self.asides = (
+            Asides(tokenizer, self.own_tokens, prose, self.ends_sentence) if rewords else None
+        )
 
     def bury(
-        self, rows: TokenRows, seeds: Indices, tokens: int, is_varied: bool = True
+        self,
+        rows: TokenRows,
+        seeds: Indices,
+        tokens: int,
+        is_varied: bool = True,
+        aside_rate: float = 0,
     ) -> tuple[TokenRows, list[NDArray[np.bool_]]]:
         """Each row with about `tokens` of prose among its sentences; and which tokens are prose.
 
-        A row's last sentence, which is taken to be its question, stays last.
+        A row's last sentence, which is taken to be its question, stays last and as it is.
+        Asides do not count as prose.
         """
         pairs = []
         masks = []
         for row, seed in enumerate(seeds.tolist()):
             rng = np.random.default_rng(seed)
             prompt, answer = rows.pair(row)
+            if self.asides and aside_rate:
+                facts = slice(*self._gaps(prompt)[[0, -1]])
+                prompt[facts] = self.asides.put_into(prompt[facts], aside_rate, rng)
             prose = self._prose(tokens, rng)
             gaps = np.sort(rng.choice(self._gaps(prompt), len(prose)))
             before = np.repeat(gaps, [len(sentence) for sentence in prose])
@@ -90,4 +106,7 @@ class Haystack:
         ranks = (len(self.vocabulary) * rng.random(len(ids)) ** 3).astype(int)
         draws = rng.random(len(ids))
         ids = np.where(draws < _FROM_THE_VOCABULARY, self.vocabulary[ranks], ids)
-        return np.where(draws > 1 - _FROM_THE_TASK, rng.choice(self.own_tokens, len(ids)), ids)
+        own = rng.choice(self.own_tokens, len(ids))
+        if self.asides:  # in free wording, a key word among others may well be a fact
+            own = np.where(self.asides.is_key[own], ids, own)
+        return np.where(draws > 1 - _FROM_THE_TASK, own, ids)

@@ -10,6 +10,7 @@ _SAMPLED_ROWS = 200
 _FEWEST_SENTENCES = 4  # two facts, a question and a cue
 _MANY_SENTENCES = 10
 _LONGEST_ANSWER = 48  # characters
+_MANY_WORDS = 150  # in the sample; a hundred sentences by people have over 200, and templates 80
 
 
 def are_stories(examples: Sequence[Example]) -> bool:
@@ -32,8 +33,18 @@ def are_sums(examples: Sequence[Example]) -> bool:
     return _holds_for_most(_may_be_a_sum, examples)
 
 
+def are_freely_worded(examples: Sequence[Example]) -> bool:
+    """Whether they have more words than templates would, apart from names and numbers."""
+    words = {word for example in _sample(examples) for word in _words(_request(example))}
+    return sum(word.isalpha() and word == word.lower() for word in words) >= _MANY_WORDS
+
+
+def _sample(examples: Sequence[Example]) -> Sequence[Example]:
+    return examples[:: 1 + len(examples) // _SAMPLED_ROWS]
+
+
 def _holds_for_most(holds: Callable[[Example], bool], examples: Sequence[Example]) -> bool:
-    sample = examples[:: 1 + len(examples) // _SAMPLED_ROWS]
+    sample = _sample(examples)
     return 2 * sum(map(holds, sample)) >= len(sample)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..config.study import CONTROLLER_RECIPE
 from ..data.examples import Example
-from ..data.stories import are_copied, are_long, are_stories, are_sums
+from ..data.stories import are_copied, are_freely_worded, are_long, are_stories, are_sums
 from ..tasks.task import VALIDATION_ITEMS
 
 TRAINING_BUDGETS = [2, 3, 4]  # every action on the way has a loss too
@@ -82,6 +82,7 @@ def default_sections(
             "glance_in_16_bits": True,
             "drill_steps": 2 * min(steps, FEWEST_STEPS) * has_drills,  # at most
             "buries": has_chains,
+            "rewords": has_chains and are_freely_worded(training),
             "points": True,
         },
         "controller_training": {

@@ -184,7 +184,8 @@ class Prisme(SystemSpec):
             return Practice()
         has_spans = recipe.points and inputs.prompting.spans
         spans = AnswerSpace(inputs.tokenizer, inputs.prompting) if has_spans else None
-        haystack = Haystack(inputs.tokenizer, inputs.rows("training")) if recipe.buries else None
+        rows = inputs.rows("training")
+        haystack = Haystack(inputs.tokenizer, rows, recipe.rewords) if recipe.buries else None
         if not recipe.drill_steps or (setup.config.init_from and self.kind is None):
             return Practice(haystack, spans=spans)
         count = CHECKED_DRILLS + min(recipe.drill_steps * recipe.batch_size, MOST_DRILLS)

@@ -121,6 +121,10 @@ class MarksEditor(Editor):
             with self.trust.device:
                 self.marks.salience.look_back()
 
+    def keep_asides(self) -> None:
+        """For marks that have learned to read past stray words; see `with_asides_kept`."""
+        self.settings.keeps_asides = self.marks.keeps_asides = True
+
     def fit_normalisation(
         self, head_weight: Tensor, ids: Tensor, features: Features, answers: Tensor | None = None
     ) -> None:

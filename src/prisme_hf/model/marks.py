@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from .layers import norm
 from .links import CHUNK, NEAR_LINKS, Mentions, Near, phrase_keys
 from .reader import NEIGHBOURS, NewTokens, TextMemory
-from .salience import LEAST_SALIENCE, REACH, Salience, salience_logits
+from .salience import LEAST_SALIENCE, REACH, Salience, salience_logits, with_asides_kept
 from .settings import SLOTS, EditorSettings
 
 QUESTION = 12  # the last tokens, whose marks are read in full
@@ -72,6 +72,7 @@ class Marks(nn.Module):
     def __init__(self, settings: EditorSettings, answers: int) -> None:
         super().__init__()
         self.window = settings.window
+        self.keeps_asides = settings.keeps_asides
         self.size = m = settings.mark_size
         r = 4 * m // 3
         self.reading_size = 3 * r
@@ -186,7 +187,10 @@ class Marks(nn.Module):
             logits = salience_logits(memory.votes, memory.position_ids)
             learned = logits[sequences[:, None], at].sigmoid()
             # The last tokens count in full, since those that would vote on them are yet to come.
-            salience = salience * learned.where(back >= REACH, 1)
+            learned = learned.where(back >= REACH, 1)
+            if self.keeps_asides:
+                learned = with_asides_kept(learned, is_selected)
+            salience = salience * learned
             is_selected = is_selected & ((salience > LEAST_SALIENCE) | (back < DISTANCES))
         if length is None and (sequences.is_cpu or reach > _CHEAP_ON_AN_ACCELERATOR):
             # `item` and `shape`, unlike `int` and `len`, stay symbolic when this is traced.

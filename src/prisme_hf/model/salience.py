@@ -11,6 +11,7 @@ REACH = 8  # later tokens that vote on a token, since a statement's opening says
 LEAST_SALIENCE = 0.01  # a fainter token gets no mark
 _WIDTH = 48
 _SURE_LOGIT = 5.0
+_LITTLE_PROSE = 32  # tokens
 
 
 class Salience(nn.Module):
@@ -68,3 +69,12 @@ def salience_logits(votes: Tensor, position_ids: Tensor) -> Tensor:
     distances = range(1, votes.shape[-1] - REACH)
     earlier = [cast_at(-k, REACH + k) * (position_ids >= k) for k in distances]
     return torch.stack(later + earlier).float().sum(0)
+
+
+def with_asides_kept(salience: Tensor, attention_mask: Tensor) -> Tensor:
+    """Raised to 1 in a text with little prose, and unchanged with twice as much; [tokens, seen].
+
+    So few tokens drown no fact, and they are likelier to be a fact in new wording than prose.
+    """
+    prose = ((1 - salience) * attention_mask).sum(1, keepdim=True)
+    return salience + (1 - salience) * (2 - prose / _LITTLE_PROSE).clamp(0, 1)

@@ -28,7 +28,7 @@ _LIMITS = {
 }
 # Settings of formats 1 and 2 only, with their defaults.
 RETIRED = {"key_window": 4, "context_window": 6, "ladder_layers": 1, "value_actions": 0}
-_SINCE_FORMAT_4 = ("label_edges", "label_head", "span_vocabulary", "looks_back")
+_SINCE_FORMAT_4 = ("label_edges", "label_head", "span_vocabulary", "looks_back", "keeps_asides")
 _SET_BY_THE_EDITOR = ("spelt_tokens", "label_count", *_SINCE_FORMAT_4)
 _SINCE_FORMAT_3 = ("mark_size", "window", *_SET_BY_THE_EDITOR)
 # These decide the shapes of the weights.
@@ -62,6 +62,7 @@ class EditorSettings:
     label_head: bool = False  # whether the marks score whole labels, and do not point
     span_vocabulary: int = 0  # the tokens that its probe of spans knows; 0 if it has none
     looks_back: bool = False  # whether earlier tokens vote on salience; set by training on prose
+    keeps_asides: bool = False  # whether a text with little prose is marked in full
     controller_size: int = 96
     training_budgets: list[int] = field(default_factory=lambda: [4, 8])
     route_seed: int = 0

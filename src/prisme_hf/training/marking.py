@@ -47,10 +47,16 @@ _GAIN_FROM_DEPTH = 0.1  # in exact match
 _HOPELESS_GAP = 1.5  # nats
 _GUESSED_LENGTHS = 4  # of a span
 _PROSE_TOKENS = 48  # in a buried row
+_ASIDE_RATE = 0.12
+# Where a task has asides, salience learns from rows of its own, with more of both. On those the
+# marks would not learn to hop.
+_PROSE_TOKENS_APART = 128
+_ASIDE_RATE_APART = 0.3
 _PROSE_MARGIN = 4.0
 _SALIENCE_WARM_UP = 100  # steps
 _PUSH_STEPS = 300
 _FAINTEST_PUSH = 0.05
+_LASTING_PUSH = 2.0  # on a word that only the task has
 
 
 def marks_recipe(recipe: Recipe, rows: int) -> Recipe:
@@ -80,6 +86,7 @@ def marks_recipe(recipe: Recipe, rows: int) -> Recipe:
 class BuriedBatch(NamedTuple):
     batch: TokenBatch
     is_prose: Tensor  # [batch, positions of the longest prompt]
+    specificity: Tensor  # of the same tokens, as in `Asides`; 0 where a task has no asides
 
 
 class MarksObjective(PartObjective):
@@ -116,8 +123,8 @@ class MarksObjective(PartObjective):
         # New salience is erratic, and would undo what the drills taught. So it first learns apart.
         is_warming_up = self.haystack is not None and part.step < _SALIENCE_WARM_UP
         is_buried = self.haystack is not None and part.step % 2 == 0 and not is_warming_up
-        buried = self._buried(micro) if is_warming_up or is_buried else None
-        batch = buried.batch if buried and is_buried else micro.batch.to(lm.device)
+        buried = self._buried(micro) if is_buried else None
+        batch = buried.batch if buried else micro.batch.to(lm.device)
         store = self.states[0] if self.reads_states and not is_buried else None
         memory = self.memory(store, batch, seeds)
         if is_warming_up:
@@ -125,18 +132,28 @@ class MarksObjective(PartObjective):
         positions = self.thinkers(batch, seeds)
         totals = self.totals(memory, positions, micro.budget, seeds)
         loss = self.answer_loss(batch, positions, totals, part)
-        if buried:
-            votes = memory.votes if is_buried else self._votes(buried.batch)
-            loss = loss + salience_loss(votes, buried, part.step)
+        has_asides = bool(self.haystack and self.haystack.asides)
+        if buried and not has_asides:
+            loss = loss + salience_loss(memory.votes, buried, part.step)
+        elif buried or is_warming_up:
+            apart = self._buried(micro, is_apart=has_asides)
+            loss = loss + salience_loss(self._votes(apart.batch), apart, part.step)
         return loss * float(micro.weights.any()) / self.stream.recipe.batch_size  # 0 if spare
 
-    def _buried(self, micro: MicroBatch) -> BuriedBatch:
+    def _buried(self, micro: MicroBatch, is_apart: bool = False) -> BuriedBatch:
         assert self.haystack
         device = self.frozen[0].device
         rows = self.rows[micro.batch.rows.numpy()]
-        buried, masks = self.haystack.bury(rows, micro.route_seeds.numpy(), _PROSE_TOKENS)
+        tokens = _PROSE_TOKENS_APART if is_apart else _PROSE_TOKENS
+        rate = _ASIDE_RATE_APART if is_apart else _ASIDE_RATE
+        buried, masks = self.haystack.bury(rows, micro.route_seeds.numpy(), tokens, aside_rate=rate)
         is_prose = pad_sequence([torch.from_numpy(mask) for mask in masks], batch_first=True)
-        return BuriedBatch(buried.batch(np.arange(len(buried))).to(device), is_prose.to(device))
+        batch = buried.batch(np.arange(len(buried)))
+        specificity = torch.zeros(is_prose.shape)
+        if asides := self.haystack.asides:
+            ids = batch.input_ids[:, : is_prose.shape[1]]
+            specificity = torch.from_numpy(asides.specificity)[ids].float()
+        return BuriedBatch(batch.to(device), is_prose.to(device), specificity.to(device))
 
     def _votes(self, batch: TokenBatch) -> Tensor:
         head_weight = head_weight_of(self.frozen[0])
@@ -284,7 +301,8 @@ def salience_loss(votes: Tensor, buried: BuriedBatch, step: int) -> Tensor:
     """Pushes prose well below the least salience, and the rows' own tokens up; summed over rows.
 
     The push upwards soon becomes faint, so that prose which the rows have of their own is dropped
-    too, unless the answers need it.
+    too, unless the answers need it. It lasts on the words that are specific to a freely worded
+    task, so that those keep their marks among words that are new.
     """
     is_prose = buried.is_prose
     positions = torch.arange(votes.shape[1], device=votes.device)  # a row is one text
@@ -296,6 +314,7 @@ def salience_loss(votes: Tensor, buried: BuriedBatch, step: int) -> Tensor:
         wanted = wanted & is_settled
         return (losses * wanted).sum(1) / wanted.sum(1).clamp(min=1)
 
-    upwards = max(_FAINTEST_PUSH, 1 - step / _PUSH_STEPS)
+    fading = max(_FAINTEST_PUSH, 1 - step / _PUSH_STEPS)
+    upwards = (_LASTING_PUSH * buried.specificity).clamp(min=fading)
     prose = row_means(F.softplus(logits + _PROSE_MARGIN), is_prose)
-    return (prose + upwards * row_means(F.softplus(-logits), ~is_prose)).sum()
+    return (prose + row_means(upwards * F.softplus(-logits), ~is_prose)).sum()

@@ -34,10 +34,11 @@ class Recipe(Section):
     # the vocabulary that a step does not hold, if not 0.
     feature_dropout: float = Field(0, ge=0, lt=1)
     sampled_tokens: int = Field(0, ge=0)
-    # For the marks alone, given checks: at most so many steps of drills come first; and
-    # whether every second batch is buried in prose.
+    # For the marks alone, given checks: at most so many steps of drills come first; whether every
+    # second batch is buried in prose; and whether its sentences then get asides.
     drill_steps: int = Field(0, ge=0, le=10_000_000)
     buries: bool = False
+    rewords: bool = False
     points: bool = False  # whether answers that are spans get a pointer, given checks
     # Steps between checks on the validation rows. With 0 there are none, and no early stop.
     check_every: int = Field(0, ge=0)

@@ -155,12 +155,20 @@ def _train_marks(
     if marks.salience and "best" in records["marks"]:
         if objective.is_far_behind(records["marks"]["best"]):
             marks.salience.ignore_text()  # so that marks of no use cost little in a long text
-        elif practice.haystack and not (
-            objective.reads_states
-            and objective.scores(with_states=True)[1] < _CLEAR_GAIN * objective.validate()[1]
-        ):
-            marks.ignore_states()  # those of a long text are unlike those of training
+        elif practice.haystack:
+            _prepare_for_new_texts(objective, practice.haystack)
     return objective, records
+
+
+def _prepare_for_new_texts(objective: MarksObjective, haystack: Haystack) -> None:
+    editor = objective.editor
+    if haystack.asides:
+        editor.keep_asides()
+    if not (
+        objective.reads_states
+        and objective.scores(with_states=True)[1] < _CLEAR_GAIN * objective.validate()[1]
+    ):
+        editor.marks.ignore_states()  # those of a long text are unlike those of training
 
 
 def _choose_marks(

@@ -234,6 +234,25 @@ def test_the_marks_go_on_while_whole_answers_are_wrong(model, store_of, tmp_path
     assert marks.is_finished(checks) == marks.has_converged(checks, 2) == is_learnable
 
 
+@pytest.mark.parametrize(("short_answer", "gives_up"), [(7, False), (8, True)])
+def test_the_marks_do_not_give_up_over_long_rows_that_they_are_yet_to_meet(
+    model, store_of, tmp_path, short_answer, gives_up
+):
+    def rows(answer):
+        long = [([n] * 9, [9]) for n in range(10, 60)]
+        return long + [([n, 3], [answer]) for n in range(20, 40)]
+
+    examples = store_of(rows(7))
+    recipe = Recipe(steps=300, batch_size=8, learning_rate=0.01, warmup_steps=0, short_first=1)
+    stream = Stream(TrainingRows(examples.rows), recipe, [1], 0)
+    marks = TokenObjective(model, stream, [examples], store_of(rows(short_answer)))
+    train(marks, recipe, TrainingContext(tmp_path, "marks"), pause_at=60)
+    exact_match, loss = marks.validate()
+    assert marks.is_far_behind(loss)
+    check = Check(step=200, exact_match=exact_match, loss=loss, core_seconds=0)
+    assert marks.is_finished([check]) == gives_up
+
+
 def checks_of(*scores):
     return [
         Check(step=50 * n, exact_match=score, loss=0.3, core_seconds=0)

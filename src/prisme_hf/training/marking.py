@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from ..data.burying import Haystack
-from ..data.rows import TokenBatch, TokenRows
+from ..data.rows import Indices, TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
 from ..model.backbone import head_weight_of
 from ..model.marks import MarkMemory
@@ -27,7 +27,7 @@ from .components import Components
 from .editing import ALL_RIGHT, RECALLED_ROWS, EditorBatch, PartObjective, dropout
 from .recipe import Recipe
 from .states import StateStore
-from .stream import MicroBatch, Stream
+from .stream import SHORTEST_SHARE, MicroBatch, Stream
 from .teacher_forcing import scored_places
 from .validation import Check, validation_scores
 
@@ -196,15 +196,21 @@ class MarksObjective(PartObjective):
         return self._marks_scores(self.rows[:RECALLED_ROWS], store)[1]
 
     def _marks_scores(
-        self, rows: TokenRows, store: StateStore | None, budget: int | None = None
+        self,
+        rows: TokenRows,
+        store: StateStore | None,
+        budget: int | None = None,
+        only: Indices | None = None,
     ) -> tuple[float, float]:
         actions = budget or max(self.editor.settings.training_budgets)
+        chosen = np.arange(len(rows)) if only is None else only
 
         def total(batch: TokenBatch) -> Tensor:
             positions = self.thinkers(batch, batch.rows)
-            return self.totals(self.memory(store, batch), positions, actions)[-1]
+            as_stored = replace(batch, rows=batch.rows.new_tensor(chosen)[batch.rows])
+            return self.totals(self.memory(store, as_stored), positions, actions)[-1]
 
-        return self.scores_on(rows, total)
+        return self.scores_on(rows[chosen], total)
 
     def has_converged(self, checks: Sequence[Check], patience: int) -> bool:
         last = checks[-1]
@@ -218,24 +224,37 @@ class MarksObjective(PartObjective):
         if last["loss"] < _LEARNED / 2:
             return (not self.haystack or last["step"] >= _PUSH_STEPS) and self.is_right_throughout()
         is_due = sum(check["step"] >= _STEPS_OF_GRACE for check in checks) == 1
-        return (is_due and self.is_far_behind(last)) or self.has_memorised(checks)
+        is_hopeless = (
+            is_due and self.is_far_behind(last["loss"]) and self._is_far_behind_on_short_rows()
+        )
+        return is_hopeless or self.has_memorised(checks)
 
     def is_right_throughout(self) -> bool:
         """Whether whole answers bear out a check that found next to nothing wrong."""
         return True
 
-    def is_far_behind(self, check: Check) -> bool:
+    def is_far_behind(self, loss: float) -> bool:
         """Of the frozen model or of a guess, as on long answers and on real text."""
         store = self.validation
         assert store is not None
-        if check["loss"] < _HOPELESS_GAP:
+        if loss < _HOPELESS_GAP:
             return False
         _, frozen = self.token_scores(
             store.rows, lambda batch: scored_places(batch, store[batch])[2]
         )
         rows = store.rows
         guess = np.log(_GUESSED_LENGTHS * rows.prompt_lengths).sum() / rows.answer_lengths.sum()
-        return check["loss"] > (min(frozen, guess) if self.has_spans else frozen) + _HOPELESS_GAP
+        return loss > (min(frozen, guess) if self.has_spans else frozen) + _HOPELESS_GAP
+
+    def _is_far_behind_on_short_rows(self) -> bool:
+        """Where those come first, the others may have words that the marks are yet to meet."""
+        assert self.validation is not None
+        rows = self.validation.rows
+        short = np.flatnonzero(rows.lengths <= np.quantile(self.rows.lengths, SHORTEST_SHARE))
+        if not (self.stream.recipe.short_first and len(short)):
+            return True
+        store = self.validation if self.is_checked_with_states else None
+        return self.is_far_behind(self._marks_scores(rows, store, only=short)[1])
 
     def needs_no_help(self, exact_match: float) -> bool:
         """Whether it answers nearly every row, or follows chains, which no other part can."""

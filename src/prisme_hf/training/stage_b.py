@@ -153,7 +153,7 @@ def _train_marks(
 
     objective, records["marks"] = learn(chosen)
     if marks.salience and "best" in records["marks"]:
-        if objective.is_far_behind(records["marks"]["best"]):
+        if objective.is_far_behind(records["marks"]["best"]["loss"]):
             marks.salience.ignore_text()  # so that marks of no use cost little in a long text
         elif practice.haystack:
             _prepare_for_new_texts(objective, practice.haystack)

@@ -17,6 +17,8 @@ from ..data.rows import Indices, TokenBatch, TokenRows
 from ..ranks import in_lockstep, world
 from .recipe import Recipe
 
+SHORTEST_SHARE = 0.25  # of the examples; with `short_first`, training starts on these alone
+
 T = TypeVar("T")
 
 
@@ -121,7 +123,7 @@ class Stream:
         steps = np.arange(recipe.steps)
         lengths = self.data.examples.lengths
         if recipe.short_first:
-            depths = np.searchsorted(np.quantile(lengths, [0.25, 0.5, 0.75]), lengths)
+            depths = np.searchsorted(np.quantile(lengths, [SHORTEST_SHARE, 0.5, 0.75]), lengths)
             limits = (3 * steps / (recipe.short_first * recipe.steps)).astype(int)
         else:
             depths = np.ones_like(lengths) if self.data.depths is None else self.data.depths

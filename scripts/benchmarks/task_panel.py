@@ -76,7 +76,10 @@ def train_rivals(
         "systems": [BACKBONE, SUBJECT, *RIVALS],
         "task": task,
         "backbone": {"pretrained": options.model, "dtype": options.dtype},
-        "lora_tuned": {"max_core_hours": options.lora_core_hours},
+        "lora_tuned": {
+            "max_core_hours": options.lora_core_hours,
+            "drill_steps": options.lora_drills,
+        },
     }
     run = start_run(folder, validated(StudyConfig, settings))
     run_stages(run, systems=names)
@@ -187,6 +190,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=1, help="Of PRISME; a rival has one.")
     parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=RIVALS)
     parser.add_argument("--lora-core-hours", type=float, default=5, help="For each task.")
+    parser.add_argument("--lora-drills", type=int, default=0, help="Steps that it has first.")
     parser.add_argument("--out", type=Path, default=Path("runs/panel"))
     parser.add_argument("--results", type=Path, default=Path("runs/panel"))
     parser.add_argument("--states-dir", type=Path, help="Share stored states between runs.")

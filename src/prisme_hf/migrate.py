@@ -86,6 +86,7 @@ FORMAT_1_STUDY = {
         "patience": 2,
         "max_seeds": None,
         "micro_tokens": 1024,
+        "drill_steps": 0,
     },
 }
 

@@ -41,3 +41,22 @@ def test_test_splits_are_read_only_when_asked_for(monkeypatch, tmp_path):
     files_of = import_module("task_panel").files_of
     assert set(files_of(tmp_path, test=False)) == {"train", "dev", "deeper"}
     assert set(files_of(tmp_path, test=True)) == {"train", "test", "test_deeper"}
+
+
+def test_a_lora_can_have_the_drills_first_and_goes_on_from_them(base, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
+    (task := tmp_path / "tasks/copy").mkdir(parents=True)
+    write_jsonl(task / "train.jsonl", copy_task(40))
+    write_jsonl(task / "dev.jsonl", copy_task(4, seed=1))
+
+    def stages(drills):
+        out = tmp_path / f"drills-{drills}"
+        folders = f"{task.parent} --out {out} --results {out} --model {base}"
+        options = f"--seeds 0 --rivals lora-tuned --lora-core-hours 1e-9 --lora-drills {drills}"
+        monkeypatch.setattr("sys.argv", f"panel {folders} {options}".split())
+        import_module("task_panel").main()
+        return read_json(out / "copy.json")["systems"]["lora-tuned"][0]["stages"]
+
+    plain, drilled = stages(0), stages(5)
+    assert "drills" not in plain and drilled["drills"]["steps"] == 5
+    assert drilled["B"]["trials"] != plain["B"]["trials"]

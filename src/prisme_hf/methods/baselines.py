@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median_low
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from ..config.study import StudyConfig
+from ..data.drills import MOST_DRILLS, write_drills
 from ..data.examples import Example, Messages
 from ..errors import PrismeError
 from ..evaluation.operations import training_operations
@@ -22,6 +24,7 @@ from ..training.lora import (
     lora_of_size,
     train_at_best_rate,
     until_it_stalls,
+    without_casts,
 )
 from ..training.recipe import Recipe
 from ..training.stream import Stream, TrainingRows
@@ -227,9 +230,27 @@ class TunedLora(SystemSpec):
         validation = setup.inputs.rows("validation")
         objective = TunedObjective(model.get_base_model(), stream, validation)
         spec = setup.config.lora_tuned
+        stages = {"drills": self._drill(model, setup)} if spec.drill_steps else {}
         job = setup.context.part("B")
-        return {"B": train_at_best_rate(objective, spec.learning_rates, job, spec.max_core_hours)}
+        stages["B"] = train_at_best_rate(objective, spec.learning_rates, job, spec.max_core_hours)
+        return stages
 
     def record(self, model: PeftModel, stages: Stages) -> dict[str, Any]:
-        """It is charged only for the chosen rate, up to its best checkpoint."""
-        return {"core_seconds": stages["B"].get("best", stages["B"])["core_seconds"]}
+        """It is charged only for any drills, and for the chosen rate up to its best checkpoint."""
+        return {
+            "core_seconds": sum(own.get("best", own)["core_seconds"] for own in stages.values())
+        }
+
+    def _drill(self, model: PeftModel, setup: Setup) -> dict[str, Any]:
+        """At the middle one of its rates."""
+        spec = setup.config.lora_tuned
+        inputs = setup.inputs
+        count = min(spec.drill_steps * spec.batch_size, MOST_DRILLS)
+        drills = write_drills(inputs.examples["training"], inputs.tokenizer, count, setup.seed)
+        rate = median_low(spec.learning_rates)
+        changes = {"steps": spec.drill_steps, "check_every": 0, "learning_rate": rate}
+        recipe = self.recipe(setup.config, count).model_copy(update=changes)
+        stream = Stream(TrainingRows(drills), recipe, [1], setup.seed)
+        objective = LanguageObjective(model.get_base_model(), stream)
+        with without_casts(objective.lm):
+            return train(objective, recipe, setup.context.part("drills"))

@@ -72,9 +72,8 @@ class TunedLoraSpec(Section):
     patience: Count = 2  # checks without a record; more, if they span under 50 steps
     max_seeds: Count | None = None  # the first so many of the study's, since each costs hours
     micro_tokens: Count = 1024  # per forward pass; a GPU is quicker with a whole batch
-    drill_steps: int = Field(
-        0, ge=0, le=10_000_000
-    )  # on the marks' drills first, on top of its hours
+    # So many steps on the marks' drills come first, on top of its hours.
+    drill_steps: int = Field(0, ge=0, le=10_000_000)
 
 
 class EvaluationSpec(Section):

@@ -20,6 +20,7 @@ from prisme_hf.fitting.defaults import default_sections
 from prisme_hf.inference.loading import load_model
 from prisme_hf.tasks.sources import read_examples
 from prisme_hf.training.loop import TrainingContext, train
+from prisme_hf.training.marking import MarksObjective
 from prisme_hf.training.marks_losses import TokenObjective
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
@@ -114,8 +115,19 @@ def test_asides_leave_a_rows_words_whole_and_add_none_that_the_answer_turns_on(s
     assert added
 
 
-@pytest.mark.parametrize(("forms", "keeps"), [(2, False), (40, True)])
-def test_only_a_fit_of_freely_worded_stories_keeps_asides(forms, keeps, tmp_path):
+@pytest.mark.parametrize(
+    ("forms", "misled_in", "keeps"),
+    [(2, None, True), (2, "prose", False), (2, "plain rows", False), (40, "prose", True)],
+)
+def test_a_fit_of_templates_keeps_asides_unless_they_mislead_it(
+    forms, misled_in, keeps, tmp_path, monkeypatch
+):
+    def scores(objective, rows, *_, **__):
+        has_prose = rows.lengths.min() > objective.validation.rows.lengths.min()
+        is_at_risk = misled_in == ("prose" if has_prose else "plain rows")
+        return 0.8 if is_at_risk and objective.editor.marks.keeps_asides else 0.9, 0.5
+
+    monkeypatch.setattr(MarksObjective, "marks_scores", scores)
     tiny_lm(vocab_size=len(whole_words())).save_pretrained(tmp_path / "base")
     whole_words().save_pretrained(tmp_path / "base")
     rows = stories(200, wordings(forms, seed=0))

@@ -121,9 +121,9 @@ class MarksEditor(Editor):
             with self.trust.device:
                 self.marks.salience.look_back()
 
-    def keep_asides(self) -> None:
-        """For marks that have learned to read past stray words; see `with_asides_kept`."""
-        self.settings.keeps_asides = self.marks.keeps_asides = True
+    def keep_asides(self, keeps: bool = True) -> None:
+        """For marks that can read past stray words; see `with_asides_kept`."""
+        self.settings.keeps_asides = self.marks.keeps_asides = keeps
 
     def fit_normalisation(
         self, head_weight: Tensor, ids: Tensor, features: Features, answers: Tensor | None = None

@@ -189,13 +189,13 @@ class MarksObjective(PartObjective):
         """(exact match, loss) of the validation rows; by default at the largest training budget."""
         assert self.validation is not None
         store = self.validation if with_states else None
-        return self._marks_scores(self.validation.rows, store, budget)
+        return self.marks_scores(self.validation.rows, store, budget)
 
     def training_loss(self) -> float:
         store = self.states[0] if self.is_checked_with_states else None
-        return self._marks_scores(self.rows[:RECALLED_ROWS], store)[1]
+        return self.marks_scores(self.rows[:RECALLED_ROWS], store)[1]
 
-    def _marks_scores(
+    def marks_scores(
         self,
         rows: TokenRows,
         store: StateStore | None,
@@ -254,7 +254,7 @@ class MarksObjective(PartObjective):
         if not (self.stream.recipe.short_first and len(short)):
             return True
         store = self.validation if self.is_checked_with_states else None
-        return self.is_far_behind(self._marks_scores(rows, store, only=short)[1])
+        return self.is_far_behind(self.marks_scores(rows, store, only=short)[1])
 
     def needs_no_help(self, exact_match: float) -> bool:
         """Whether it answers nearly every row, or follows chains, which no other part can."""

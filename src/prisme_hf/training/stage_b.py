@@ -43,6 +43,8 @@ _TRIAL_STEPS = 100  # after which the marks are compared with and without drills
 _CLEARLY_LEARNING = 0.9  # an exact match at which there is no need to compare
 _CLEAR_LEAD = 0.1  # in exact match
 _CLEAR_GAIN = 0.95  # the ratio of two validation losses that decides for the lower
+_ROWS_WITH_AN_ASIDE = 256
+_SLIGHT_LOSS = 0.01  # in exact match
 
 
 @dataclass(frozen=True)
@@ -162,13 +164,28 @@ def _train_marks(
 
 def _prepare_for_new_texts(objective: MarksObjective, haystack: Haystack) -> None:
     editor = objective.editor
-    if haystack.asides:
-        editor.keep_asides()
+    editor.keep_asides(bool(haystack.asides) or _reads_past_asides(objective, haystack))
     if not (
         objective.reads_states
         and objective.scores(with_states=True)[1] < _CLEAR_GAIN * objective.validate()[1]
     ):
         editor.marks.ignore_states()  # those of a long text are unlike those of training
+
+
+def _reads_past_asides(objective: MarksObjective, haystack: Haystack) -> bool:
+    """Whether marks on a little prose cost nothing, in validation rows with and without some."""
+    assert objective.validation is not None
+    plain = objective.validation.rows[:_ROWS_WITH_AN_ASIDE]
+    with_a_sentence, _ = haystack.bury(plain, np.arange(len(plain)), 1, is_varied=False)
+
+    def exact_match(rows: TokenRows, keeps: bool) -> float:
+        objective.editor.keep_asides(keeps)
+        return objective.marks_scores(rows, None)[0]
+
+    return all(
+        exact_match(rows, keeps=True) >= exact_match(rows, keeps=False) - _SLIGHT_LOSS
+        for rows in (with_a_sentence, plain)
+    )
 
 
 def _choose_marks(

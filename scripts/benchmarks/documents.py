@@ -16,6 +16,7 @@ from itertools import product
 from pathlib import Path
 from random import Random
 from statistics import median
+from string import digits
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -147,11 +148,36 @@ def by_length(task: dict[str, Any], condition: Condition) -> list[Scores]:
     ]
 
 
-def table(results: Path) -> str:
-    columns: dict[str, dict[str, str]] = {}
+def pooled(tasks: Sequence[dict[str, Any]], condition: Condition) -> list[Scores]:
+    """At the lengths that all the tasks have. Each gives as many rows, so that they weigh alike."""
+    measured = [{s.length: s for s in by_length(task, condition)} for task in tasks]
+    together = []
+    for length in sorted(set.intersection(*map(set, measured))):
+        parts = [each[length] for each in measured]
+        seeds, items = np.min([part.correct.shape for part in parts], axis=0)
+        correct = np.hstack([part.correct[:seeds, :items] for part in parts])
+        together.append(Scores(length, median(part.tokens for part in parts), correct))
+    return together
+
+
+def families(results: Path) -> list[dict[str, dict[str, Any]]]:
+    """The tasks by name, grouped where the names differ only in a last number."""
+    grouped: dict[str, dict[str, dict[str, Any]]] = {}
     for name, task in read_tasks(results).items():
-        for row, condition in {f"`{name}`": DEFAULT, f"`{name}`, tuned LoRA": LORA}.items():
-            for length, _, correct in by_length(task, condition):
+        grouped.setdefault(name.rstrip(digits), {})[name] = task
+    return list(grouped.values())
+
+
+def table(results: Path) -> str:
+    groups = {}
+    for family in families(results):
+        groups |= {f"`{name}`": [task] for name, task in family.items()}
+        if len(family) > 1:
+            groups[f"mean of `{min(family)}` to `{max(family)}`"] = list(family.values())
+    columns: dict[str, dict[str, str]] = {}
+    for label, tasks in groups.items():
+        for row, condition in {label: DEFAULT, f"{label}, tuned LoRA": LORA}.items():
+            for length, _, correct in pooled(tasks, condition):
                 column = columns.setdefault(f"{length:,}" if length else "as it is", {})
                 column[row] = f"{with_range(correct)} on {correct.shape[1]}"
     return markdown(columns)

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from documents import by_length
+from documents import families, pooled
 from matplotlib import colormaps
 from matplotlib.figure import Figure
-from panel_table import DEFAULT, LORA, read_tasks
+from panel_table import DEFAULT, LORA
 
 from prisme_hf.model.settings import STUDY_BUDGETS
 
@@ -28,16 +28,18 @@ LINES = {
 }
 
 
-def plot(tasks: dict[str, dict[str, Any]]) -> Figure:
-    """A panel for each task, with the mean over seeds."""
+def plot(groups: list[dict[str, dict[str, Any]]]) -> Figure:
+    """A panel for each family of tasks, with the mean over its tasks and their seeds."""
     figure = Figure((8, 3.2), dpi=130, layout="constrained")
-    (panels,) = figure.subplots(1, len(tasks), sharey=True, squeeze=False)
+    (panels,) = figure.subplots(1, len(groups), sharey=True, squeeze=False)
     drawn = {}
-    for axes, (name, task) in zip(panels, tasks.items(), strict=True):
+    for axes, family in zip(panels, groups, strict=True):
         for condition, style in LINES.items():
-            if points := [(s.tokens, 100 * s.correct.mean()) for s in by_length(task, condition)]:
+            scores = pooled(list(family.values()), condition)
+            if points := [(each.tokens, 100 * each.correct.mean()) for each in scores]:
                 (drawn[condition],) = axes.plot(*zip(*points, strict=True), **style)
-        axes.set(title=name, xscale="log", xlabel="tokens of text", ylim=(0, 105))
+        title = " to ".join(sorted({min(family), max(family)}))
+        axes.set(title=title, xscale="log", xlabel="tokens of text", ylim=(0, 105))
         axes.set_xticks([100, 1000, 8000], ["100", "1,000", "8,000"])
         axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)
@@ -47,4 +49,4 @@ def plot(tasks: dict[str, dict[str, Any]]) -> Figure:
 
 
 if __name__ == "__main__":
-    plot(read_tasks(Path(sys.argv[1]))).savefig(sys.argv[2])
+    plot(families(Path(sys.argv[1]))).savefig(sys.argv[2])

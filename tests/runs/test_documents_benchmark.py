@@ -12,7 +12,7 @@ from prisme_hf import fit
 from prisme_hf.data.examples import Example
 from prisme_hf.data.sentences import sentences_of
 from prisme_hf.runs.folder import Run
-from prisme_hf.storage import read_json
+from prisme_hf.storage import read_json, write_json
 
 PROSE = [("The river turns.", 5), ("It goes north.", 4), ("So do we.", 3)]
 
@@ -42,6 +42,23 @@ def test_burying_keeps_the_facts_in_order_and_the_question_last(documents, seed)
     assert [each for each in sentences if each not in dict(PROSE)] == facts
     assert sum(dict(PROSE).get(each, 0) for each in sentences) == 24
     assert question == "Where is A?\nAnswer:"
+
+
+def test_numbered_tasks_weigh_alike_in_their_mean_at_the_lengths_that_all_have(documents, tmp_path):
+    scored = {"box1": {0: "1111", 50: "11"}, "box2": {0: "10"}, "bag": {0: "0"}}
+    for name, by_length in scored.items():
+        lengths = {
+            str(length): {"tokens": [9] * len(digits), "correct": {"value 8": [digits]}}
+            for length, digits in by_length.items()
+        }
+        write_json(tmp_path / f"{name}.json", {"prisme": {"lengths": lengths}})
+    lines = documents.table(tmp_path).splitlines()[2:]
+    assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines] == [
+        ["`bag`", "0.0 on 1", ""],
+        ["`box1`", "100.0 on 4", "100.0 on 2"],
+        ["`box2`", "50.0 on 2", ""],
+        ["mean of `box1` to `box2`", "75.0 on 4", ""],
+    ]
 
 
 def test_scores_are_the_fits_own_and_no_row_is_scored_twice(base, documents, monkeypatch, tmp_path):

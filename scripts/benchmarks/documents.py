@@ -160,20 +160,23 @@ def pooled(tasks: Sequence[dict[str, Any]], condition: Condition) -> list[Scores
     return together
 
 
-def families(results: Path) -> list[dict[str, dict[str, Any]]]:
-    """The tasks by name, grouped where the names differ only in a last number."""
+def families(results: Path) -> dict[str, dict[str, dict[str, Any]]]:
+    """The tasks by name, grouped where only a last number differs, under titles like `box1, 3`."""
     grouped: dict[str, dict[str, dict[str, Any]]] = {}
     for name, task in read_tasks(results).items():
         grouped.setdefault(name.rstrip(digits), {})[name] = task
-    return list(grouped.values())
+    return {
+        stem + ", ".join(name.removeprefix(stem) for name in family): family
+        for stem, family in grouped.items()
+    }
 
 
 def table(results: Path) -> str:
     groups = {}
-    for family in families(results):
+    for title, family in families(results).items():
         groups |= {f"`{name}`": [task] for name, task in family.items()}
         if len(family) > 1:
-            groups[f"mean of `{min(family)}` to `{max(family)}`"] = list(family.values())
+            groups[f"mean of `{title}`"] = list(family.values())
     columns: dict[str, dict[str, str]] = {}
     for label, tasks in groups.items():
         for row, condition in {label: DEFAULT, f"{label}, tuned LoRA": LORA}.items():

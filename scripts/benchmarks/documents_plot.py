@@ -28,17 +28,16 @@ LINES = {
 }
 
 
-def plot(groups: list[dict[str, dict[str, Any]]]) -> Figure:
+def plot(groups: dict[str, dict[str, dict[str, Any]]]) -> Figure:
     """A panel for each family of tasks, with the mean over its tasks and their seeds."""
     figure = Figure((8, 3.2), dpi=130, layout="constrained")
     (panels,) = figure.subplots(1, len(groups), sharey=True, squeeze=False)
     drawn = {}
-    for axes, family in zip(panels, groups, strict=True):
+    for axes, (title, family) in zip(panels, groups.items(), strict=True):
         for condition, style in LINES.items():
             scores = pooled(list(family.values()), condition)
             if points := [(each.tokens, 100 * each.correct.mean()) for each in scores]:
                 (drawn[condition],) = axes.plot(*zip(*points, strict=True), **style)
-        title = " to ".join(sorted({min(family), max(family)}))
         axes.set(title=title, xscale="log", xlabel="tokens of text", ylim=(0, 105))
         axes.set_xticks([100, 1000, 8000], ["100", "1,000", "8,000"])
         axes.minorticks_off()

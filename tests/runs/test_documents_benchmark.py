@@ -45,7 +45,7 @@ def test_burying_keeps_the_facts_in_order_and_the_question_last(documents, seed)
 
 
 def test_numbered_tasks_weigh_alike_in_their_mean_at_the_lengths_that_all_have(documents, tmp_path):
-    scored = {"box1": {0: "1111", 50: "11"}, "box2": {0: "10"}, "bag": {0: "0"}}
+    scored = {"box1": {0: "1111", 50: "11"}, "box3": {0: "10"}, "bag": {0: "0"}}
     for name, by_length in scored.items():
         lengths = {
             str(length): {"tokens": [9] * len(digits), "correct": {"value 8": [digits]}}
@@ -56,8 +56,8 @@ def test_numbered_tasks_weigh_alike_in_their_mean_at_the_lengths_that_all_have(d
     assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines] == [
         ["`bag`", "0.0 on 1", ""],
         ["`box1`", "100.0 on 4", "100.0 on 2"],
-        ["`box2`", "50.0 on 2", ""],
-        ["mean of `box1` to `box2`", "75.0 on 4", ""],
+        ["`box3`", "50.0 on 2", ""],
+        ["mean of `box1, 3`", "75.0 on 4", ""],
     ]
 
 

@@ -79,6 +79,7 @@ def train_rivals(
         "lora_tuned": {
             "max_core_hours": options.lora_core_hours,
             "drill_steps": options.lora_drills,
+            "buries": options.lora_buries,
         },
     }
     run = start_run(folder, validated(StudyConfig, settings))
@@ -191,6 +192,7 @@ def main() -> None:
     parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=RIVALS)
     parser.add_argument("--lora-core-hours", type=float, default=5, help="For each task.")
     parser.add_argument("--lora-drills", type=int, default=0, help="Steps that it has first.")
+    parser.add_argument("--lora-buries", action="store_true", help="Half of its rows, in prose.")
     parser.add_argument("--out", type=Path, default=Path("runs/panel"))
     parser.add_argument("--results", type=Path, default=Path("runs/panel"))
     parser.add_argument("--states-dir", type=Path, help="Share stored states between runs.")

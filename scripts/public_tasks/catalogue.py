@@ -37,6 +37,7 @@ BUILDERS: dict[str, Callable[[Sources], Splits]] = {
     "proofwriter_fair": proofwriter.build,
     "pararules_fair": pararules.build_crowd_worded,
     "pararules_fair_plain": pararules.build_templated,
+    "pararules_unseen": pararules.build_with_unseen_dev,
     "squad": squad.build,
     "twowiki": twowiki.build,
     "hotpot": hotpot.build,

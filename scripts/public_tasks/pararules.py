@@ -46,16 +46,27 @@ class Problem(NamedTuple):
 
 
 def build_crowd_worded(sources: Sources) -> Splits:
-    return worded_splits(sources, "crowd")
+    return worded_splits(problems_by_split(sources), "crowd")
 
 
 def build_templated(sources: Sources) -> Splits:
-    return worded_splits(sources, "templated")
+    return worded_splits(problems_by_split(sources), "templated")
 
 
-def worded_splits(sources: Sources, wording: str) -> Splits:
+def build_with_unseen_dev(sources: Sources) -> Splits:
+    """For development: `dev` has sentences that `train` lacks, and neither has those of `test`."""
+    _, seen = a_third_and_the_rest(read_sentences(sources))
+    held_out, trained = a_third_and_the_rest(seen)
+    problems = {
+        "dev": draw_problems("dev", held_out, per_depth=60),
+        "train": draw_problems("train", trained, per_depth=1000),
+    }
+    return worded_splits(problems, "crowd")
+
+
+def worded_splits(by_split: dict[str, list[Problem]], wording: str) -> Splits:
     splits: dict[str, list[Row]] = {}
-    for split, problems in problems_by_split(sources).items():
+    for split, problems in by_split.items():
         splits[split] = []
         for problem in problems:
             splits[split] += problem.questions.rows(getattr(problem.theory, wording))
@@ -64,15 +75,19 @@ def worded_splits(sources: Sources, wording: str) -> Splits:
 
 @cache
 def problems_by_split(sources: Sources) -> dict[str, list[Problem]]:
-    sentences = read_sentences(sources)
-    unseen = Sentences(*(group[::3] for group in sentences))
-    seen = Sentences(*([s for n, s in enumerate(group) if n % 3] for group in sentences))
+    unseen, seen = a_third_and_the_rest(read_sentences(sources))
     return {
         "test": draw_problems("test", unseen, per_depth=60),
         "test_seen": draw_problems("test_seen", seen, per_depth=60),
         "dev": draw_problems("dev", seen, per_depth=30),
         "train": draw_problems("train", seen, per_depth=1000),
     }
+
+
+def a_third_and_the_rest(sentences: Sentences) -> tuple[Sentences, Sentences]:
+    third = Sentences(*(group[::3] for group in sentences))
+    rest = Sentences(*([s for n, s in enumerate(group) if n % 3] for group in sentences))
+    return third, rest
 
 
 def read_sentences(sources: Sources) -> Sentences:

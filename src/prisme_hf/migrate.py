@@ -87,6 +87,7 @@ FORMAT_1_STUDY = {
         "max_seeds": None,
         "micro_tokens": 1024,
         "drill_steps": 0,
+        "buries": False,
     },
 }
 

@@ -6,6 +6,7 @@ from importlib import import_module
 from support import EDITOR, ROOT, copy_task, write_jsonl
 
 from prisme_hf import fit
+from prisme_hf.data.burying import PROSE_TOKENS
 from prisme_hf.runs.folder import Run
 from prisme_hf.storage import read_json
 
@@ -43,20 +44,23 @@ def test_test_splits_are_read_only_when_asked_for(monkeypatch, tmp_path):
     assert set(files_of(tmp_path, test=True)) == {"train", "test", "test_deeper"}
 
 
-def test_a_lora_can_have_the_drills_first_and_goes_on_from_them(base, monkeypatch, tmp_path):
+def test_a_lora_can_have_the_marks_drills_and_their_prose(base, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
     (task := tmp_path / "tasks/copy").mkdir(parents=True)
     write_jsonl(task / "train.jsonl", copy_task(40))
     write_jsonl(task / "dev.jsonl", copy_task(4, seed=1))
 
-    def stages(drills):
-        out = tmp_path / f"drills-{drills}"
+    def stages(name, given=""):
+        out = tmp_path / name
         folders = f"{task.parent} --out {out} --results {out} --model {base}"
-        options = f"--seeds 0 --rivals lora-tuned --lora-core-hours 1e-9 --lora-drills {drills}"
+        options = f"--seeds 0 --rivals lora-tuned --lora-core-hours 1e-9 {given}"
         monkeypatch.setattr("sys.argv", f"panel {folders} {options}".split())
         import_module("task_panel").main()
         return read_json(out / "copy.json")["systems"]["lora-tuned"][0]["stages"]
 
-    plain, drilled = stages(0), stages(5)
+    plain, drilled = stages("plain"), stages("drilled", "--lora-drills 5")
     assert "drills" not in plain and drilled["drills"]["steps"] == 5
     assert drilled["B"]["trials"] != plain["B"]["trials"]
+    buried = stages("buried", "--lora-buries")["B"]
+    half_of_the_rows = buried["examples"] // 2
+    assert buried["tokens"] > plain["B"]["tokens"] + 0.8 * PROSE_TOKENS * half_of_the_rows

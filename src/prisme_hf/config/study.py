@@ -74,6 +74,7 @@ class TunedLoraSpec(Section):
     micro_tokens: Count = 1024  # per forward pass; a GPU is quicker with a whole batch
     # So many steps on the marks' drills come first, on top of its hours.
     drill_steps: int = Field(0, ge=0, le=10_000_000)
+    buries: bool = False  # every second row in prose, as the marks' are
 
 
 class EvaluationSpec(Section):

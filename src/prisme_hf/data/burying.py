@@ -14,6 +14,8 @@ from .generated_negatives import packaged_lines
 from .rows import Indices, TokenRows, common_prefix
 from .sentences import sentences_of
 
+PROSE_TOKENS = 48  # in a buried training row
+
 _ENDS_SENTENCE = re.compile(r"[.!?;。！？；][\"')]*$|\n")  # noqa: RUF001
 _SAMPLED_ROWS = 2000
 # A few pages of prose would be learned by heart. So these shares of its tokens are replaced: by any
@@ -80,6 +82,13 @@ class Haystack:
             pairs.append((np.insert(prompt, before, ids).tolist(), answer))
             masks.append(np.insert(np.zeros(len(prompt), bool), before, True))
         return TokenRows.from_pairs(pairs), masks
+
+    def half_buried(self, seed: int) -> TokenRows:
+        """The task's rows, every second one in prose, for a model that trains on fixed rows."""
+        rows = self.rows[1::2]
+        seeds = np.random.default_rng(seed).integers(2**31, size=len(rows))
+        buried, _ = self.bury(rows, seeds, PROSE_TOKENS)
+        return self.rows[::2] + buried
 
     def sample(self, context: int | None) -> TokenRows | None:
         """Some of the task's rows in plain prose, for the backbone to read: those that it can."""

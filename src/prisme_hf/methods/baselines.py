@@ -10,6 +10,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from ..config.study import StudyConfig
+from ..data.burying import Haystack
 from ..data.drills import MOST_DRILLS, write_drills
 from ..data.examples import Example, Messages
 from ..errors import PrismeError
@@ -225,11 +226,13 @@ class TunedLora(SystemSpec):
 
     def train(self, model: PeftModel, setup: Setup) -> Stages:
         """It has no controller, so it also learns from the rows that PRISME's controller gets."""
+        spec = setup.config.lora_tuned
         rows = setup.inputs.rows("all-training")
+        if spec.buries:
+            rows = Haystack(setup.inputs.tokenizer, rows).half_buried(setup.seed)
         stream = Stream(TrainingRows(rows), self.recipe(setup.config, len(rows)), [1], setup.seed)
         validation = setup.inputs.rows("validation")
         objective = TunedObjective(model.get_base_model(), stream, validation)
-        spec = setup.config.lora_tuned
         stages = {"drills": self._drill(model, setup)} if spec.drill_steps else {}
         job = setup.context.part("B")
         stages["B"] = train_at_best_rate(objective, spec.learning_rates, job, spec.max_core_hours)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from ..data.burying import Haystack
+from ..data.burying import PROSE_TOKENS, Haystack
 from ..data.rows import Indices, TokenBatch, TokenRows
 from ..model import PrismeForCausalLM
 from ..model.backbone import head_weight_of
@@ -46,7 +46,6 @@ _BEYOND_A_POINTER = 0.8  # an exact match
 _GAIN_FROM_DEPTH = 0.1  # in exact match
 _HOPELESS_GAP = 1.5  # nats
 _GUESSED_LENGTHS = 4  # of a span
-_PROSE_TOKENS = 48  # in a buried row
 _ASIDE_RATE = 0.12
 # Where a task has asides, salience learns from rows of its own, with more of both. On those the
 # marks would not learn to hop.
@@ -144,7 +143,7 @@ class MarksObjective(PartObjective):
         assert self.haystack
         device = self.frozen[0].device
         rows = self.rows[micro.batch.rows.numpy()]
-        tokens = _PROSE_TOKENS_APART if is_apart else _PROSE_TOKENS
+        tokens = _PROSE_TOKENS_APART if is_apart else PROSE_TOKENS
         rate = _ASIDE_RATE_APART if is_apart else _ASIDE_RATE
         buried, masks = self.haystack.bury(rows, micro.route_seeds.numpy(), tokens, aside_rate=rate)
         is_prose = pad_sequence([torch.from_numpy(mask) for mask in masks], batch_first=True)

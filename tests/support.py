@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -142,6 +143,18 @@ def save_base(folder, architecture="llama", chat_template=None):
     lm.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def chain_stories(count, seed, links=(2,)):
+    """Two chains of so many links. Without following one, an answer is a guess between two ends."""
+    rng, rows = random.Random(seed), []
+    for _ in range(count):
+        size = 1 + rng.choice(links)
+        names = rng.sample("BCDFGHJKLMNP", 2 * size)
+        pairs = [*pairwise(names[:size]), *pairwise(names[size:])]
+        facts = "".join(f" {a} {b}." for a, b in rng.sample(pairs, len(pairs)))
+        rows.append({"prompt": f"Facts:{facts} {names[0]}?", "answer": f" {names[size - 1]}"})
+    return rows
 
 
 def copy_task(count, seed=0):

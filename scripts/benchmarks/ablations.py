@@ -9,9 +9,11 @@ are fitted anew, with the fit's own settings.
 
 import argparse
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -24,18 +26,18 @@ from prisme_hf import PrismeForCausalLM, Router
 from prisme_hf.data.rows import TokenBatch, TokenRows
 from prisme_hf.evaluation.statistics import crossed_interval
 from prisme_hf.inference.loading import load_lm
-from prisme_hf.methods.registry import Job
+from prisme_hf.methods.registry import SUBJECT, Job
 from prisme_hf.model.marks import Marks
 from prisme_hf.runs.folder import Run
 from prisme_hf.runs.run import run_stages, start_run
 from prisme_hf.runs.score import open_system
 from prisme_hf.storage import read_json, write_json
+from prisme_hf.training import stage_b
 from prisme_hf.training.states import DEFAULT_CAP_GB, StateStore
 from prisme_hf.training.teacher_forcing import encode_tokens, score_tokens
 from prisme_hf.training.weighing import weigh
 
 WHOLE = "the whole editor"
-NO_LINKS = "no links between mentions"
 NO_STATES = "embeddings in place of states"
 
 
@@ -73,33 +75,68 @@ class Embeddings(StateStore):
         return embedded[:, :, None].repeat(1, 1, self.shape[0], 1)
 
 
-def reset_without_links(marks: Marks, reset: Callable[..., None] = Marks.reset_parameters) -> None:
+def without_links() -> AbstractContextManager[Any]:
     """What a token sends to its other mentions starts at zero, and gets no gradient."""
-    reset(marks)
-    torch.nn.init.zeros_(marks.send.weight).register_hook(torch.zeros_like)
+    reset = Marks.reset_parameters
+
+    def reset_and_cut(marks: Marks) -> None:
+        reset(marks)
+        torch.nn.init.zeros_(marks.send.weight).register_hook(torch.zeros_like)
+
+    return mock.patch.object(Marks, "reset_parameters", reset_and_cut)
+
+
+@contextmanager
+def with_states_for_the_marks() -> Iterator[None]:
+    """Those of every row, and kept whatever validation says. Buried batches still have none."""
+    prepare = stage_b._prepare_for_new_texts
+
+    def prepare_and_keep(*arguments: Any) -> None:
+        with mock.patch.object(Marks, "ignore_states"):
+            prepare(*arguments)
+
+    with (
+        mock.patch("prisme_hf.methods.prisme.first_states", stage_b.all_states),
+        mock.patch.object(stage_b, "_prepare_for_new_texts", prepare_and_keep),
+    ):
+        yield
+
+
+class Refit(NamedTuple):
+    """How a variant's training differs from the fit's."""
+
+    patch: Callable[[], AbstractContextManager[Any]] = nullcontext
+    recipe: Mapping[str, Any] = {}
 
 
 FITTED_ANEW = {
-    NO_LINKS: mock.patch.object(Marks, "reset_parameters", reset_without_links),
-    NO_STATES: mock.patch("prisme_hf.training.stores.StateStore", Embeddings),
+    "no links between mentions": Refit(without_links),
+    "no drills": Refit(recipe={"drill_steps": 0}),
+    "no asides": Refit(recipe={"rewords": False}),
+    NO_STATES: Refit(partial(mock.patch, "prisme_hf.training.stores.StateStore", Embeddings)),
+    "states for the marks too": Refit(with_states_for_the_marks),
 }
 VARIANTS = (*TAKEN_OUT, *FITTED_ANEW)
 
 
+def model_of(run: Run, job: Job, variant: str) -> PrismeForCausalLM:
+    lm = load_lm(run.backbone, run.config.backbone.dtype).requires_grad_(False)
+    if not (refit := FITTED_ANEW.get(variant)):
+        return open_system(run, job, lm).model
+    recipe = run.config.adapter_training.model_copy(update=refit.recipe)
+    with tempfile.TemporaryDirectory() as scratch, refit.patch():
+        anew = start_run(Path(scratch), run.config.model_copy(update={"adapter_training": recipe}))
+        run_stages(anew, ("data", "A", "D"), [job.seed], [job.system])
+        return open_system(anew, job, lm).model
+
+
 def measure(run: Run, job: Job, variant: str, states: Path) -> str:
     """A digit for each item."""
-    lm = load_lm(run.backbone, run.config.backbone.dtype).requires_grad_(False)
-    if variant in FITTED_ANEW:
-        with tempfile.TemporaryDirectory() as scratch, FITTED_ANEW[variant]:
-            anew = start_run(Path(scratch), run.config)
-            run_stages(anew, ("data", "A", "D"), [job.seed], [job.system])
-            model = open_system(anew, job, lm).model
-    else:
-        model = open_system(run, job, lm).model
+    model = model_of(run, job, variant)
 
     def store(rows: TokenRows) -> StateStore:
         kind = Embeddings if variant == NO_STATES else StateStore
-        return kind(lm, rows, states, DEFAULT_CAP_GB, model.editor.taps)
+        return kind(model.backbone, rows, states, DEFAULT_CAP_GB, model.editor.taps)
 
     if take_out := TAKEN_OUT.get(variant):
         take_out(model.editor)
@@ -131,14 +168,13 @@ def table(folder: Path) -> str:
             name: np.stack([digits_as_flags(digits) for digits in seeds.values()])
             for name, seeds in read_json(path)["scores"].items()
         }
-        column = {"seeds": str(len(scores[WHOLE])), WHOLE: f"{100 * scores[WHOLE].mean():.1f}"}
+        column = {WHOLE: f"{100 * scores[WHOLE].mean():.1f}"}
         for name in VARIANTS[1:]:
             is_run = name in scores
             column[name] = (
                 crossed_interval(scores[name], scores[WHOLE]).format(100) if is_run else "not run"
             )
-        anew = min(len(scores.get(name, ())) for name in (NO_LINKS, NO_STATES))
-        columns[f"`{path.stem}`"] = column | {"seeds of the last two": str(anew)}
+        columns[f"`{path.stem}`"] = column
     return markdown(columns)
 
 
@@ -146,7 +182,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fits", type=Path, nargs="*")
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=VARIANTS)
-    parser.add_argument("--seeds-anew", type=int, help="The first so many; by default all.")
     parser.add_argument("--states-dir", type=Path, help="If the fits were given one.")
     parser.add_argument("--results", type=Path, default=Path("runs/ablations"))
     options = parser.parse_args()
@@ -157,9 +192,8 @@ def main() -> None:
         scores = read_json(path)["scores"] if path.exists() else {}
         for variant in options.only:
             seeds = scores.setdefault(variant, {})
-            jobs = [job for job in run.jobs if job.system == "prisme"]
-            for job in jobs if variant in TAKEN_OUT else jobs[: options.seeds_anew]:
-                if str(job.seed) not in seeds:
+            for job in run.jobs:
+                if job.system == SUBJECT and str(job.seed) not in seeds:
                     seeds[str(job.seed)] = measure(
                         run, job, variant, options.states_dir or run.states
                     )

@@ -15,24 +15,11 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from random import Random
-from statistics import median
-from string import digits
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
+from documents_table import dial_key, table
 from harness import begin
-from numpy.typing import NDArray
-from panel_table import (
-    CONDITIONS,
-    DEFAULT,
-    LORA,
-    Condition,
-    digits_as_flags,
-    flags_as_digits,
-    markdown,
-    read_tasks,
-    with_range,
-)
+from panel_table import CONDITIONS, DEFAULT, LORA, flags_as_digits
 
 from prisme_hf.data.documents import DocumentSource
 from prisme_hf.data.examples import Example
@@ -49,12 +36,6 @@ from prisme_hf.tasks.metrics import is_match
 LENGTHS = (0, 1000, 4000, 8000)  # tokens; 0 leaves the rows as they are
 
 Prose = list[tuple[str, int]]  # sentences, each with its length in tokens
-
-
-class Scores(NamedTuple):
-    length: int  # as asked for
-    tokens: float  # of the median text
-    correct: NDArray[np.bool_]  # [seeds, items]
 
 
 def sentences_of_prose(tokenizer: Any) -> Prose:
@@ -81,10 +62,9 @@ def buried(example: Example, prose: Prose, tokens: int, rng: Random) -> Example:
     return replace(example, prompt=" ".join(map(next, sources)) + "\n" + question)
 
 
-def are_right(answerers: Sequence[Answerer], example: Example) -> list[bool]:
+def are_right(answerers: Sequence[Answerer], example: Example, prompt_ids: list[int]) -> list[bool]:
     """For each answerer. They share one pass of the backbone."""
     first, _ = answerers[0]
-    prompt_ids = first.encode(example)
     generations = [system.ask(prompt_ids, dial) for system, dial in answerers]
     Batch(first.backbone, generations).finish()
     finals = [first.prompting.final_answer(first.answer_of(each)) for each in generations]
@@ -118,72 +98,18 @@ def add_rows(run: Run, name: str, path: Path, items: int, lengths: Sequence[int]
     if not given.items() <= stored.get(name, {}).items():
         stored[name] = given | {"backbone": run.config.backbone.pretrained, "lengths": {}}
     for length in lengths:
-        empty = {_key(*dial): [""] * len(systems) for dial in dials}
+        empty = {dial_key(*dial): [""] * len(systems) for dial in dials}
         scores = stored[name]["lengths"].setdefault(str(length), {"tokens": [], "correct": empty})
         for number in range(len(scores["tokens"]), min(items, len(examples))):
             room = length - len(first.encode(examples[number]))
             long = buried(examples[number], prose, room, Random(f"{length} {number}"))
+            prompt_ids = first.encode(long)
             places = product(range(len(systems)), dials)
-            for (seed, dial), is_right in zip(places, are_right(answerers, long), strict=True):
-                scores["correct"][_key(*dial)][seed] += flags_as_digits([is_right])
-            scores["tokens"].append(len(first.encode(long)))
+            verdicts = are_right(answerers, long, prompt_ids)
+            for (seed, dial), is_right in zip(places, verdicts, strict=True):
+                scores["correct"][dial_key(*dial)][seed] += flags_as_digits([is_right])
+            scores["tokens"].append(len(prompt_ids))
             write_json(path, stored)
-
-
-def _key(router: str, budget: int) -> str:
-    return f"{router} {budget}"
-
-
-def by_length(task: dict[str, Any], condition: Condition) -> list[Scores]:
-    """From the shortest; none if the condition was not measured."""
-    system, router, budget = condition
-    lengths = task.get(system, {}).get("lengths", {})
-    return [
-        Scores(
-            int(length),
-            median(scores["tokens"]),
-            np.stack([digits_as_flags(seed) for seed in scores["correct"][_key(router, budget)]]),
-        )
-        for length, scores in sorted(lengths.items(), key=lambda pair: int(pair[0]))
-    ]
-
-
-def pooled(tasks: Sequence[dict[str, Any]], condition: Condition) -> list[Scores]:
-    """At the lengths that all the tasks have. Each gives as many rows, so that they weigh alike."""
-    measured = [{s.length: s for s in by_length(task, condition)} for task in tasks]
-    together = []
-    for length in sorted(set.intersection(*map(set, measured))):
-        parts = [each[length] for each in measured]
-        seeds, items = np.min([part.correct.shape for part in parts], axis=0)
-        correct = np.hstack([part.correct[:seeds, :items] for part in parts])
-        together.append(Scores(length, median(part.tokens for part in parts), correct))
-    return together
-
-
-def families(results: Path) -> dict[str, dict[str, dict[str, Any]]]:
-    """The tasks by name, grouped where only a last number differs, under titles like `box1, 3`."""
-    grouped: dict[str, dict[str, dict[str, Any]]] = {}
-    for name, task in read_tasks(results).items():
-        grouped.setdefault(name.rstrip(digits), {})[name] = task
-    return {
-        stem + ", ".join(name.removeprefix(stem) for name in family): family
-        for stem, family in grouped.items()
-    }
-
-
-def table(results: Path) -> str:
-    groups = {}
-    for title, family in families(results).items():
-        groups |= {f"`{name}`": [task] for name, task in family.items()}
-        if len(family) > 1:
-            groups[f"mean of `{title}`"] = list(family.values())
-    columns: dict[str, dict[str, str]] = {}
-    for label, tasks in groups.items():
-        for row, condition in {label: DEFAULT, f"{label}, tuned LoRA": LORA}.items():
-            for length, _, correct in pooled(tasks, condition):
-                column = columns.setdefault(f"{length:,}" if length else "as it is", {})
-                column[row] = f"{with_range(correct)} on {correct.shape[1]}"
-    return markdown(columns)
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from documents import families, pooled
+from documents_table import families, pooled
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from panel_table import DEFAULT, LORA

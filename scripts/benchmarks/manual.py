@@ -13,7 +13,7 @@ from statistics import fmean
 from typing import Any
 
 import ablations
-import documents
+import documents_table
 import evidence
 import fit_cost
 import length_costs
@@ -243,7 +243,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "chains in development": partial(headline, "chains-dev", ["frozen", *BUDGETS, CONTROLLER]),
     "real text": real_text,
     "real text confidence": real_text_confidence,
-    "documents": partial(documents.table, RESULTS / "documents"),
+    "documents": partial(documents_table.table, RESULTS / "documents"),
     "length costs": partial(length_costs.table, RESULTS / "length-costs.json"),
     "evidence": partial(evidence.table, RESULTS / "evidence"),
     "fit cost": partial(fit_cost.table, RESULTS / "fit-cost"),

@@ -25,6 +25,11 @@ def documents(monkeypatch):
     return module
 
 
+@pytest.fixture
+def tables(documents):
+    return import_module("documents_table")
+
+
 def stories(numbers):
     places = ["in", "out"]
     return [
@@ -44,7 +49,7 @@ def test_burying_keeps_the_facts_in_order_and_the_question_last(documents, seed)
     assert question == "Where is A?\nAnswer:"
 
 
-def test_numbered_tasks_weigh_alike_in_their_mean_at_the_lengths_that_all_have(documents, tmp_path):
+def test_numbered_tasks_weigh_alike_in_their_mean_at_the_lengths_that_all_have(tables, tmp_path):
     scored = {"box1": {0: "1111", 50: "11"}, "box3": {0: "10"}, "bag": {0: "0"}}
     for name, by_length in scored.items():
         lengths = {
@@ -52,7 +57,7 @@ def test_numbered_tasks_weigh_alike_in_their_mean_at_the_lengths_that_all_have(d
             for length, digits in by_length.items()
         }
         write_json(tmp_path / f"{name}.json", {"prisme": {"lengths": lengths}})
-    lines = documents.table(tmp_path).splitlines()[2:]
+    lines = tables.table(tmp_path).splitlines()[2:]
     assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines] == [
         ["`bag`", "0.0 on 1", ""],
         ["`box1`", "100.0 on 4", "100.0 on 2"],
@@ -61,7 +66,9 @@ def test_numbered_tasks_weigh_alike_in_their_mean_at_the_lengths_that_all_have(d
     ]
 
 
-def test_scores_are_the_fits_own_and_no_row_is_scored_twice(base, documents, monkeypatch, tmp_path):
+def test_scores_are_the_fits_own_and_no_row_is_scored_twice(
+    base, documents, tables, monkeypatch, tmp_path
+):
     panel = import_module("task_panel")
     monkeypatch.setattr(panel, "fit", partial(fit, steps=2, batch_size=4, **EDITOR))
     monkeypatch.setattr(panel, "harms", lambda *_: {})
@@ -87,13 +94,13 @@ def test_scores_are_the_fits_own_and_no_row_is_scored_twice(base, documents, mon
     assert asked.rows == 2 * 2 * 4
 
     for condition in (documents.DEFAULT, ("prisme", "uniform", 2), documents.LORA):
-        plain, long = documents.by_length(read_json(path), condition)
+        plain, long = tables.by_length(read_json(path), condition)
         own = import_module("panel_table").by_seed(
             read_json(tmp_path / "boxes.json"), "dev", condition
         )
         assert list(map(documents.flags_as_digits, plain.correct)) == [s["correct"] for s in own]
         assert long.tokens > plain.tokens and long.correct.shape == plain.correct.shape
-    assert "`boxes`, tuned LoRA" in documents.table(path.parent)
+    assert "`boxes`, tuned LoRA" in tables.table(path.parent)
 
 
 def test_a_fit_that_compares_with_a_lora_is_scored_beside_it(base, documents, tmp_path):

@@ -1,14 +1,13 @@
 """That the marks learn to follow chains, also through prose; and the drills and the haystack."""
 
 import random
-from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import EDITOR, save_base, small_tokenizer, tiny_lm
+from support import EDITOR, chain_stories, save_base, small_tokenizer, tiny_lm
 
 import prisme_hf
 from prisme_hf import PrismeForCausalLM
@@ -31,20 +30,6 @@ from prisme_hf.training.marks_losses import TokenObjective
 from prisme_hf.training.recipe import Recipe
 from prisme_hf.training.states import StateStore
 from prisme_hf.training.stream import Stream, TrainingRows
-
-NAMES = "BCDFGHJKLMNP"
-
-
-def chain_stories(count, seed, links=(2,)):
-    """Two chains of so many links. Without following one, an answer is a guess between two ends."""
-    rng, rows = random.Random(seed), []
-    for _ in range(count):
-        size = 1 + rng.choice(links)
-        names = rng.sample(NAMES, 2 * size)
-        pairs = [*pairwise(names[:size]), *pairwise(names[size:])]
-        facts = "".join(f" {a} {b}." for a, b in rng.sample(pairs, len(pairs)))
-        rows.append({"prompt": f"Facts:{facts} {names[0]}?", "answer": f" {names[size - 1]}"})
-    return rows
 
 
 def encoded(tokenizer, stories):

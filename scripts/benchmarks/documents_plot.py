@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from documents_table import families, pooled
+from documents_table import by_length, families, pooled
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from panel_table import DEFAULT, LORA
@@ -28,14 +28,24 @@ LINES = {
 }
 
 
-def plot(groups: dict[str, dict[str, dict[str, Any]]]) -> Figure:
-    """A panel for each family of tasks, with the mean over its tasks and their seeds."""
-    figure = Figure((8, 3.2), dpi=130, layout="constrained")
+def panels_of(results: Path) -> dict[str, list[dict[str, Any]]]:
+    """Each family of tasks; and alone, those that have a LoRA where the whole family has none."""
+    groups = {}
+    for title, family in families(results).items():
+        groups[title] = list(family.values())
+        if not pooled(groups[title], LORA):
+            groups |= {name: [task] for name, task in family.items() if by_length(task, LORA)}
+    return groups
+
+
+def plot(groups: dict[str, list[dict[str, Any]]]) -> Figure:
+    """A panel for each group of tasks, with the mean over its tasks and their seeds."""
+    figure = Figure((9, 3.2), dpi=130, layout="constrained")
     (panels,) = figure.subplots(1, len(groups), sharey=True, squeeze=False)
     drawn = {}
-    for axes, (title, family) in zip(panels, groups.items(), strict=True):
+    for axes, (title, tasks) in zip(panels, groups.items(), strict=True):
         for condition, style in LINES.items():
-            scores = pooled(list(family.values()), condition)
+            scores = pooled(tasks, condition)
             if points := [(each.tokens, 100 * each.correct.mean()) for each in scores]:
                 (drawn[condition],) = axes.plot(*zip(*points, strict=True), **style)
         axes.set(title=title, xscale="log", xlabel="tokens of text", ylim=(0, 105))
@@ -48,4 +58,4 @@ def plot(groups: dict[str, dict[str, dict[str, Any]]]) -> Figure:
 
 
 if __name__ == "__main__":
-    plot(families(Path(sys.argv[1]))).savefig(sys.argv[2])
+    plot(panels_of(Path(sys.argv[1]))).savefig(sys.argv[2])

@@ -66,6 +66,17 @@ def test_numbered_tasks_weigh_alike_in_their_mean_at_the_lengths_that_all_have(t
     ]
 
 
+def test_a_lora_is_drawn_beside_its_own_task_and_never_a_wider_mean(documents, tmp_path):
+    correct = {documents.dial_key(*dial): ["1"] for _, *dial in documents.CONDITIONS.values()}
+    scores = {"lengths": {"0": {"tokens": [9], "correct": correct}}}
+    write_json(tmp_path / "box1.json", {"prisme": scores})
+    write_json(tmp_path / "box2.json", {"prisme": scores, "lora-tuned": scores})
+    picture = import_module("documents_plot")
+    panels = picture.plot(picture.panels_of(tmp_path)).axes
+    last_lines = {axes.get_title(): axes.lines[-1].get_label() for axes in panels}
+    assert last_lines == {"box1, 2": "controller", "box2": "tuned LoRA"}
+
+
 def test_scores_are_the_fits_own_and_no_row_is_scored_twice(
     base, documents, tables, monkeypatch, tmp_path
 ):
